@@ -1,0 +1,16 @@
+"""Knowledge-primed neural networks on PyTorch Geometric."""
+
+from kpnn2_pyg import datasets
+from kpnn2_pyg.data.align import align_inputs
+from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, PriorError
+from kpnn2_pyg.nn.masked import MaskedLinear
+from kpnn2_pyg.nn.packed import PackedLinear
+from kpnn2_pyg.nn.routing import gather_hop_inputs, gather_outputs, scatter_hop_outputs
+from kpnn2_pyg.nn.stack import HopStack
+from kpnn2_pyg.nn.weights import weight_table
+from kpnn2_pyg.prior.adjacency import AdjacencySpec, parse_adjacency
+from kpnn2_pyg.prior.hop import Hop, Skip
+from kpnn2_pyg.prior.layered import LayeredSpec, parse_layered
+from kpnn2_pyg.prior.pruning import PruneReport, prune
+from kpnn2_pyg.registry import NameRegistry
+from kpnn2_pyg.version import __version__

@@ -1,0 +1,71 @@
+"""Checks on arguments that every part of the library shares."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from kpnn2_pyg.errors import Kpnn2Error, brief
+
+T = TypeVar("T")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def positive_integer(value: Any, argument: str) -> int:
+    if not is_integer(value) or value < 1:
+        raise Kpnn2Error(f"`{argument}` must be a positive integer, not {brief(value)}.")
+    return int(value)
+
+
+def probability(value: Any, argument: str) -> float:
+    if not (is_integer(value) or isinstance(value, float | np.floating)) or not 0 <= value <= 1:
+        raise Kpnn2Error(f"`{argument}` must be a number from 0 to 1, not {brief(value)}.")
+    return float(value)
+
+
+def require(value: Any, kind: type[T], argument: str) -> T:
+    """``value``, which must be a ``kind``."""
+    if not isinstance(value, kind):
+        raise Kpnn2Error(
+            f"`{argument}` must be of type {kind.__name__}, not {type(value).__name__}."
+        )
+    return value
+
+
+def optional(value: Any, kind: type[T], argument: str) -> T | None:
+    return None if value is None else require(value, kind, argument)
+
+
+def is_ordered(value: Any) -> bool:
+    """Whether ``value`` is a flat collection with an order, as opposed to text, a set or a table."""
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | bytes | Set | Mapping)
+        and getattr(value, "ndim", 1) == 1
+    )
+
+
+def name_list(names: Any, argument: str) -> list[str]:
+    """A one-dimensional collection of names as text, in its own order."""
+    if not is_ordered(names) or isinstance(names, torch.Tensor):
+        raise Kpnn2Error(
+            f"`{argument}` must be an ordered list of names, such as ['A'], table.columns or "
+            f"adata.var_names, not {type(names).__name__}."
+        )
+    if hasattr(names, "__array__"):
+        names = np.asarray(names, dtype=object).tolist()
+    return list(map(str, names))
+
+
+def name_collection(names: Any, argument: str) -> list[str]:
+    """As `name_list`, but a set is taken too, sorted."""
+    return sorted(map(str, names)) if isinstance(names, Set) else name_list(names, argument)
+
+
+def repeated(items: Iterable[T]) -> list[T]:
+    return [item for item, count in Counter(items).items() if count > 1]

@@ -1,0 +1,1 @@
+"""Data, matched to a prior by name."""

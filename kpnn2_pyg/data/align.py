@@ -1,0 +1,55 @@
+"""Finding a prior's inputs among a table's columns."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from kpnn2_pyg.arguments import name_list, repeated
+from kpnn2_pyg.errors import AlignmentError, preview
+from kpnn2_pyg.prior.spec import Spec, registry_of
+from kpnn2_pyg.registry import Indices, NameRegistry
+
+
+def align_inputs(names: Iterable[Any], spec: Spec | NameRegistry) -> Indices:
+    """The position in ``names`` of each of ``spec.input_nodes``, for ``X[:, index]``.
+
+    Unrelated names are ignored. Repeated names, missing inputs, and names of nodes that the model
+    computes are errors.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+    >>> kp.align_inputs(["b", "other", "a"], spec)
+    array([2, 0])
+    """
+    registry = registry_of(spec)
+    listed = name_list(names, "names")
+    if len(registry.inputs) == 0:
+        raise AlignmentError("The prior has no inputs. Name them: parse_adjacency(..., inputs=).")
+    nodes = registry.find(listed)
+    columns = np.full(registry.num_nodes + 1, -1)
+    columns[nodes] = np.arange(len(listed))
+    index = columns[registry.inputs]
+    columns[registry.inputs] = -1
+
+    faults, offenders = [], []
+    if len(set(listed)) < len(listed):
+        offenders += (twice := repeated(listed))
+        faults.append(f"The data repeat {preview(twice)}: keep one column for each name.")
+    if missing := registry.names_at(registry.inputs[index < 0]).tolist():
+        offenders += missing
+        faults.append(
+            f"The data lack {len(missing):,} of the prior's {len(index):,} inputs: "
+            f"{preview(missing)}. Their own names are {preview(listed) or 'none'}. Match the "
+            "spelling, or cut the prior with prune(edges, inputs=names)."
+        )
+    if computed := registry.names_at(np.flatnonzero(columns[:-1] >= 0)).tolist():
+        offenders += computed
+        faults.append(
+            f"The model computes {preview(computed)}, so data under those names would never be "
+            "read: drop those columns, or rename the nodes."
+        )
+    if faults:
+        raise AlignmentError(" ".join(faults), offenders)
+    return index

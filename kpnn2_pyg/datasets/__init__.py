@@ -1,0 +1,37 @@
+"""The built-in example: human Reactome and 700 blood cells. Nothing is downloaded.
+
+Origins and licences are in ``example/CREDITS.md`` beside this file.
+"""
+
+from importlib.resources import as_file, files
+from typing import Any
+
+import pandas as pd
+
+__all__ = ["pbmc", "reactome", "reactome_labels"]
+
+
+def reactome() -> pd.DataFrame:
+    """49,384 edges, gene symbol -> pathway -> parent pathway (Reactome, January 2025, CC0)."""
+    return _read("reactome_edges.csv.gz")
+
+
+def reactome_labels() -> pd.Series:
+    """The display name of each pathway ID. Names repeat, so IDs remain the key."""
+    return _read("reactome_labels.csv.gz", index_col="node")["label"]
+
+
+def pbmc() -> tuple[pd.DataFrame, pd.Series]:
+    """Log-normalised expression of 700 cells x 765 genes, and each cell's type.
+
+    Data and labels are from Zheng et al. 2017 and 10x Genomics (CC BY 4.0), by way of scanpy.
+    """
+    table = _read("pbmc_expression.csv.gz", index_col="cell").astype("float32")
+    cell_types = _read("pbmc_cell_types.csv", index_col="cell")["cell_type"]
+    # A copy joins the columns into one block, so that selecting them is fast.
+    return table.copy(), cell_types.loc[table.index]
+
+
+def _read(name: str, **options: Any) -> pd.DataFrame:
+    with as_file(files(__name__) / "example" / name) as path:
+        return pd.read_csv(path, keep_default_na=False, **options)

@@ -1,0 +1,41 @@
+"""The exception family. Messages show a few offenders; the exception holds them all."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_SHOWN = 5
+_LONGEST_ITEM = 80
+
+
+class Kpnn2Error(ValueError):
+    """A mistake in what was passed. ``offenders`` is the full list of names or edges at fault."""
+
+    def __init__(self, message: str, offenders: Iterable[Any] = ()) -> None:
+        super().__init__(message)
+        self.offenders = list(offenders)
+
+
+class PriorError(Kpnn2Error):
+    """The prior is malformed, or lacks a name that was asked for."""
+
+
+class AlignmentError(Kpnn2Error):
+    """Data or scores do not line up with the prior's names."""
+
+
+class CheckpointError(Kpnn2Error):
+    """A checkpoint is unreadable or belongs to another model."""
+
+
+def brief(item: Any) -> str:
+    """A name, a value or a ``(source, target)`` pair, short enough for a message."""
+    if isinstance(item, tuple) and len(item) == 2 and all(isinstance(n, str) for n in item):
+        return " -> ".join(map(brief, item))
+    text = repr(item)
+    return text if len(text) <= _LONGEST_ITEM else text[: _LONGEST_ITEM - 3] + "..."
+
+
+def preview(items: Sequence[Any]) -> str:
+    """The first few items, and how many more there are."""
+    shown = ", ".join(brief(item) for item in items[:_SHOWN])
+    return shown if len(items) <= _SHOWN else f"{shown} and {len(items) - _SHOWN:,} more"

@@ -1,0 +1,1 @@
+"""Arithmetic on indices and tensors. Nothing here knows a name."""

@@ -1,0 +1,184 @@
+"""The kernels as a differentiable, compilable PyTorch operation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_exporting
+
+from kpnn2_pyg.kernels import cpu
+from kpnn2_pyg.kernels.walk import Walk
+
+# (x, weight, bias, gate) -> (emitted, tapped), in plain PyTorch.
+Definition = Callable[[Tensor, Tensor, Any, Any], Sequence[Tensor]]
+
+_DTYPES = (torch.float32, torch.float64)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def has_kernel(x: Tensor) -> bool:
+    """Whether a kernel can take ``x``: an ordinary CPU tensor, outside of other transforms."""
+    if not x.is_cpu or x.dtype not in _DTYPES or _are_functorch_transforms_active():
+        return False
+    if is_compiling():
+        return not is_exporting()
+    return type(x) in _PLAIN and forward_ad._current_level < 0 and not _is_tracing()
+
+
+def run_walk(
+    walk: Walk,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gate: Tensor | None,
+    definition: Definition,
+) -> tuple[Tensor, Tensor]:
+    """The emitted sums and tapped values of ``x`` ``[batch, inputs]``, where `has_kernel` holds.
+
+    ``gate`` is ``[batch, rows]``. Second derivatives are those of ``definition``.
+    """
+    batch = x.shape[0]
+    # The kernels read raw memory, so a mismatch must stop here.
+    for tensor, shape in (
+        (x, (batch, walk.inputs)),
+        (weight, (walk.edges,)),
+        (bias, (walk.rows,)),
+        (gate, (batch, walk.rows)),
+    ):
+        if tensor is not None and (
+            tensor.shape != shape or tensor.dtype != x.dtype or not tensor.is_cpu
+        ):
+            raise RuntimeError(
+                f"Expected a CPU {x.dtype} tensor of shape {shape}, but got {tensor.dtype} of "
+                f"shape {tuple(tensor.shape)} on {tensor.device}."
+            )
+    save = torch.is_grad_enabled()
+    if is_compiling():
+        return _forward_op(x, weight, bias, gate, save, *walk)[:2]
+    if save:
+        return _Walk.apply(x, weight, bias, gate, walk, definition)
+    return cpu.forward(walk, x, weight, bias, gate, False)[:2]
+
+
+class _Walk(torch.autograd.Function):
+    """Eager mode calls the kernels directly: a custom operator's dispatch costs more than a hop."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, gate: Any, walk: Walk, definition: Any
+    ) -> tuple[Tensor, Tensor]:
+        emitted, tapped, saved = cpu.forward(walk, x, weight, bias, gate, True)
+        ctx.save_for_backward(x, weight, bias, gate, saved)
+        ctx.walk, ctx.definition = walk, definition
+        ctx.set_materialize_grads(False)
+        return emitted, tapped
+
+    @staticmethod
+    def backward(ctx: Any, emitted: Tensor | None, tapped: Tensor | None) -> Any:
+        x, weight, bias, gate, saved = ctx.saved_tensors
+        needed = ctx.needs_input_grad
+        if torch.is_grad_enabled() or not (is_plain(emitted) and is_plain(tapped)):
+            found = differentiate(ctx.definition, (x, weight, bias, gate), needed, (emitted, tapped))
+            return *found, None, None
+        wanted = needed[0], needed[1] or needed[2], needed[3]
+        found = cpu.backward(ctx.walk, x, weight, gate, saved, emitted, tapped, wanted)
+        return *_split(ctx.walk, found, needed), None, None
+
+
+def is_plain(tensor: Tensor | None) -> bool:
+    """False for tensors without memory of their own, such as the batched gradients of ``vmap``."""
+    return tensor is None or (type(tensor) in _PLAIN and _has_storage(tensor))
+
+
+def differentiate(
+    function: Callable[..., Sequence[Tensor]],
+    arguments: Sequence[Any],
+    needed: Sequence[bool],
+    gradients: Sequence[Tensor | None],
+) -> tuple[Tensor | None, ...]:
+    """The gradients of ``function``'s needed arguments, themselves differentiable."""
+    nested = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views, or an argument computed from another would be counted twice.
+        views = [None if given is None else given.view_as(given) for given in arguments]
+        pairs = [
+            (result, gradient)
+            for result, gradient in zip(function(*views), gradients, strict=False)
+            if gradient is not None and result.requires_grad
+        ]
+    if not pairs:
+        return (None,) * len(arguments)
+    results, given = zip(*pairs, strict=True)
+    wanted = [view for view, need in zip(views, needed, strict=False) if need]
+    found = iter(torch.autograd.grad(results, wanted, given, create_graph=nested, allow_unused=True))
+    return tuple(next(found) if need else None for need in needed[: len(arguments)])
+
+
+def _split(walk: Walk, found: Sequence[Any], needed: Sequence[bool]) -> tuple[Any, ...]:
+    for_x, parameters, for_gate = found
+    return (
+        for_x if needed[0] else None,
+        parameters[: walk.edges] if needed[1] else None,
+        parameters[walk.edges : walk.edges + walk.rows] if needed[2] else None,
+        for_gate if needed[3] else None,
+    )
+
+
+_WALK = (
+    "Tensor table, Tensor emit, Tensor taps, SymInt inputs, SymInt rows, SymInt edges, bool deep, "
+    "SymInt activation, float slope"
+)
+
+
+@torch.library.custom_op(
+    "kpnn2_pyg::walk",
+    mutates_args=(),
+    schema=f"(Tensor x, Tensor weight, Tensor? bias, Tensor? gate, bool save, {_WALK})"
+    " -> (Tensor, Tensor, Tensor)",
+)
+def _forward_op(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *walk: Any) -> Any:
+    return cpu.forward(Walk(*walk), x, weight, bias, gate, save)
+
+
+@_forward_op.register_fake
+def _(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *walk: Any) -> Any:
+    return cpu.allocate(Walk(*walk), x, save)
+
+
+@torch.library.custom_op(
+    "kpnn2_pyg::walk_backward",
+    mutates_args=(),
+    schema="(Tensor x, Tensor weight, Tensor? gate, Tensor saved, Tensor emitted, Tensor tapped, "
+    f"bool[] wanted, {_WALK}) -> (Tensor, Tensor, Tensor)",
+)
+def _backward_op(*arguments: Any) -> Any:
+    x, weight, gate, saved, emitted, tapped, wanted, *walk = arguments
+    found = cpu.backward(Walk(*walk), x, weight, gate, saved, emitted, tapped, wanted)
+    return tuple(x.new_empty(0) if gradient is None else gradient for gradient in found)
+
+
+@_backward_op.register_fake
+def _(*arguments: Any) -> Any:
+    x, wanted, walk = arguments[0], arguments[6], Walk(*arguments[7:])
+    shapes = [(x.shape[0], walk.inputs), (cpu.parameter_count(walk),), (x.shape[0], walk.rows)]
+    return tuple(x.new_empty(s if want else (0,)) for s, want in zip(shapes, wanted, strict=True))
+
+
+def _save_for_op(ctx: Any, inputs: Any, output: Any) -> None:
+    x, weight, _, gate, _, table, emit, taps, *sizes = inputs
+    ctx.save_for_backward(x, weight, gate, output[2], table, emit, taps)
+    ctx.sizes = sizes
+
+
+def _differentiate_op(ctx: Any, emitted: Tensor, tapped: Tensor, _: Tensor) -> Any:
+    *tensors, table, emit, taps = ctx.saved_tensors
+    walk, needed = Walk(table, emit, taps, *ctx.sizes), ctx.needs_input_grad
+    wanted = [needed[0], needed[1] or needed[2], needed[3]]
+    found = _backward_op(*tensors, emitted, tapped, wanted, *walk)
+    return *_split(walk, found, needed), *[None] * (len(needed) - 4)
+
+
+_forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)

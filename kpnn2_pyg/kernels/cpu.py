@@ -1,0 +1,139 @@
+"""Run a `Walk` forward and backward on CPU tensors."""
+
+import struct
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from kpnn2_pyg.kernels import pool, sweeps
+from kpnn2_pyg.kernels.lanes import LANES
+from kpnn2_pyg.kernels.walk import Walk
+
+# Below this many edge visits, waking a second thread costs more than it saves.
+_SERIAL_WORK = 8192
+_pack_job = struct.Struct("d" + "q" * (len(sweeps.JOB) - 1)).pack
+_ABSENT = (0, 0, 0)
+
+
+def forward(
+    walk: Walk, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The emitted sums, the tapped values, and what `backward` needs if ``save``."""
+    batch = x.shape[0]
+    emitted, tapped, saved = allocate(walk, x, save)
+    results = (emitted.data_ptr(), 0, 0, tapped.data_ptr(), 0, 0, 0, 0, 0)
+    _launch(True, walk, x, weight, bias, gate, saved, _parts(walk, batch), results)
+    return emitted, tapped, saved
+
+
+def allocate(walk: Walk, x: Tensor, save: bool) -> tuple[Tensor, Tensor, Tensor]:
+    batch, n_taps = x.shape[0], walk.taps.shape[0]
+    values_matter = walk.deep or n_taps > 0
+    padded = (batch + LANES - 1) // LANES * LANES
+    return (
+        x.new_empty((batch, walk.emit.shape[0])),
+        x.new_empty((batch, n_taps)),
+        x.new_empty((padded if save and values_matter else 0, walk.rows)),
+    )
+
+
+def backward(
+    walk: Walk,
+    x: Tensor,
+    weight: Tensor,
+    gate: Tensor | None,
+    saved: Tensor,
+    emitted: Tensor | None,
+    tapped: Tensor | None,
+    wanted: tuple[bool, bool, bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """From gradients of the results, those ``wanted`` of x, weights and biases, and the gate."""
+    batch = x.shape[0]
+    parts = _parts(walk, batch)
+    for_x = x.new_empty((batch, walk.inputs)) if wanted[0] else None
+    per_part = x.new_empty((parts, parameter_count(walk))) if wanted[1] else None
+    for_gate = x.new_empty((batch, walk.rows)) if wanted[2] else None
+    results = (
+        *_matrix(emitted),
+        *_matrix(tapped),
+        _address(for_x),
+        _address(for_gate),
+        _address(per_part),
+    )
+    _launch(False, walk, x, weight, None, gate, saved, parts, results)
+    if for_gate is not None and not saved.numel():
+        for_gate.zero_()
+    if per_part is None:
+        return for_x, None, for_gate
+    return for_x, per_part[0] if parts == 1 else per_part.sum(0), for_gate
+
+
+def parameter_count(walk: Walk) -> int:
+    """Weights and biases, rounded up to whole vectors."""
+    return (walk.edges + walk.rows + LANES - 1) // LANES * LANES
+
+
+def _parts(walk: Walk, batch: int) -> int:
+    tiles = (batch + LANES - 1) // LANES
+    if tiles * (walk.edges + walk.inputs + walk.rows) < _SERIAL_WORK:
+        return 1
+    return min(tiles, torch.get_num_threads())
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _matrix(tensor: Tensor | None) -> tuple[int, ...]:
+    return _ABSENT if tensor is None else (tensor.data_ptr(), *tensor.stride())
+
+
+def _launch(
+    is_forward: bool,
+    walk: Walk,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gate: Tensor | None,
+    saved: Tensor,
+    parts: int,
+    results: tuple[int, ...],
+) -> None:
+    table, emit, taps, inputs, rows, edges, _, activation, slope = walk
+    n_emit, n_taps, itemsize = emit.shape[0], taps.shape[0], x.element_size()
+    size = sweeps.scratch_units(inputs, rows, n_emit, n_taps) * LANES
+    scratch = pool.scratch(parts * size * itemsize)
+    weight = weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    job = _pack_job(
+        *(slope, table.data_ptr(), emit.data_ptr(), taps.data_ptr()),
+        *(inputs, rows, edges, n_emit, n_taps, activation),
+        *(weight.data_ptr(), _address(bias), saved.data_ptr() if saved.numel() else 0),
+        *(x.shape[0], parts, scratch.data_ptr(), size),
+        *_matrix(x),
+        *_matrix(gate),
+        *results,
+    )
+    pool.run_parts(_kernel(is_forward, itemsize), parts, job)
+
+
+@cache
+def _kernel(is_forward: bool, itemsize: int) -> Any:
+    zero = np.float32(0) if itemsize == 4 else np.float64(0)
+    revision = pool.revision()
+
+    def forward_parts(first: int, end: int, job: Any) -> None:
+        _ = revision
+        for part in range(first, end):
+            sweeps.forward(numba.carray(job, 1, sweeps.JOB)[0], part, zero)
+
+    def backward_parts(first: int, end: int, job: Any) -> None:
+        _ = revision
+        for part in range(first, end):
+            sweeps.backward(numba.carray(job, 1, sweeps.JOB)[0], part, zero)
+
+    return pool.compile_parts(forward_parts if is_forward else backward_parts)

@@ -1,0 +1,58 @@
+"""Compile a Numba kernel and run its parts on PyTorch's own threads.
+
+Sharing that pool means no second OpenMP runtime, no idle threads competing for the cores, and
+one setting, ``torch.set_num_threads``.
+"""
+
+import ctypes
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+
+_torch = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+# Part of PyTorch's stable C interface. ctypes releases the GIL around the call.
+_parallel_for = _torch.torch_parallel_for
+_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
+
+# GNU OpenMP hangs in a forked child unless its threads are released first; they restart on use.
+if hasattr(os, "register_at_fork") and hasattr(_torch, "omp_pause_resource_all"):
+    os.register_at_fork(before=lambda: _torch.omp_pause_resource_all(1))
+
+_SIGNATURE = numba.void(numba.int64, numba.int64, numba.types.voidptr)
+_local = threading.local()
+
+
+@cache
+def revision() -> str:
+    """A digest of the kernels' source, since Numba's cache notices changes to one file only."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def compile_parts(function: Callable[[int, int, Any], None]) -> Any:
+    """Compile ``function(first_part, end_part, job)``, through the disk cache if one is writable."""
+    try:
+        return numba.cfunc(_SIGNATURE, cache=True)(function)
+    except RuntimeError:
+        return numba.cfunc(_SIGNATURE)(function)
+
+
+def run_parts(kernel: Any, parts: int, job: bytes) -> None:
+    if _parallel_for(0, parts, 1, kernel.address, job):
+        raise RuntimeError("PyTorch's thread pool failed to run a kernel.")
+
+
+def scratch(size: int) -> torch.Tensor:
+    """At least ``size`` bytes, reused between calls from one Python thread."""
+    held = getattr(_local, "scratch", None)
+    if held is None or held.numel() < size:
+        held = _local.scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+    return held

@@ -1,0 +1,55 @@
+"""A sparse network as the index tables that the kernels read."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from kpnn2_pyg.kernels.activations import IDENTITY
+from kpnn2_pyg.kernels.lanes import LANES
+
+
+class Walk(NamedTuple):
+    """``rows`` units, each computed in turn from ``inputs`` units and earlier rows.
+
+    A row's *sum* is its bias plus its weighted sources. Its *value*, which later rows read, is
+    the activation of that sum times an optional gate. A run returns the sums of the rows in
+    ``emit``, and the values of the units in ``taps`` (inputs first, then rows).
+    """
+
+    table: Tensor
+    emit: Tensor
+    taps: Tensor
+    inputs: int
+    rows: int
+    edges: int
+    deep: bool
+    activation: int = IDENTITY
+    slope: float = 0.0
+
+    @classmethod
+    def build(
+        cls, sources: np.ndarray, targets: np.ndarray, inputs: int, rows: int, emit: ArrayLike
+    ) -> "Walk":
+        """From edges sorted by target row and then source unit, in the order of their weights."""
+        units = inputs + rows
+        keys = targets * units + sources
+        every_row = np.arange(rows)
+        # Biases follow as edges from the constant unit; the padding repeats the last of them.
+        padding = (0, -(len(sources) + rows) % LANES)
+        sections = [
+            np.pad(np.concatenate([sources, np.full(rows, units)]), padding, mode="edge"),
+            np.pad(np.concatenate([targets, every_row]), padding, mode="edge"),
+            np.searchsorted(targets, np.arange(rows + 1)),
+            np.searchsorted(keys, every_row * units + inputs),
+            np.arange(max(inputs, rows)),
+        ]
+        table = index_tensor(np.concatenate(sections))
+        deep = bool((sources >= inputs).any())
+        return cls(table, index_tensor(emit), index_tensor([]), inputs, rows, len(sources), deep)
+
+
+def index_tensor(values: ArrayLike) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.int32))

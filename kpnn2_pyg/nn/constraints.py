@@ -1,0 +1,87 @@
+"""Constraints map a stored weight to the weight that acts. Signs are applied after them."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kpnn2_pyg.errors import Kpnn2Error
+
+_SEARCH_RANGE = 30.0
+_SEARCH_STEPS = 48
+
+
+def hold_signs(weight: Tensor, signs: Tensor) -> Tensor:
+    """Mirror the weights that have crossed zero. Unlike clamping, this never stops the gradient."""
+    return weight * torch.ones_like(weight).masked_fill_(weight.detach() * signs < 0, -1)
+
+
+def checked(function: Callable[[Tensor], Any], weight: Tensor, what: str) -> Tensor:
+    result = function(weight)
+    if not isinstance(result, Tensor) or result.shape != weight.shape:
+        found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise Kpnn2Error(
+            f"{what} must keep the weight's shape {tuple(weight.shape)}, but returned {found}."
+        )
+    return result
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, and afterwards every submodule's own mode again."""
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        module.eval()
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
+
+
+def solve(constraint: Callable[[Tensor], Tensor], wanted: Tensor, fallback: Tensor) -> Tensor:
+    """Stored weights that a monotone constraint maps to ``wanted``; ``fallback`` where none do."""
+    low, high = (torch.full_like(wanted, end) for end in (-_SEARCH_RANGE, _SEARCH_RANGE))
+    rising = constraint(high) >= constraint(low)
+    for _ in range(_SEARCH_STEPS):
+        middle = (low + high) / 2
+        beyond = (constraint(middle) > wanted) == rising
+        low, high = torch.where(beyond, low, middle), torch.where(beyond, middle, high)
+    tolerance = torch.finfo(wanted.dtype).eps ** 0.5
+    return torch.where(torch.isclose(constraint(high), wanted, tolerance, 1e-7), high, fallback)
+
+
+def describe(constraint: nn.Module | None) -> str:
+    """A constraint's classes and settings: all that its ``state_dict`` leaves out."""
+    if constraint is None:
+        return ""
+    unsaved = {
+        name: buffer
+        for name, buffer in constraint._buffers.items()
+        if name in constraint._non_persistent_buffers_set
+    }
+    public = {
+        name: value
+        for name, value in vars(constraint).items()
+        if not name.startswith("_") and name not in ("training", "inplace")
+    }
+    settings = {**public, **unsaved, **constraint._modules}
+    texts = ((name, _setting(value)) for name, value in sorted(settings.items()))
+    listed = ", ".join(f"{name}={text}" for name, text in texts if text)
+    return f"{type(constraint).__name__}({listed})"
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, nn.Module):
+        return describe(value)
+    if isinstance(value, str | bool):
+        return repr(value)
+    if isinstance(value, int | float):
+        return repr(float(value))
+    if isinstance(value, Tensor) and not (value.requires_grad or value.is_meta):
+        return hashlib.sha256(value.to("cpu", torch.float32).numpy().tobytes()).hexdigest()[:16]
+    if isinstance(value, list | tuple):
+        return hashlib.sha256(",".join(map(_setting, value)).encode()).hexdigest()[:16]
+    return getattr(value, "__name__", "")

@@ -1,0 +1,98 @@
+"""Layers whose ``state_dict`` says what they were built from, and refuses anything else."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kpnn2_pyg.errors import CheckpointError
+
+_MEANINGS = {
+    "identity": "comes from another prior, or was given another `identity`",
+    "index_digest": "has other edges or signs",
+    "mask_digest": "has another mask",
+    "constraint_kind": "has another constraint",
+}
+
+
+class Guarded(nn.Module):
+    """Saves `guards` as text beside the weights, and compares them before any weight loads."""
+
+    def guards(self) -> dict[str, str]:
+        """What must match, by ``state_dict`` key. Empty text is not written."""
+        raise NotImplementedError
+
+    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Raise unless this layer's part of ``state`` was saved by a layer like it."""
+        for key, expected in self.guards().items():
+            saved = state.get(prefix + key)
+            found = "" if saved is None else tensor_text(saved)
+            if found == expected:
+                continue
+            if saved is None and not any(name.startswith(prefix) for name in state):
+                return  # The layer is absent altogether, which is for `strict` to judge.
+            layer = f"layer '{prefix[:-1]}'" if prefix else f"this {type(self).__name__}"
+            limit = 200 if key == "constraint_kind" else 16
+            raise CheckpointError(
+                f"The checkpoint does not fit {layer}: it {_MEANINGS[key]} (its {key} is "
+                f"{_quote(found, limit)}, the layer's is {_quote(expected, limit)}). Build the "
+                "model as it was saved, with the spec from load_spec(path). To move weights onto "
+                "a revised model, use transfer_weights(old_model, new_model).",
+                [prefix[:-1]],
+            )
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, text in self.guards().items():
+            if text:
+                destination[prefix + key] = text_tensor(text)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        self.check_state(state, prefix)
+        for key in self.guards():
+            state.pop(prefix + key, None)
+        if metadata.get("assign_to_params_buffers"):
+            self._assign_in_place(state, prefix)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def _assign_in_place(self, state: dict[str, Any], prefix: str) -> None:
+        """Keep the weight's Parameter object, which a tied layer may share."""
+        weight, saved = self._parameters.get("weight"), state.get(prefix + "weight")
+        if weight is None or not isinstance(saved, Tensor) or saved.shape != weight.shape:
+            return
+        if weight.is_meta:
+            torch.utils.swap_tensors(weight, nn.Parameter(saved.detach(), weight.requires_grad))
+        else:
+            weight.data = saved.detach()
+        state[prefix + "weight"] = weight
+
+
+def check_guards(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -> None:
+    """Check every guarded layer of ``model`` without changing anything."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Guarded):
+            module.check_state(state, f"{prefix}{name}." if name else prefix)
+
+
+def digest(*parts: Any) -> str:
+    """SHA-256 of integer arrays, the same on every platform."""
+    total = hashlib.sha256()
+    for part in parts:
+        values = np.asarray(part, dtype="<i8")
+        total.update(values.size.to_bytes(8, "little") + values.tobytes())
+    return total.hexdigest()
+
+
+def text_tensor(text: str) -> Tensor:
+    return torch.from_numpy(np.frombuffer(text.encode(), dtype=np.uint8).copy())
+
+
+def tensor_text(tensor: Tensor) -> str:
+    return tensor.to("cpu", torch.uint8).numpy().tobytes().decode(errors="replace")
+
+
+def _quote(text: str, limit: int) -> str:
+    return repr(text if len(text) <= limit else text[:limit] + "...") if text else "missing"

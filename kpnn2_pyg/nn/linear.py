@@ -1,0 +1,178 @@
+"""What `PackedLinear` and `MaskedLinear` share: parameters, constraint, signs and init."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from kpnn2_pyg.arguments import optional, require
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.nn.constraints import checked, describe, evaluating, hold_signs, solve
+from kpnn2_pyg.nn.guard import Guarded
+from kpnn2_pyg.prior.slots import Slots
+
+_NOTHING = nullcontext()
+
+
+class SparseLinear(Guarded):
+    """A linear map with one live weight per slot."""
+
+    in_features: int
+    out_features: int
+    identity: str | None
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    constraint: nn.Module | None
+    slots: Slots | None
+    _signs: Tensor | None
+
+    def slot_columns(self) -> tuple[np.ndarray, np.ndarray]:
+        """The input and output column of each live weight."""
+        raise NotImplementedError
+
+    def slot_values(self, weight: Tensor) -> Tensor:
+        """The live entries of a tensor shaped like ``weight``."""
+        return weight
+
+    def from_slot_values(self, values: Tensor, others: Tensor | None = None) -> Tensor:
+        """The reverse of `slot_values`; dead entries come from ``others``, or are 0."""
+        return values
+
+    def _create_parameters(
+        self, shape: tuple[int, ...], bias: Any, identity: Any, constraint: Any
+    ) -> None:
+        default = None if self.slots is None else self.slots.spec.fingerprint
+        self.identity = default if identity is None else require(identity, str, "identity")
+        self.weight = nn.Parameter(torch.zeros(shape))
+        has_bias = require(bias, bool, "bias")
+        self.register_parameter(
+            "bias", nn.Parameter(torch.zeros(self.out_features)) if has_bias else None
+        )
+        self.constraint = optional(constraint, nn.Module, "constraint")
+
+    def _signs_like(self, weight: Tensor) -> Tensor | None:
+        signs = self._signs
+        if signs is not None and signs.device != weight.device:
+            signs = signs.to(weight.device)
+        return signs
+
+    def _constrain(self, weight: Tensor) -> Tensor:
+        if self.constraint is not None:
+            with autocast_off(weight):
+                weight = checked(self.constraint, weight, "The constraint")
+        signs = self._signs_like(weight)
+        return weight if signs is None else hold_signs(weight, signs)
+
+    def effective_weight(self) -> Tensor:
+        """The weights that act: ``weight`` after the constraint and the prior's signs."""
+        return self._constrain(self.weight)
+
+    def _unit_bounds(self) -> np.ndarray:
+        degrees = np.bincount(self.slot_columns()[1], minlength=self.out_features)
+        return np.where(degrees > 0, np.maximum(degrees, 1) ** -0.5, 0)
+
+    def init_bound(self) -> Tensor:
+        """``1 / sqrt(d)`` per weight, where ``d`` counts the live weights into its unit."""
+        bounds = torch.from_numpy(self._unit_bounds()[self.slot_columns()[1]])
+        return self.from_slot_values(bounds.to(stored(self, "weight")))
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Draw effective weights and biases uniformly within `init_bound`."""
+        self._reset_weight(optional(generator, torch.Generator, "generator"))
+        self._reset_bias(generator)
+
+    @torch.no_grad()
+    def _reset_bias(self, generator: torch.Generator | None) -> None:
+        if self.bias is not None:
+            bounds = torch.from_numpy(self._unit_bounds()).to(stored(self, "bias"))
+            assign(self, "bias", _uniform(bounds, generator))
+
+    @torch.no_grad()
+    def _reset_weight(self, generator: torch.Generator | None) -> None:
+        bounds = self.init_bound()
+        if bounds.is_meta:
+            return
+        draw = self.from_slot_values(_uniform(self.slot_values(bounds), generator))
+        if (signs := self._signs_like(draw)) is not None:
+            draw = hold_signs(draw, signs)
+        if (constraint := self.constraint) is not None:
+            with evaluating(constraint):
+                draw = self._unconstrain(constraint, draw, bounds)
+        assign(self, "weight", draw)
+
+    def _unconstrain(self, constraint: Any, draw: Tensor, bounds: Tensor) -> Tensor:
+        """Stored weights whose effective weights have the size of ``draw``."""
+        effective = checked(constraint, draw.clone(), "The constraint")
+        if hasattr(constraint, "right_inverse"):
+            live = self.slot_values(checked(constraint.right_inverse, draw, "right_inverse"))
+            if not live.isfinite().all():
+                raise Kpnn2Error(
+                    "The constraint's right_inverse is not finite on initial weights, which take "
+                    "either sign. Let it handle both, for instance through weight.abs()."
+                )
+            return self.from_slot_values(live)
+        if not self.slot_values(effective.abs() > bounds).any():
+            return draw
+        return self.from_slot_values(
+            self.slot_values(solve(constraint, draw.copysign(effective), draw))
+        )
+
+    def guards(self) -> dict[str, str]:
+        return {"identity": self.identity or "", "constraint_kind": describe(self.constraint)}
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}"
+        )
+
+
+def check_input(x: Any, width: int, layer: str) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.layout != torch.strided:
+        found = f"a {x.layout} tensor of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+        raise Kpnn2Error(
+            f"{layer} takes a dense floating-point tensor, not {found}. Order a table's columns "
+            "with align_inputs, then convert it with torch.tensor(..., dtype=torch.float32)."
+        )
+    if x.dim() == 0 or x.shape[-1] != width:
+        raise Kpnn2Error(
+            f"{layer} takes a tensor [..., {width}], not {list(x.shape)}. Select a model's input "
+            "columns with align_inputs, and a hop's with gather_hop_inputs."
+        )
+
+
+def autocast_off(x: Tensor) -> AbstractContextManager[Any]:
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return _NOTHING
+
+
+def stored(module: nn.Module, name: str) -> Tensor:
+    """The Parameter behind an attribute, also under torch's ``prune`` and ``parametrize``."""
+    if parametrize.is_parametrized(module, name):
+        steps: Any = module.get_submodule(f"parametrizations.{name}")
+        return next(steps.parameters(recurse=False))
+    return getattr(module, f"{name}_orig" if hasattr(module, f"{name}_orig") else name)
+
+
+@torch.no_grad()
+def assign(module: nn.Module, name: str, value: Tensor) -> None:
+    """Write to a parameter in place, also under torch's ``prune`` and ``parametrize``."""
+    if parametrize.is_parametrized(module, name):
+        steps: Any = module.get_submodule(f"parametrizations.{name}")
+        if all(hasattr(step, "right_inverse") for step in steps):
+            steps.right_inverse(value)
+            return
+    stored(module, name).copy_(value)
+    if hasattr(module, f"{name}_orig"):
+        setattr(module, name, value * getattr(module, f"{name}_mask"))
+
+
+def _uniform(bounds: Tensor, generator: torch.Generator | None) -> Tensor:
+    device = bounds.device if generator is None else generator.device
+    draw = torch.empty_like(bounds, device=device).uniform_(-1, 1, generator=generator)
+    return draw.to(bounds.device) * bounds

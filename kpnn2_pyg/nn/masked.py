@@ -1,0 +1,112 @@
+"""The dense stand-in for `PackedLinear`, for small priors."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kpnn2_pyg.arguments import require
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.nn.guard import digest
+from kpnn2_pyg.nn.linear import SparseLinear, autocast_off, check_input
+from kpnn2_pyg.prior.adjacency import AdjacencySpec
+from kpnn2_pyg.prior.hop import Hop
+from kpnn2_pyg.prior.slots import slots_of_mask
+
+
+class MaskedLinear(SparseLinear):
+    """A dense ``weight`` ``[out_features, in_features]`` times a fixed 0/1 ``mask``.
+
+    The other arguments are those of `PackedLinear`. A mask straight from ``to_mask()`` brings its
+    prior's names and signs along. As in any dense product, one NaN input reaches every output.
+
+    Examples
+    --------
+    >>> kp.MaskedLinear(torch.eye(3))(torch.ones(5, 3)).shape
+    torch.Size([5, 3])
+    """
+
+    mask: Tensor
+
+    def __init__(
+        self,
+        mask: Tensor,
+        bias: bool = True,
+        *,
+        identity: str | None = None,
+        constraint: nn.Module | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        self.slots = slots_of_mask(_check_mask(mask))
+        self.mask = mask.detach().to("cpu", torch.float32, copy=True)
+        self.out_features, self.in_features = mask.shape
+        self._signs = None
+        if (slots := self.slots) is not None and slots.signs.any():
+            self._signs = torch.zeros_like(self.mask, dtype=torch.int8)
+            self._signs.numpy()[slots.targets, slots.sources] = slots.signs
+        self._create_parameters(tuple(mask.shape), bias, identity, constraint)
+        if not self.weight.is_meta:
+            self.to(mask.device)
+        self.reset_parameters(generator)
+
+    @classmethod
+    def from_hop(cls, hop: Hop, bias: bool = True, **options: Any) -> Self:
+        return cls(require(hop, Hop, "hop").to_mask(), bias, **options)
+
+    @classmethod
+    def from_adjacency(cls, spec: AdjacencySpec, bias: bool = True, **options: Any) -> Self:
+        return cls(require(spec, AdjacencySpec, "spec").to_mask(), bias, **options)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """The mask follows the weight's device, but no cast or ``to_empty`` touches it."""
+        super()._apply(fn, recurse)
+        if not self.weight.is_meta:
+            self.mask = self.mask.to(self.weight.device)
+        return self
+
+    def slot_columns(self) -> tuple[np.ndarray, np.ndarray]:
+        live = np.flatnonzero(self.mask.cpu().numpy() != 0)
+        targets, sources = np.divmod(live, self.in_features)
+        return sources, targets
+
+    def slot_values(self, weight: Tensor) -> Tensor:
+        sources, targets = map(torch.from_numpy, self.slot_columns())
+        return weight[targets, sources]
+
+    def from_slot_values(self, values: Tensor, others: Tensor | None = None) -> Tensor:
+        sources, targets = map(torch.from_numpy, self.slot_columns())
+        dense = values.new_zeros(self.mask.shape) if others is None else others.clone()
+        dense[targets, sources] = values
+        return dense
+
+    def effective_weight(self) -> Tensor:
+        """The weights that act: 0 where the mask is."""
+        weight = super().effective_weight()
+        return weight * self.mask.to(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x, self.in_features, "MaskedLinear")
+        weight = self.effective_weight()
+        with autocast_off(x):
+            return nn.functional.linear(x.to(weight.dtype), weight, self.bias)
+
+    def guards(self) -> dict[str, str]:
+        slots = self.slots
+        named = () if slots is None else (slots.source_axis, slots.target_axis, slots.signs)
+        mask_digest = digest(*self.slot_columns(), tuple(self.mask.shape), *named)
+        return {**super().guards(), "mask_digest": mask_digest}
+
+
+def _check_mask(mask: Any) -> Tensor:
+    require(mask, Tensor, "mask")
+    if mask.dim() != 2 or mask.is_complex() or mask.layout != torch.strided:
+        raise Kpnn2Error(
+            "`mask` must be a dense, real matrix [out_features, in_features], as from "
+            f"hop.to_mask(); this one is {mask.dtype} with shape {list(mask.shape)}."
+        )
+    ones = int((mask == 1).count_nonzero())
+    if ones == 0 or ones != int(mask.count_nonzero()):
+        raise Kpnn2Error("`mask` must hold only 0 and 1, and at least one 1.")
+    return mask

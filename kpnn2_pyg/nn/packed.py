@@ -1,0 +1,180 @@
+"""The sparse linear layer: one weight per edge."""
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch_geometric.nn import MessagePassing
+from torch_geometric.typing import OptTensor
+
+from kpnn2_pyg.arguments import optional, positive_integer, require
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
+from kpnn2_pyg.nn.linear import SparseLinear, check_input
+from kpnn2_pyg.nn.pyg_private import are_messages_hooked
+from kpnn2_pyg.nn.wiring import Wiring
+from kpnn2_pyg.prior.adjacency import AdjacencySpec
+from kpnn2_pyg.prior.hop import Hop
+
+
+class PackedLinear(SparseLinear, MessagePassing):
+    """A linear layer ``[..., in_features] -> [..., out_features]`` with one weight per slot.
+
+    Output ``i`` is its bias plus the sum of weight times source over the slots into ``i``.
+    Input is cast to the weight's dtype; half precision is summed in float32.
+
+    Parameters
+    ----------
+    source_index, target_index
+        The input and output column of each slot. `from_hop` and `from_adjacency` fill them in.
+    identity
+        Text that a checkpoint must match. By default the fingerprint of the prior.
+    constraint
+        A shape-preserving module that maps ``weight`` to the weights that act.
+    generator
+        Draws the initial values, in place of the global generator.
+
+    Examples
+    --------
+    >>> layer = kp.PackedLinear([0, 1, 2], [0, 0, 1], out_features=2, in_features=3)
+    >>> layer(torch.ones(5, 3)).shape
+    torch.Size([5, 2])
+    """
+
+    SUPPORTS_FUSED_EDGE_INDEX = True
+
+    def __init__(
+        self,
+        source_index: Any,
+        target_index: Any,
+        out_features: int,
+        in_features: int,
+        bias: bool = True,
+        *,
+        identity: str | None = None,
+        constraint: nn.Module | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        size = (
+            positive_integer(in_features, "in_features"),
+            positive_integer(out_features, "out_features"),
+        )
+        self._build(Wiring.of_indices(source_index, target_index, size), bias, identity, constraint)
+        self.reset_parameters(generator)
+
+    def _build(self, wiring: Wiring, bias: Any, identity: Any, constraint: Any) -> None:
+        super().__init__(aggr="sum", node_dim=-1)
+        self.wiring, self.slots = wiring, wiring.slots
+        self.in_features, self.out_features = wiring.size
+        self.nnz = len(wiring.sources)
+        self._signs = None
+        if self.slots is not None and self.slots.signs.any():
+            self._signs = torch.from_numpy(self.slots.signs.astype(np.int8))
+        self._create_parameters((self.nnz,), bias, identity, constraint)
+
+    @classmethod
+    def from_hop(cls, hop: Hop, bias: bool = True, **options: Any) -> Self:
+        """The layer from ``gather_hop_inputs(saved, hop)`` to the hop's target layer."""
+        require(hop, Hop, "hop")
+        sizes = hop.out_features, hop.in_features
+        return cls(hop.source_index, hop.target_index, *sizes, bias, **options)
+
+    @classmethod
+    def from_adjacency(cls, spec: AdjacencySpec, bias: bool = True, **options: Any) -> Self:
+        """The square layer over a spec's whole state."""
+        size = require(spec, AdjacencySpec, "spec").state_dim
+        return cls(spec.source_index, spec.target_index, size, size, bias, **options)
+
+    def transpose(
+        self,
+        bias: bool = True,
+        *,
+        tie: bool = True,
+        identity: str | None = None,
+        generator: torch.Generator | None = None,
+    ) -> "PackedLinear":
+        """The layer in the opposite direction, with the same slots and a new bias.
+
+        It shares this layer's weight and constraint if ``tie``, and copies them otherwise.
+        """
+        if "weight" not in self._parameters:
+            raise Kpnn2Error(
+                "A layer under torch's prune or parametrize cannot be transposed. Use "
+                "`constraint=`, which a transposed layer shares."
+            )
+        weight, constraint = self.weight, self.constraint
+        if not require(tie, bool, "tie"):
+            weight, constraint = copy.deepcopy((weight, constraint))
+        layer = PackedLinear.__new__(PackedLinear)
+        layer._build(self.wiring.transpose(), bias, identity, None)
+        layer.to(weight.device, weight.dtype).train(self.training)
+        layer.weight, layer.constraint = weight, constraint
+        layer._reset_bias(optional(generator, torch.Generator, "generator"))
+        return layer
+
+    @property
+    def source_index(self) -> Tensor:
+        """A copy of each slot's input column."""
+        return torch.tensor(self.wiring.sources, device=self.weight.device)
+
+    @property
+    def target_index(self) -> Tensor:
+        """A copy of each slot's output column."""
+        return torch.tensor(self.wiring.targets, device=self.weight.device)
+
+    def slot_columns(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.wiring.sources, self.wiring.targets
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x, self.in_features, "PackedLinear")
+        weight, bias = self.effective_weight(), self.bias
+        dtype = weight.dtype
+        if x.dtype != dtype:
+            x = x.to(dtype)
+        if dtype.itemsize < 4:
+            bias = None if bias is None else bias.float()
+            return self.linear(x.float(), weight.float(), bias).to(dtype)
+        return self.linear(x, weight, bias)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer's map with other effective weights, in slot order."""
+        wiring = self.wiring
+        if wiring.order is not None:
+            weight = weight.index_select(0, wiring.order.to(weight.device))
+        if not (self.fuse and has_kernel(x)):
+            return self._pass_messages(x, weight, bias)
+        if is_compiling():
+            return self.message_and_aggregate(wiring.edge_index, x, weight, bias)
+        if are_messages_hooked(self):
+            return self._pass_messages(x, weight, bias)
+        # propagate_type: (x: Tensor, weight: Tensor, bias: OptTensor)
+        return self.propagate(wiring.sorted_edge_index, x=x, weight=weight, bias=bias)
+
+    def _pass_messages(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        edge_index = self.wiring.edge_index.to(x.device)
+        out = self.propagate(edge_index, x=x, weight=weight, bias=bias, size=self.wiring.size)
+        return out if bias is None else out + bias
+
+    def message(self, x_j: Tensor, weight: Tensor) -> Tensor:
+        return x_j * weight
+
+    def message_and_aggregate(
+        self, edge_index: Tensor, x: Tensor, weight: Tensor, bias: OptTensor
+    ) -> Tensor:
+        flat = x if x.dim() == 2 else x.reshape(-1, self.in_features)
+        out, _ = run_walk(self.wiring.walk, flat, weight, bias, None, self._definition)
+        return out if x.dim() == 2 else out.view(*x.shape[:-1], self.out_features)
+
+    def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:
+        return (self._pass_messages(x, weight, bias),)
+
+    def guards(self) -> dict[str, str]:
+        return {**super().guards(), "index_digest": self.wiring.digest}
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, nnz={self.nnz}"
+
+    __repr__ = nn.Module.__repr__

@@ -1,0 +1,81 @@
+"""Moving activations between layers and a hop's source axis."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kpnn2_pyg.arguments import require
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.kernels.columns import join_columns, spread_columns
+from kpnn2_pyg.prior.hop import Hop, Route
+from kpnn2_pyg.prior.layered import LayeredSpec
+
+
+def gather_hop_inputs(saved: Mapping[int, Tensor], hop: Hop) -> Tensor:
+    """A hop's input ``[..., hop.in_features]``, from ``saved[layer]`` ``[..., units]``.
+
+    If the hop reads one layer and all of it, that very tensor comes back.
+    """
+    return gather(saved, require(hop, Hop, "hop").routes)
+
+
+def gather_outputs(saved: Mapping[int, Tensor], spec: LayeredSpec) -> Tensor:
+    """The units of ``spec.output_nodes``, whichever layers they are in."""
+    return gather(saved, require(spec, LayeredSpec, "spec").output_routes)
+
+
+def scatter_hop_outputs(tensor: Tensor, hop: Hop) -> dict[int, Tensor]:
+    """Cut ``[..., hop.in_features]`` into one tensor per source layer, at that layer's full width.
+
+    Units that the hop does not read are 0. A decoder adds the pieces that land on one layer.
+    """
+    routes = require(hop, Hop, "hop").routes
+    if require(tensor, Tensor, "tensor").dim() == 0 or tensor.shape[-1] != hop.in_features:
+        raise Kpnn2Error(
+            f"Expected a tensor [..., {hop.in_features}] on the hop's source axis, as from its "
+            f"transposed layer, not {list(tensor.shape)}."
+        )
+    pieces = tensor.split(list(hop.source_dims), dim=-1) if len(routes) > 1 else [tensor]
+    return {
+        route.layer: spread_columns(piece, route.columns, route.width)
+        for route, piece in zip(routes, pieces, strict=True)
+    }
+
+
+def gather(saved: Mapping[int, Tensor], routes: Sequence[Route]) -> Tensor:
+    return join_columns(_saved_layers(saved, routes), [route.columns for route in routes])
+
+
+def _saved_layers(saved: Any, routes: Sequence[Route]) -> list[Tensor]:
+    if not isinstance(saved, Mapping):
+        raise Kpnn2Error(
+            f"`saved` must be a dict from layer number to tensor, not {type(saved).__name__}."
+        )
+    layers, first = [], None
+    for layer, width, _ in routes:
+        tensor = saved.get(layer)
+        if not isinstance(tensor, Tensor):
+            raise Kpnn2Error(
+                f"`saved` has no tensor for layer {layer}. Keep every layer, starting with "
+                "saved = {0: x}: skip edges read earlier ones.",
+                [layer],
+            )
+        shape = tensor.shape
+        if not shape or shape[-1] != width:
+            raise Kpnn2Error(
+                f"saved[{layer}] must be [..., {width}], the whole of layer {layer}, not "
+                f"{list(shape)}. spec.hops[i] gives layer i + 1.",
+                [layer],
+            )
+        kind = shape[:-1], tensor.dtype, tensor.device
+        if first is None:
+            first = kind
+        elif kind != first:
+            raise Kpnn2Error(
+                f"saved[{layer}] has leading shape, dtype and device {kind}, but "
+                f"saved[{routes[0].layer}] has {first}. Make them alike.",
+                [layer],
+            )
+        layers.append(tensor)
+    return layers

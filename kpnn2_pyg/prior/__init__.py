@@ -1,0 +1,1 @@
+"""From an edge table to a validated, immutable spec."""

@@ -1,0 +1,112 @@
+"""A prior, cycles allowed, as one state vector over all nodes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import torch
+
+from kpnn2_pyg.prior.build import build_registry
+from kpnn2_pyg.prior.slots import Slots
+from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.registry import NameRegistry
+
+
+def parse_adjacency(
+    edgelist: pd.DataFrame | nx.DiGraph,
+    *,
+    widths: Mapping[Any, int] | None = None,
+    inputs: Iterable[Any] | None = None,
+    outputs: Iterable[Any] | None = None,
+    sign: str | None = None,
+) -> "AdjacencySpec":
+    """Place all nodes of a prior in one state vector. Cycles and self-loops are allowed.
+
+    Parameters
+    ----------
+    edgelist, widths, sign
+        As for `parse_layered`.
+    inputs, outputs
+        The nodes that take data and that are read out, in this order. By default the nodes
+        without parents and without children, sorted; either may be empty.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["L", "A", "B"], "target": ["A", "B", "A"]})
+    >>> spec = kp.parse_adjacency(edges, outputs=["B"])
+    >>> spec.nodes, spec.input_index, spec.output_index
+    (('A', 'B', 'L'), (2,), (1,))
+    """
+    options = {"widths": widths, "inputs": inputs, "outputs": outputs, "sign": sign}
+    return AdjacencySpec(*build_registry("adjacency", edgelist, **options))
+
+
+class AdjacencySpec(Spec):
+    """A prior as one state vector, from `parse_adjacency`.
+
+    Attributes
+    ----------
+    nodes, node_widths : tuple
+        The sorted names, and the width of each.
+    state_dim : int
+        Units in the state.
+    input_index, output_index : tuple of int
+        The units of ``input_nodes`` and ``output_nodes``.
+    """
+
+    layout = "adjacency"
+    nodes: tuple[str, ...]
+    node_widths: tuple[int, ...]
+    state_dim: int
+    input_index: tuple[int, ...]
+    output_index: tuple[int, ...]
+    slots: Slots
+
+    def __init__(self, registry: NameRegistry, attributes: pd.DataFrame) -> None:
+        super().__init__(registry, attributes)
+        state = np.arange(registry.num_units)
+        self._freeze(
+            nodes=registry.names,
+            node_widths=tuple(registry.widths.tolist()),
+            state_dim=registry.num_units,
+            input_index=tuple(registry.units(registry.inputs).tolist()),
+            output_index=tuple(registry.units(registry.outputs).tolist()),
+            slots=Slots.of_edges(self, slice(None), state, state),
+        )
+
+    @property
+    def source_index(self) -> tuple[int, ...]:
+        """Per slot, the unit it reads."""
+        return self.slots.source_index
+
+    @property
+    def target_index(self) -> tuple[int, ...]:
+        """Per slot, the unit it feeds."""
+        return self.slots.target_index
+
+    def to_mask(self) -> torch.Tensor:
+        """A new square float32 0/1 tensor; rows are targets, columns sources."""
+        return self.slots.to_mask()
+
+    def node_units(self, name: Any) -> slice:
+        """A node's units in the state."""
+        node = self._node(name)
+        return self._units_from(node, self.registry.offsets[node])
+
+    def unit_index(self, names: Iterable[Any]) -> tuple[int, ...]:
+        """The units of these nodes, in the order given."""
+        return tuple(self.registry.units(self.registry.positions(names)).tolist())
+
+    def edge_location(self, source: Any, target: Any) -> tuple[int, ...]:
+        """The slots of one edge."""
+        return self.edge_index([source], [target])
+
+    def edge_index(self, sources: Iterable[Any], targets: Iterable[Any]) -> tuple[int, ...]:
+        """The slots of these edges: weight positions, not PyG's ``edge_index``."""
+        return self.slots.locate(self._edges(sources, targets))
+
+    def slot_table(self) -> pd.DataFrame:
+        """``source`` and ``target`` of every weight, indexed by ``slot``."""
+        return pd.DataFrame(self.slots.names()).rename_axis("slot")

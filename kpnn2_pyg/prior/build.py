@@ -1,0 +1,145 @@
+"""Validate a prior with its options, and fix every node's position."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kpnn2_pyg.arguments import is_integer, name_collection
+from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.prior.edges import Edges, Mask, isolated_nodes, read_edges
+from kpnn2_pyg.prior.signs import read_signs
+from kpnn2_pyg.prior.topology import longest_path_layers
+from kpnn2_pyg.registry import Indices, NameRegistry
+
+MAX_SLOTS = 200_000_000
+
+
+def build_registry(
+    layout: str,
+    prior: Any,
+    *,
+    widths: Any = None,
+    ranks: Any = None,
+    inputs: Any = None,
+    outputs: Any = None,
+    sign: Any = None,
+) -> tuple[NameRegistry, pd.DataFrame]:
+    """The prior's registry, and its other columns in the registry's edge order."""
+    edges = read_edges(prior)
+    if isolated := isolated_nodes(prior):
+        raise PriorError(
+            f"Nodes without any edge cannot be part of a network: {preview(isolated)}. "
+            "Connect them, or remove them with prune(graph).",
+            isolated,
+        )
+    if twice := edges.pairs(edges.keys().duplicated()):
+        raise PriorError(
+            f"The prior repeats {preview(twice)}. An edge has one weight: merge repeated rows "
+            "with `edges, report = prune(edges)`.",
+            twice,
+        )
+    layered = layout == "layered"
+    layers = _layers(edges, ranks) if layered else np.zeros(len(edges.names), dtype=np.int64)
+    input_codes, output_codes = _roles(edges, inputs, outputs)
+    node_widths = _widths(edges, widths, input_codes)
+    signs = read_signs(edges, sign)
+
+    node_order = np.argsort(layers, kind="stable")
+    position = np.argsort(node_order)
+    sources, targets = position[edges.sources], position[edges.targets]
+    edge_order = np.argsort(targets * len(position) + sources)
+    registry = NameRegistry.build(
+        layout,
+        edges.names[node_order].tolist(),
+        widths=node_widths[node_order],
+        layers=layers[node_order],
+        inputs=position[input_codes],
+        outputs=position[output_codes],
+        sources=sources[edge_order],
+        targets=targets[edge_order],
+        signs=signs[edge_order],
+    )
+    return registry, edges.attributes.iloc[edge_order].reset_index(drop=True)
+
+
+def _layers(edges: Edges, ranks: Any) -> Indices:
+    if loops := edges.pairs(edges.sources == edges.targets):
+        raise PriorError(
+            f"A layered prior cannot have self-loops: {preview(loops)}. Drop those rows, or use "
+            "parse_adjacency.",
+            loops,
+        )
+    default = longest_path_layers(edges)
+    if ranks is None:
+        return default
+    given = _per_node(edges, ranks, "ranks", lowest=0, absent=-1)
+    _refuse(edges, given < 0, "`ranks` must give every node a rank, but lacks {}.")
+    layers = np.unique(given, return_inverse=True)[1]
+    _refuse(edges, (default == 0) & (layers > 0), "`ranks` must give the lowest rank to input {}.")
+    _refuse(edges, (default > 0) & (layers == 0), "The lowest rank is for inputs only; raise {}.")
+    if backward := edges.pairs(layers[edges.sources] >= layers[edges.targets]):
+        raise PriorError(
+            f"Every edge must go to a higher rank, but not so {preview(backward)}. "
+            "Raise the rank of those targets.",
+            backward,
+        )
+    return layers
+
+
+def _roles(edges: Edges, inputs: Any, outputs: Any) -> tuple[Indices, Indices]:
+    """Declared nodes keep the caller's order; otherwise sources and sinks, sorted."""
+
+    def declared(names: Any, argument: str) -> Indices:
+        if names is None:
+            return np.zeros(0, dtype=np.int64)
+        return edges.codes(name_collection(names, argument), argument)
+
+    input_codes, output_codes = declared(inputs, "inputs"), declared(outputs, "outputs")
+    if inputs is None:
+        input_codes = np.flatnonzero(~edges.marks(edges.targets))
+    if outputs is None:
+        output_codes = np.flatnonzero(~edges.marks(edges.sources) & ~edges.marks(input_codes))
+    _refuse(
+        edges,
+        edges.marks(input_codes) & edges.marks(output_codes),
+        "A node cannot be both an input and an output: {}. Remove it from `outputs`.",
+    )
+    return input_codes, output_codes
+
+
+def _widths(edges: Edges, widths: Any, input_codes: Indices) -> Indices:
+    given = _per_node(edges, {} if widths is None else widths, "widths", lowest=1, absent=1)
+    _refuse(
+        edges,
+        edges.marks(input_codes) & (given > 1),
+        "An input is one column of data, so its width is 1. Remove {} from `widths`.",
+    )
+    slots = np.multiply(given[edges.sources], given[edges.targets], dtype=np.float64).sum()
+    if slots > MAX_SLOTS:
+        raise PriorError(
+            f"These widths need {slots:,.0f} weights; the limit is {MAX_SLOTS:,}. An edge has "
+            "one weight per pair of units, so choose smaller widths."
+        )
+    return given
+
+
+def _per_node(edges: Edges, values: Any, argument: str, lowest: int, absent: int) -> Indices:
+    if not isinstance(values, Mapping):
+        raise PriorError(
+            f"`{argument}` must be a dict from node name to integer, not {type(values).__name__}."
+        )
+    if bad := [k for k, v in values.items() if not (is_integer(v) and lowest <= v < 2**63)]:
+        raise PriorError(
+            f"`{argument}` must hold 64-bit integers from {lowest} up; correct {preview(bad)}.", bad
+        )
+    result = np.full(len(edges.names), absent, dtype=np.int64)
+    if values:
+        result[edges.codes(list(map(str, values)), argument)] = list(values.values())
+    return result
+
+
+def _refuse(edges: Edges, at_fault: Mask, message: str) -> None:
+    if names := edges.names[at_fault].tolist():
+        raise PriorError(message.format(preview(names)), names)

@@ -1,0 +1,156 @@
+"""An edge table or a NetworkX graph, checked and turned into integer codes."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from kpnn2_pyg.arguments import repeated
+from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.registry import Indices
+
+MAX_EDGES = 50_000_000
+ENDS = ["source", "target"]
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Edges:
+    """One entry per table row. ``sources`` and ``targets`` index the sorted ``names``."""
+
+    names: NDArray[np.object_]
+    sources: Indices
+    targets: Indices
+    attributes: pd.DataFrame
+
+    def pairs(self, rows: Mask | Indices) -> list[tuple[str, str]]:
+        """The distinct named edges among ``rows``."""
+        ends = self.names[self.sources[rows]], self.names[self.targets[rows]]
+        return list(dict.fromkeys(zip(*ends, strict=True)))
+
+    def keys(self) -> pd.Index:
+        """One integer per row, equal where rows repeat an edge."""
+        return pd.Index(self.sources * len(self.names) + self.targets)
+
+    def marks(self, nodes: Any) -> Mask:
+        """A flag per node, set for ``nodes``."""
+        flags = np.zeros(len(self.names), dtype=bool)
+        flags[nodes] = True
+        return flags
+
+    def find(self, names: list[str]) -> Indices:
+        """The code of each name, or -1."""
+        return pd.Index(self.names, dtype=object).get_indexer(pd.Index(names, dtype=object))
+
+    def codes(self, names: list[str], argument: str) -> Indices:
+        """The code of each name. Unknown and repeated names raise."""
+        found = self.find(names)
+        if unknown := [names[i] for i in np.flatnonzero(found < 0)]:
+            raise PriorError(
+                f"`{argument}` names {preview(unknown)}, which the prior lacks. "
+                "Correct or remove them.",
+                unknown,
+            )
+        if twice := repeated(names):
+            raise PriorError(f"`{argument}` repeats {preview(twice)}. Name each node once.", twice)
+        return found
+
+
+def read_edges(prior: Any) -> Edges:
+    """Check the names in a DataFrame or directed graph. Repeated rows are kept."""
+    table = _graph_table(prior) if isinstance(prior, nx.Graph) else prior
+    _check_table(table)
+    ends = _as_text(table["source"].tolist() + table["target"].tolist())
+    names = sorted(set(ends))
+    _check_spelling(names)
+    code = {name: i for i, name in enumerate(names)}
+    codes = np.fromiter(map(code.__getitem__, ends), np.int64, len(ends))
+    attributes = table.drop(columns=ENDS).reset_index(drop=True)
+    return Edges(np.array(names, dtype=object), *np.split(codes, 2), attributes)
+
+
+def isolated_nodes(prior: Any) -> list[str]:
+    return sorted(map(str, nx.isolates(prior))) if isinstance(prior, nx.Graph) else []
+
+
+def _graph_table(graph: nx.Graph) -> pd.DataFrame:
+    if not graph.is_directed():
+        raise PriorError(
+            "The graph is undirected, so it does not say which way data flows. Pass a "
+            "networkx.DiGraph; graph.to_directed() gives both directions, for parse_adjacency."
+        )
+    if merged := repeated(map(str, graph)):
+        raise PriorError(
+            f"Different nodes of the graph are all written {preview(merged)}. Rename them.", merged
+        )
+    rows = list(graph.edges(data=True))
+    table = pd.DataFrame([data for _, _, data in rows], index=range(len(rows)))
+    table = table.rename(columns={end: f"edge_{end}" for end in ENDS})
+    for side, end in enumerate(ENDS):
+        table.insert(side, end, pd.Series([row[side] for row in rows], dtype=object))
+    return table
+
+
+def _check_table(table: Any) -> None:
+    if not isinstance(table, pd.DataFrame):
+        raise PriorError(
+            "A prior is a pandas DataFrame with columns 'source' and 'target', or a "
+            f"networkx.DiGraph, not {type(table).__name__}."
+        )
+    columns = list(table.columns)
+    if missing := [end for end in ENDS if end not in columns]:
+        raise PriorError(
+            f"The prior has no column {preview(missing)}; it has {preview(columns) or 'none'}. "
+            "Rename its columns so that data flows from 'source' to 'target'.",
+            missing,
+        )
+    if twice := repeated(map(str, columns)):
+        raise PriorError(f"The prior has several columns {preview(twice)}. Keep one.", twice)
+    if len(table) == 0:
+        raise PriorError("The prior has no edges. Give it at least one row.")
+    if len(table) > MAX_EDGES:
+        raise PriorError(
+            f"The prior has {len(table):,} rows; the limit is {MAX_EDGES:,}. Filter it first."
+        )
+    if rows := table.index[table[ENDS].isna().any(axis=1)].tolist():
+        raise PriorError(
+            f"The prior lacks a name in row {preview(rows)}. Fill in or drop those rows. pandas "
+            "reads names such as NA as missing unless given keep_default_na=False.",
+            rows,
+        )
+
+
+def _as_text(names: list[Any]) -> list[str]:
+    kinds = set(map(type, names))
+    if kinds == {str}:
+        return names
+    inexact = (float, bool, np.floating, np.bool_)
+    if odd := [name for name in names if not isinstance(name, (str, int, np.integer, *inexact))]:
+        raise PriorError(f"Node names must be text or numbers, not {preview(odd)}.", odd)
+    if any(issubclass(kind, inexact) for kind in kinds):
+        warnings.warn(
+            "Some node names are floats or booleans. They become text, so 1.0 and 1 are two "
+            "nodes. Read names as text, with dtype=str.",
+            stacklevel=5,
+        )
+    return list(map(str, names))
+
+
+def _check_spelling(names: list[str]) -> None:
+    stripped = list(map(str.strip, names))
+    if "" in stripped:
+        raise PriorError("The prior has an empty node name. Fill in or drop those rows.", [""])
+    if stripped != names:
+        counts = Counter(stripped)
+        if split := [name for name in names if counts[name.strip()] > 1]:
+            raise PriorError(
+                f"Names differ only by surrounding spaces, which would split one node in two: "
+                f"{preview(split)}. Strip both columns with .str.strip().",
+                split,
+            )

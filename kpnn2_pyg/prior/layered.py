@@ -1,0 +1,180 @@
+"""An acyclic prior as layers, with one hop into each."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+
+from kpnn2_pyg.arguments import is_integer, require
+from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
+from kpnn2_pyg.prior.build import build_registry
+from kpnn2_pyg.prior.hop import Hop, Route, Skip, routes_to
+from kpnn2_pyg.prior.payload import edges_by_name
+from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.registry import Indices, NameRegistry, find_sorted
+
+
+def parse_layered(
+    edgelist: pd.DataFrame | nx.DiGraph,
+    *,
+    widths: Mapping[Any, int] | None = None,
+    ranks: Mapping[Any, int] | None = None,
+    outputs: Iterable[Any] | None = None,
+    sign: str | None = None,
+) -> "LayeredSpec":
+    """Sort an acyclic prior into layers.
+
+    Parameters
+    ----------
+    edgelist
+        Columns ``source`` and ``target``, or a directed graph, pointing the way data flows.
+        Other columns are kept as edge attributes.
+    widths
+        Units per node, where not 1. Inputs have one.
+    ranks
+        A rank for every node, in place of the default: one above the deepest parent.
+    outputs
+        The nodes to read out, in this order. By default the sinks, sorted.
+    sign
+        A column of 1, -1 and 0 (free). Layers hold each weight to its edge's sign.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H", "b"], "target": ["H", "H", "Y", "Y"]})
+    >>> kp.parse_layered(edges).layer_nodes
+    (('a', 'b'), ('H',), ('Y',))
+    """
+    options = {"widths": widths, "ranks": ranks, "outputs": outputs, "sign": sign}
+    return LayeredSpec(*build_registry("layered", edgelist, **options))
+
+
+class LayeredSpec(Spec):
+    """A prior in layers, from `parse_layered`.
+
+    Attributes
+    ----------
+    layer_nodes, layer_widths : tuple of tuples
+        Per layer: its sorted names, and the width of each.
+    layer_dims : tuple of int
+        Units per layer.
+    hops : tuple of Hop
+        ``hops[i]`` feeds layer ``i + 1``.
+    """
+
+    layout = "layered"
+    layer_nodes: tuple[tuple[str, ...], ...]
+    layer_widths: tuple[tuple[int, ...], ...]
+    layer_dims: tuple[int, ...]
+    hops: tuple[Hop, ...]
+    output_routes: tuple[Route, ...]
+    _layer_offsets: Indices
+
+    def __init__(self, registry: NameRegistry, attributes: pd.DataFrame) -> None:
+        super().__init__(registry, attributes)
+        if not self.output_nodes:
+            raise PriorError("`outputs` is empty. Name at least one node, or leave it out.")
+        bounds = np.searchsorted(registry.layers, np.arange(registry.layers[-1] + 2))
+        offsets = registry.offsets[bounds]
+        self._freeze(
+            layer_nodes=tuple(registry.names[a:b] for a, b in pairwise(bounds)),
+            layer_widths=tuple(tuple(registry.widths[a:b].tolist()) for a, b in pairwise(bounds)),
+            layer_dims=tuple(np.diff(offsets).tolist()),
+            hops=tuple(Hop(self, layer, offsets) for layer in range(1, len(bounds) - 1)),
+            output_routes=routes_to(registry.units(registry.outputs), offsets),
+            _layer_offsets=offsets,
+        )
+
+    @cached_property
+    def skips(self) -> tuple[Skip, ...]:
+        """The edges that span two or more layers, sorted by name. Hops already hold them."""
+        registry = self.registry
+        order = edges_by_name(registry)
+        ends = np.stack([registry.sources[order], registry.targets[order]])
+        ends = ends[:, registry.layers[ends[1]] - registry.layers[ends[0]] > 1]
+        layers = registry.layers[ends]
+        in_layer = registry.offsets[ends] - self._layer_offsets[layers]
+        return tuple(map(Skip, *registry.names_at(ends), *layers.tolist(), *in_layer.tolist()))
+
+    def node_units(self, name: Any) -> tuple[int, slice]:
+        """A node's layer, and its units within that layer."""
+        node = self._node(name)
+        layer = int(self.registry.layers[node])
+        first = self.registry.offsets[node] - self._layer_offsets[layer]
+        return layer, self._units_from(node, first)
+
+    def hop_units(self, hop: Hop, name: Any) -> slice:
+        """A node's columns on a hop's source axis."""
+        axis = check_hop(self.registry, hop).slots.source_axis
+        node = self._node(name)
+        first = int(find_sorted(axis, self.registry.offsets[[node]])[0])
+        if first < 0:
+            raise PriorError(
+                f"{brief(name)} is not on the source axis of the hop into layer "
+                f"{hop.target_layer}; hop.source_nodes lists the nodes that are.",
+                [str(name)],
+            )
+        return self._units_from(node, first)
+
+    def unit_index(self, names: Iterable[Any], *, layer: int) -> tuple[int, ...]:
+        """The units of these nodes within ``layer``, in the order given."""
+        registry = self.registry
+        layer = check_layer(registry, layer)
+        nodes = registry.positions(names)
+        if others := registry.names_at(nodes[registry.layers[nodes] != layer]).tolist():
+            raise PriorError(
+                f"Layer {layer} does not hold {preview(others)}; spec.node_units(name) gives a "
+                "node's layer.",
+                others,
+            )
+        return tuple((registry.units(nodes) - self._layer_offsets[layer]).tolist())
+
+    def edge_location(self, source: Any, target: Any) -> tuple[int, tuple[int, ...]]:
+        """The position of an edge's hop in ``hops``, and the edge's slots in that hop."""
+        edge = self._edges([source], [target])
+        position = int(self.registry.layers[self.registry.targets[edge[0]]]) - 1
+        return position, self.hops[position].slots.locate(edge)
+
+    def edge_index(
+        self, sources: Iterable[Any], targets: Iterable[Any], *, hop: Hop
+    ) -> tuple[int, ...]:
+        """The slots of these edges in ``hop``: weight positions, not PyG's ``edge_index``."""
+        registry = self.registry
+        check_hop(registry, hop)
+        edges = self._edges(sources, targets)
+        outside = edges[registry.layers[registry.targets[edges]] != hop.target_layer]
+        ends = registry.names_at([registry.sources[outside], registry.targets[outside]])
+        if pairs := list(zip(*ends, strict=True)):
+            raise PriorError(
+                f"Another hop holds {preview(pairs)}; spec.edge_location(source, target) gives an "
+                "edge's hop.",
+                pairs,
+            )
+        return hop.slots.locate(edges)
+
+    def slot_table(self) -> pd.DataFrame:
+        """``source`` and ``target`` of every weight, indexed by (``hop``, ``slot``)."""
+        tables = [pd.DataFrame(hop.slots.names()) for hop in self.hops]
+        return pd.concat(tables, keys=range(len(tables)), names=["hop", "slot"])
+
+    def node_table(self) -> pd.DataFrame:
+        """Per node: its layer, width, degrees, and the other nodes upstream and downstream."""
+        table = super().node_table()
+        table.insert(0, "layer", self.registry.layers.copy())
+        return table
+
+
+def check_layer(registry: NameRegistry, layer: Any) -> int:
+    last = int(registry.layers[-1])
+    if not is_integer(layer) or not 0 <= layer <= last:
+        raise Kpnn2Error(f"`layer` must be an integer from 0 to {last}, not {brief(layer)}.")
+    return int(layer)
+
+
+def check_hop(registry: NameRegistry, hop: Any) -> Hop:
+    if require(hop, Hop, "hop").registry is not registry:
+        raise PriorError("The hop belongs to another prior. Take it from this spec's `hops`.")
+    return hop

@@ -1,0 +1,146 @@
+"""Slots: the (source unit, target unit) pairs of a set of edges, one weight each."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.registry import Immutable, Indices, NameRegistry, expand_ranges
+
+if TYPE_CHECKING:
+    from kpnn2_pyg.prior.spec import Spec
+
+MAX_MASK_ENTRIES = 2**31
+
+_mask_origins = WeakTensorKeyDictionary()
+
+
+class Slots(Immutable):
+    """The named wiring of one layer.
+
+    ``source_axis`` and ``target_axis`` hold the registry's unit for each column of the layer's
+    input and output. ``sources``, ``targets`` (columns) and ``signs`` have one entry per slot.
+    """
+
+    spec: "Spec"
+    source_axis: Indices
+    target_axis: Indices
+    sources: Indices
+    targets: Indices
+    signs: Indices
+    transposed: bool
+
+    def __init__(self, **attributes: Any) -> None:
+        self._freeze(**attributes)
+
+    @classmethod
+    def of_edges(
+        cls, spec: "Spec", edges: slice, source_axis: Indices, target_axis: Indices
+    ) -> "Slots":
+        """The slots of a run of the registry's edges, ordered by target and then source."""
+        registry = spec.registry
+        source_units, target_units, sizes = unit_pairs(registry, edges)
+        order = np.argsort(target_units, kind="stable")
+        return cls(
+            spec=spec,
+            source_axis=source_axis,
+            target_axis=target_axis,
+            sources=np.searchsorted(source_axis, source_units[order]),
+            targets=np.searchsorted(target_axis, target_units[order]),
+            signs=np.repeat(registry.signs[edges], sizes)[order],
+            transposed=False,
+        )
+
+    def transpose(self) -> "Slots":
+        return Slots(
+            spec=self.spec,
+            source_axis=self.target_axis,
+            target_axis=self.source_axis,
+            sources=self.targets,
+            targets=self.sources,
+            signs=self.signs,
+            transposed=not self.transposed,
+        )
+
+    @cached_property
+    def _keys(self) -> Indices:
+        units = self.spec.registry.num_units
+        return self.target_axis[self.targets] * units + self.source_axis[self.sources]
+
+    def locate(self, edges: Indices) -> tuple[int, ...]:
+        """The slots of these edges; within an edge the source unit varies fastest."""
+        registry = self.spec.registry
+        source_units, target_units, _ = unit_pairs(registry, edges)
+        wanted = target_units * registry.num_units + source_units
+        return tuple(np.searchsorted(self._keys, wanted).tolist())
+
+    def names(self) -> dict[str, np.ndarray]:
+        """The source and target name of each slot."""
+        registry = self.spec.registry
+        return {
+            "source": registry.names_at(registry.owners(self.source_axis)[0][self.sources]),
+            "target": registry.names_at(registry.owners(self.target_axis)[0][self.targets]),
+        }
+
+    @cached_property
+    def source_index(self) -> "SlotIndex":
+        return SlotIndex(self.sources.tolist()).from_(self)
+
+    @cached_property
+    def target_index(self) -> "SlotIndex":
+        return SlotIndex(self.targets.tolist()).from_(self)
+
+    def to_mask(self) -> torch.Tensor:
+        shape = len(self.target_axis), len(self.source_axis)
+        if shape[0] * shape[1] > MAX_MASK_ENTRIES:
+            raise Kpnn2Error(
+                f"A dense mask of shape {shape} is past the limit of {MAX_MASK_ENTRIES:,} entries. "
+                "Use PackedLinear, which stores the edges only."
+            )
+        mask = torch.zeros(shape, dtype=torch.float32, device="cpu")
+        mask.numpy()[self.targets, self.sources] = 1
+        _mask_origins[mask] = self
+        return mask
+
+
+class SlotIndex(tuple[int, ...]):
+    """A tuple that remembers its slots, so that a layer built from it knows its prior."""
+
+    slots: Slots
+
+    def from_(self, slots: Slots) -> "SlotIndex":
+        self.slots = slots
+        return self
+
+
+def slots_of_indices(source_index: Any, target_index: Any) -> Slots | None:
+    """The slots that two index tuples came from, in either direction."""
+    if isinstance(source_index, SlotIndex):
+        slots = source_index.slots
+        if source_index is slots.source_index and target_index is slots.target_index:
+            return slots
+        if source_index is slots.target_index and target_index is slots.source_index:
+            return slots.transpose()
+    return None
+
+
+def slots_of_mask(mask: torch.Tensor) -> Slots | None:
+    """The slots whose `to_mask` returned this very tensor."""
+    return _mask_origins.get(mask)
+
+
+def unit_pairs(registry: NameRegistry, edges: slice | Indices) -> tuple[Indices, Indices, Indices]:
+    """Source and target unit of each slot, edge by edge, and the number of slots per edge."""
+    sources, targets = registry.sources[edges], registry.targets[edges]
+    source_widths = registry.widths[sources]
+    sizes = source_widths * registry.widths[targets]
+    within = expand_ranges(np.zeros_like(sizes), sizes)
+    target_steps, source_steps = np.divmod(within, np.repeat(source_widths, sizes))
+    return (
+        np.repeat(registry.offsets[sources], sizes) + source_steps,
+        np.repeat(registry.offsets[targets], sizes) + target_steps,
+        sizes,
+    )

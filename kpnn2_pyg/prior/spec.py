@@ -1,0 +1,120 @@
+"""What the layered and the adjacency spec share."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from kpnn2_pyg.arguments import name_list
+from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
+from kpnn2_pyg.prior.payload import edges_by_name, read_payload, write_payload
+from kpnn2_pyg.prior.topology import count_ancestors
+from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
+
+
+class Spec(Immutable):
+    """A parsed prior. Two specs are equal when their fingerprints are."""
+
+    layout: ClassVar[str]
+    registry: NameRegistry
+    fingerprint: str
+    input_nodes: tuple[str, ...]
+    output_nodes: tuple[str, ...]
+    hidden_nodes: tuple[str, ...]
+    _attributes: pd.DataFrame
+
+    def __init__(self, registry: NameRegistry, attributes: pd.DataFrame) -> None:
+        hidden = np.ones(registry.num_nodes, dtype=bool)
+        hidden[registry.inputs] = hidden[registry.outputs] = False
+        self._freeze(
+            registry=registry,
+            fingerprint=registry.fingerprint,
+            input_nodes=tuple(registry.names_at(registry.inputs)),
+            output_nodes=tuple(registry.names_at(registry.outputs)),
+            hidden_nodes=tuple(sorted(registry.names_at(np.flatnonzero(hidden)))),
+            _attributes=attributes,
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.registry, self._attributes)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(inputs={len(self.input_nodes)}, "
+            f"hidden={len(self.hidden_nodes)}, outputs={len(self.output_nodes)}, "
+            f"edges={self.registry.num_edges})"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole spec in plain values, fit for JSON and ``torch.load(weights_only=True)``."""
+        return write_payload(self.registry, self._attributes)
+
+    @classmethod
+    def from_dict(cls, payload: dict[str, Any]) -> Self:
+        """The spec that `to_dict` described. The prior is validated again."""
+        return cls(*read_payload(payload, cls.layout))
+
+    def to_edgelist(self) -> pd.DataFrame:
+        """``source``, ``target`` and the prior's other columns, sorted by name."""
+        registry = self.registry
+        order = edges_by_name(registry)
+        table = self._attributes.iloc[order].reset_index(drop=True)
+        table.insert(0, "source", registry.names_at(registry.sources[order]))
+        table.insert(1, "target", registry.names_at(registry.targets[order]))
+        return table
+
+    def node_table(self) -> pd.DataFrame:
+        """Per node: its width, degrees, and the other nodes upstream and downstream of it."""
+        registry = self.registry
+        sources, targets, size = registry.sources, registry.targets, registry.num_nodes
+        everyone = np.ones(size, dtype=bool)
+        is_input = np.isin(np.arange(size), registry.inputs)
+        columns = {
+            "width": registry.widths,
+            "in_degree": np.bincount(targets, minlength=size),
+            "out_degree": np.bincount(sources, minlength=size),
+            "n_ancestors": count_ancestors(sources, targets, everyone),
+            "n_descendants": count_ancestors(targets, sources, everyone),
+            "n_input_ancestors": count_ancestors(sources, targets, is_input),
+        }
+        return pd.DataFrame(columns, index=pd.Index(registry.names, name="node"))
+
+    def _node(self, name: Any) -> int:
+        return int(self.registry.positions([name])[0])
+
+    def _units_from(self, node: int, first: int) -> slice:
+        return slice(int(first), int(first + self.registry.widths[node]))
+
+    def _edges(self, sources: Any, targets: Any) -> Indices:
+        """The registry's position of each named edge."""
+        sources, targets = name_list(sources, "sources"), name_list(targets, "targets")
+        if len(sources) != len(targets):
+            raise PriorError(
+                f"Got {len(sources)} sources and {len(targets)} targets; give one of each per edge."
+            )
+        registry = self.registry
+        edges = registry.find_edges(registry.positions(sources), registry.positions(targets))
+        if absent := [(sources[i], targets[i]) for i in np.flatnonzero(edges < 0)]:
+            raise PriorError(
+                f"The prior has no edge {preview(absent)}; spec.to_edgelist() lists its edges.",
+                absent,
+            )
+        return edges
+
+
+def registry_of(spec: Any) -> NameRegistry:
+    """The registry of a spec, or the registry itself."""
+    if isinstance(spec, Spec):
+        return spec.registry
+    if isinstance(spec, NameRegistry):
+        return spec
+    raise Kpnn2Error(
+        "`spec` must come from parse_layered or parse_adjacency, or be its registry, not "
+        f"{type(spec).__name__}."
+    )

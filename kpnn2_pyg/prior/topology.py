@@ -1,0 +1,84 @@
+"""Layers, cycles and reachability, by NetworkX.
+
+Nodes without parents are most of a typical prior and need no search, so NetworkX sees only the
+edges among the others.
+"""
+
+import networkx as nx
+import numpy as np
+
+from kpnn2_pyg.errors import PriorError, brief
+from kpnn2_pyg.prior.edges import Edges
+from kpnn2_pyg.registry import Indices
+
+_CYCLE_SHOWN = 8
+_BITSET_BUDGET = 2**32
+
+
+def interior_graph(sources: Indices, targets: Indices) -> nx.DiGraph:
+    """The graph among the nodes that have a parent."""
+    graph = nx.DiGraph()
+    graph.add_nodes_from(np.unique(targets).tolist())
+    inner = np.isin(sources, targets)
+    graph.add_edges_from(zip(sources[inner].tolist(), targets[inner].tolist(), strict=True))
+    return graph
+
+
+def longest_path_layers(edges: Edges) -> Indices:
+    """Layer 0 for nodes without parents; one above the deepest parent for the rest."""
+    graph = interior_graph(edges.sources, edges.targets)
+    layers = np.zeros(len(edges.names), dtype=np.int64)
+    try:
+        for layer, nodes in enumerate(nx.topological_generations(graph), start=1):
+            layers[nodes] = layer
+    except nx.NetworkXUnfeasible:
+        members = graph.subgraph(nodes_on_cycles(graph))
+        raise _cycle_error([edges.names[node] for node, _ in nx.find_cycle(members)]) from None
+    return layers
+
+
+def nodes_on_cycles(graph: nx.DiGraph) -> set[int]:
+    loops = (nodes for nodes in nx.strongly_connected_components(graph) if len(nodes) > 1)
+    return set(nx.nodes_with_selfloops(graph)).union(*loops)
+
+
+def reachable(graph: nx.DiGraph, starts: Indices) -> list[int]:
+    """``starts`` and everything downstream of them."""
+    inside = [node for node in np.unique(starts).tolist() if node in graph]
+    return starts.tolist() + [node for layer in nx.bfs_layers(graph, inside) for node in layer]
+
+
+def count_ancestors(sources: Indices, targets: Indices, counted: np.ndarray) -> Indices:
+    """Per node, how many other nodes flagged in ``counted`` have a path to it."""
+    graph = interior_graph(sources, targets)
+    components = nx.condensation(graph)
+    size = len(counted)
+    # Nodes on one cycle share a group; groups are numbered so that edges never point back.
+    group = np.arange(size)
+    for number, component in enumerate(nx.topological_sort(components), start=size):
+        group[list(components.nodes[component]["members"])] = number
+    order = np.argsort(group[targets], kind="stable")
+    links = list(zip(group[sources[order]].tolist(), group[targets[order]].tolist(), strict=True))
+
+    totals = np.zeros(size + len(components), dtype=np.int64)
+    members = group[counted].tolist()
+    step = max(64, _BITSET_BUDGET // size)
+    for first in range(0, len(members), step):
+        upstream = [0] * len(totals)
+        for bit, member in enumerate(members[first : first + step]):
+            upstream[member] |= 1 << bit
+        for source, target in links:
+            upstream[target] |= upstream[source]
+        totals += [bits.bit_count() for bits in upstream]
+    return totals[group] - counted
+
+
+def _cycle_error(cycle: list[str]) -> PriorError:
+    shown = [brief(name) for name in cycle[:_CYCLE_SHOWN]]
+    if len(cycle) > _CYCLE_SHOWN:
+        shown.append(f"({len(cycle) - _CYCLE_SHOWN:,} more)")
+    return PriorError(
+        f"The prior has a cycle, so it has no layers: {' -> '.join([*shown, shown[0]])}. "
+        "Remove one of these edges, or use parse_adjacency, which allows cycles.",
+        cycle,
+    )
