@@ -1,8 +1,12 @@
 """Knowledge-primed neural networks on PyTorch Geometric."""
 
 from kpnn2_pyg import datasets
+from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec, save_checkpoint
+from kpnn2_pyg.checkpoint.transfer import TransferReport, transfer_weights
 from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, PriorError
+from kpnn2_pyg.explain.aggregation import aggregate_node_attributions, list_aggregation_methods
+from kpnn2_pyg.explain.labels import map_node_attributions
 from kpnn2_pyg.nn.masked import MaskedLinear
 from kpnn2_pyg.nn.packed import PackedLinear
 from kpnn2_pyg.nn.routing import gather_hop_inputs, gather_outputs, scatter_hop_outputs
@@ -14,3 +18,37 @@ from kpnn2_pyg.prior.layered import LayeredSpec, parse_layered
 from kpnn2_pyg.prior.pruning import PruneReport, prune
 from kpnn2_pyg.registry import NameRegistry
 from kpnn2_pyg.version import __version__
+
+__all__ = [
+    "AdjacencySpec",
+    "AlignmentError",
+    "CheckpointError",
+    "Hop",
+    "HopStack",
+    "Kpnn2Error",
+    "LayeredSpec",
+    "MaskedLinear",
+    "NameRegistry",
+    "PackedLinear",
+    "PriorError",
+    "PruneReport",
+    "Skip",
+    "TransferReport",
+    "__version__",
+    "aggregate_node_attributions",
+    "align_inputs",
+    "datasets",
+    "gather_hop_inputs",
+    "gather_outputs",
+    "list_aggregation_methods",
+    "load_checkpoint",
+    "load_spec",
+    "map_node_attributions",
+    "parse_adjacency",
+    "parse_layered",
+    "prune",
+    "save_checkpoint",
+    "scatter_hop_outputs",
+    "transfer_weights",
+    "weight_table",
+]

@@ -42,7 +42,7 @@ def optional(value: Any, kind: type[T], argument: str) -> T | None:
 
 
 def is_ordered(value: Any) -> bool:
-    """Whether ``value`` is a flat collection with an order, as opposed to text, a set or a table."""
+    """Whether ``value`` is a flat collection with an order, unlike text, a set or a table."""
     return (
         isinstance(value, Iterable)
         and not isinstance(value, str | bytes | Set | Mapping)

@@ -16,7 +16,7 @@ from kpnn2_pyg.kernels.walk import Walk
 Definition = Callable[[Tensor, Tensor, Any, Any], Sequence[Tensor]]
 
 _DTYPES = (torch.float32, torch.float64)
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
 
 def has_kernel(x: Tensor) -> bool:
@@ -25,7 +25,7 @@ def has_kernel(x: Tensor) -> bool:
         return False
     if is_compiling():
         return not is_exporting()
-    return type(x) in _PLAIN and forward_ad._current_level < 0 and not _is_tracing()
+    return type(x) in PLAIN and forward_ad._current_level < 0 and not _is_tracing()
 
 
 def run_walk(
@@ -35,7 +35,7 @@ def run_walk(
     bias: Tensor | None,
     gate: Tensor | None,
     definition: Definition,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Any]:
     """The emitted sums and tapped values of ``x`` ``[batch, inputs]``, where `has_kernel` holds.
 
     ``gate`` is ``[batch, rows]``. Second derivatives are those of ``definition``.
@@ -57,9 +57,10 @@ def run_walk(
             )
     save = torch.is_grad_enabled()
     if is_compiling():
-        return _forward_op(x, weight, bias, gate, save, *walk)[:2]
+        emitted, tapped, _ = _forward_op(x, weight, bias, gate, save, *walk)
+        return emitted, tapped
     if save:
-        return _Walk.apply(x, weight, bias, gate, walk, definition)
+        return _apply_walk(x, weight, bias, gate, walk, definition)
     return cpu.forward(walk, x, weight, bias, gate, False)[:2]
 
 
@@ -81,16 +82,26 @@ class _Walk(torch.autograd.Function):
         x, weight, bias, gate, saved = ctx.saved_tensors
         needed = ctx.needs_input_grad
         if torch.is_grad_enabled() or not (is_plain(emitted) and is_plain(tapped)):
-            found = differentiate(ctx.definition, (x, weight, bias, gate), needed, (emitted, tapped))
+            found = differentiate(
+                ctx.definition, (x, weight, bias, gate), needed, (emitted, tapped)
+            )
             return *found, None, None
         wanted = needed[0], needed[1] or needed[2], needed[3]
         found = cpu.backward(ctx.walk, x, weight, gate, saved, emitted, tapped, wanted)
         return *_split(ctx.walk, found, needed), None, None
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """``function.apply`` without its support for ``torch.func``, which `has_kernel` rules out."""
+    return super(torch.autograd.Function, function).apply
+
+
+_apply_walk = direct_apply(_Walk)
+
+
 def is_plain(tensor: Tensor | None) -> bool:
     """False for tensors without memory of their own, such as the batched gradients of ``vmap``."""
-    return tensor is None or (type(tensor) in _PLAIN and _has_storage(tensor))
+    return tensor is None or (type(tensor) in PLAIN and _has_storage(tensor))
 
 
 def differentiate(
@@ -103,7 +114,7 @@ def differentiate(
     nested = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh views, or an argument computed from another would be counted twice.
-        views = [None if given is None else given.view_as(given) for given in arguments]
+        views: list[Any] = [None if given is None else given.view_as(given) for given in arguments]
         pairs = [
             (result, gradient)
             for result, gradient in zip(function(*views), gradients, strict=False)
@@ -113,18 +124,29 @@ def differentiate(
         return (None,) * len(arguments)
     results, given = zip(*pairs, strict=True)
     wanted = [view for view, need in zip(views, needed, strict=False) if need]
-    found = iter(torch.autograd.grad(results, wanted, given, create_graph=nested, allow_unused=True))
+    found = iter(
+        torch.autograd.grad(results, wanted, given, create_graph=nested, allow_unused=True)
+    )
     return tuple(next(found) if need else None for need in needed[: len(arguments)])
 
 
 def _split(walk: Walk, found: Sequence[Any], needed: Sequence[bool]) -> tuple[Any, ...]:
     for_x, parameters, for_gate = found
+    for_weight = for_bias = None
+    if needed[1] or needed[2]:
+        padding = parameters.shape[0] - walk.edges - walk.rows
+        for_weight, for_bias, _ = parameters.split_with_sizes((walk.edges, walk.rows, padding))
     return (
         for_x if needed[0] else None,
-        parameters[: walk.edges] if needed[1] else None,
-        parameters[walk.edges : walk.edges + walk.rows] if needed[2] else None,
+        for_weight if needed[1] else None,
+        for_bias if needed[2] else None,
         for_gate if needed[3] else None,
     )
+
+
+def _as_tensors(x: Tensor, results: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """An operator cannot return None."""
+    return tuple(x.new_empty(x.shape[0], 0) if result is None else result for result in results)
 
 
 _WALK = (
@@ -140,12 +162,12 @@ _WALK = (
     " -> (Tensor, Tensor, Tensor)",
 )
 def _forward_op(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *walk: Any) -> Any:
-    return cpu.forward(Walk(*walk), x, weight, bias, gate, save)
+    return _as_tensors(x, cpu.forward(Walk(*walk), x, weight, bias, gate, save))
 
 
 @_forward_op.register_fake
 def _(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *walk: Any) -> Any:
-    return cpu.allocate(Walk(*walk), x, save)
+    return _as_tensors(x, cpu.allocate(Walk(*walk), x, save))
 
 
 @torch.library.custom_op(
@@ -156,15 +178,18 @@ def _(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *walk: Any) -
 )
 def _backward_op(*arguments: Any) -> Any:
     x, weight, gate, saved, emitted, tapped, wanted, *walk = arguments
-    found = cpu.backward(Walk(*walk), x, weight, gate, saved, emitted, tapped, wanted)
-    return tuple(x.new_empty(0) if gradient is None else gradient for gradient in found)
+    saved = saved if saved.numel() else None
+    return _as_tensors(
+        x, cpu.backward(Walk(*walk), x, weight, gate, saved, emitted, tapped, wanted)
+    )
 
 
 @_backward_op.register_fake
 def _(*arguments: Any) -> Any:
     x, wanted, walk = arguments[0], arguments[6], Walk(*arguments[7:])
     shapes = [(x.shape[0], walk.inputs), (cpu.parameter_count(walk),), (x.shape[0], walk.rows)]
-    return tuple(x.new_empty(s if want else (0,)) for s, want in zip(shapes, wanted, strict=True))
+    pairs = zip(shapes, wanted, strict=True)
+    return _as_tensors(x, [x.new_empty(shape) if want else None for shape, want in pairs])
 
 
 def _save_for_op(ctx: Any, inputs: Any, output: Any) -> None:

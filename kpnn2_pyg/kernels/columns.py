@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kpnn2_pyg.kernels import pool
-from kpnn2_pyg.kernels.autograd import has_kernel, is_plain
+from kpnn2_pyg.kernels.autograd import PLAIN, direct_apply, has_kernel, is_plain
 from kpnn2_pyg.kernels.lanes import advance, pointer
 
 # Per tensor: distinct int64 columns, or None for all.
 Columns = Sequence[Tensor | None]
 
-_HEADER, _ENTRY = 8, 7
+_HEADER = _ENTRY = 7
 _SERIAL_SIZE = 32768
 _BLOCK = 16
 
@@ -28,15 +28,15 @@ def join_columns(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
     first = tensors[0]
     if len(tensors) == 1 and columns[0] is None:
         return first
-    if is_compiling() or not has_kernel(first) or not all(map(is_plain, tensors)):
+    if is_compiling() or not has_kernel(first) or not PLAIN.issuperset(map(type, tensors)):
         pieces = [
             tensor if chosen is None else tensor.gather(-1, _index(chosen, tensor))
             for tensor, chosen in zip(tensors, columns, strict=True)
         ]
         return torch.cat(pieces, dim=-1)
     if first.dim() == 2:
-        return _Join.apply(columns, *tensors)
-    joined = _Join.apply(columns, *(tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors))
+        return _apply_join(columns, *tensors)
+    joined = _apply_join(columns, *(tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors))
     return joined.view(*first.shape[:-1], joined.shape[-1])
 
 
@@ -62,13 +62,14 @@ class _Join(torch.autograd.Function):
             entries += (tensor.data_ptr(), *tensor.stride(), width, address, size, total)
             ctx.pieces.append((chosen, width, size, total))
             total += size
-        joined = tensor.new_empty((tensor.shape[0], total))
+        joined = tensor.new_empty(tensor.shape[0], total)
         _launch(joined, entries, spread=False)
         return joined
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> Any:
         (joined,) = given
+        batch = joined.shape[0]
         use_kernel = is_plain(joined) and not torch.is_grad_enabled()
         entries: list[int] = []
         gradients: list[Tensor | None] = [None]
@@ -77,7 +78,7 @@ class _Join(torch.autograd.Function):
             if not needed:
                 gradients.append(None)
             elif chosen is not None and use_kernel:
-                gradients.append(gradient := joined.new_empty((joined.shape[0], width)))
+                gradients.append(gradient := joined.new_empty(batch, width))
                 entries += (gradient.data_ptr(), width, 1, width, chosen.data_ptr(), size, offset)
             else:
                 gradients.append(spread_columns(joined.narrow(1, offset, size), chosen, width))
@@ -86,12 +87,15 @@ class _Join(torch.autograd.Function):
         return tuple(gradients)
 
 
+_apply_join = direct_apply(_Join)
+
+
 def _launch(joined: Tensor, entries: list[int], spread: bool) -> None:
     batch = joined.shape[0]
     # Wide tensors cost a cache line or a row of zeros per sample, however few columns are chosen.
     work = joined.numel() + batch * sum(entries[3::_ENTRY]) // _BLOCK
     parts = 1 if work < _SERIAL_SIZE else min(batch, torch.get_num_threads())
-    header = [batch, parts, joined.data_ptr(), *joined.stride(), len(entries) // _ENTRY, spread, 0]
+    header = [batch, parts, joined.data_ptr(), *joined.stride(), len(entries) // _ENTRY, spread]
     pool.run_parts(_kernel(joined.element_size()), parts, array("q", header + entries).tobytes())
 
 

@@ -15,29 +15,27 @@ from kpnn2_pyg.kernels.walk import Walk
 
 # Below this many edge visits, waking a second thread costs more than it saves.
 _SERIAL_WORK = 8192
-_pack_job = struct.Struct("d" + "q" * (len(sweeps.JOB) - 1)).pack
+_pack_job = struct.Struct("d" + "q" * (sweeps.JOB.itemsize // 8 - 1)).pack
 _ABSENT = (0, 0, 0)
 
 
 def forward(
     walk: Walk, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The emitted sums, the tapped values, and what `backward` needs if ``save``."""
-    batch = x.shape[0]
+) -> tuple[Tensor, Any, Any]:
+    """The emitted sums, the tapped values if any, and what `backward` needs if ``save``."""
     emitted, tapped, saved = allocate(walk, x, save)
-    results = (emitted.data_ptr(), 0, 0, tapped.data_ptr(), 0, 0, 0, 0, 0)
-    _launch(True, walk, x, weight, bias, gate, saved, _parts(walk, batch), results)
+    results = (emitted.data_ptr(), 0, 0, _address(tapped), 0, 0, 0, 0, 0)
+    _launch(True, walk, x, weight, bias, gate, saved, _parts(walk, x.shape[0]), results)
     return emitted, tapped, saved
 
 
-def allocate(walk: Walk, x: Tensor, save: bool) -> tuple[Tensor, Tensor, Tensor]:
-    batch, n_taps = x.shape[0], walk.taps.shape[0]
-    values_matter = walk.deep or n_taps > 0
+def allocate(walk: Walk, x: Tensor, save: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    batch, n_taps = x.shape[0], walk.taps.numel()
     padded = (batch + LANES - 1) // LANES * LANES
     return (
-        x.new_empty((batch, walk.emit.shape[0])),
-        x.new_empty((batch, n_taps)),
-        x.new_empty((padded if save and values_matter else 0, walk.rows)),
+        x.new_empty(batch, walk.emit.numel()),
+        x.new_empty(batch, n_taps) if n_taps else None,
+        x.new_empty(padded, walk.rows) if save and (walk.deep or n_taps) else None,
     )
 
 
@@ -46,7 +44,7 @@ def backward(
     x: Tensor,
     weight: Tensor,
     gate: Tensor | None,
-    saved: Tensor,
+    saved: Tensor | None,
     emitted: Tensor | None,
     tapped: Tensor | None,
     wanted: tuple[bool, bool, bool],
@@ -54,9 +52,9 @@ def backward(
     """From gradients of the results, those ``wanted`` of x, weights and biases, and the gate."""
     batch = x.shape[0]
     parts = _parts(walk, batch)
-    for_x = x.new_empty((batch, walk.inputs)) if wanted[0] else None
-    per_part = x.new_empty((parts, parameter_count(walk))) if wanted[1] else None
-    for_gate = x.new_empty((batch, walk.rows)) if wanted[2] else None
+    for_x = x.new_empty(batch, walk.inputs) if wanted[0] else None
+    per_part = x.new_empty(parts * parameter_count(walk)) if wanted[1] else None
+    for_gate = x.new_empty(batch, walk.rows) if wanted[2] else None
     results = (
         *_matrix(emitted),
         *_matrix(tapped),
@@ -65,11 +63,11 @@ def backward(
         _address(per_part),
     )
     _launch(False, walk, x, weight, None, gate, saved, parts, results)
-    if for_gate is not None and not saved.numel():
+    if for_gate is not None and saved is None:
         for_gate.zero_()
-    if per_part is None:
-        return for_x, None, for_gate
-    return for_x, per_part[0] if parts == 1 else per_part.sum(0), for_gate
+    if per_part is not None and parts > 1:
+        per_part = per_part.view(parts, -1).sum(0)
+    return for_x, per_part, for_gate
 
 
 def parameter_count(walk: Walk) -> int:
@@ -99,25 +97,23 @@ def _launch(
     weight: Tensor,
     bias: Tensor | None,
     gate: Tensor | None,
-    saved: Tensor,
+    saved: Tensor | None,
     parts: int,
     results: tuple[int, ...],
 ) -> None:
     table, emit, taps, inputs, rows, edges, _, activation, slope = walk
-    n_emit, n_taps, itemsize = emit.shape[0], taps.shape[0], x.element_size()
+    n_emit, n_taps, itemsize = emit.numel(), taps.numel(), x.element_size()
     size = sweeps.scratch_units(inputs, rows, n_emit, n_taps) * LANES
     scratch = pool.scratch(parts * size * itemsize)
     weight = weight.contiguous()
     bias = None if bias is None else bias.contiguous()
     job = _pack_job(
-        *(slope, table.data_ptr(), emit.data_ptr(), taps.data_ptr()),
-        *(inputs, rows, edges, n_emit, n_taps, activation),
-        *(weight.data_ptr(), _address(bias), saved.data_ptr() if saved.numel() else 0),
-        *(x.shape[0], parts, scratch.data_ptr(), size),
-        *_matrix(x),
-        *_matrix(gate),
-        *results,
-    )
+        slope, table.data_ptr(), emit.data_ptr(), taps.data_ptr(),
+        inputs, rows, edges, n_emit, n_taps, activation,
+        weight.data_ptr(), _address(bias), _address(saved),
+        x.shape[0], parts, scratch.data_ptr(), size,
+        *_matrix(x), *_matrix(gate), *results,
+    )  # fmt: skip
     pool.run_parts(_kernel(is_forward, itemsize), parts, job)
 
 

@@ -137,7 +137,9 @@ def exp_minus(_: Any, x: Any, offset: Any) -> Any:
             series = _call(builder, "fmuladd", series, r, constant(1 / math.factorial(term)))
         exponent = builder.shl(builder.bitcast(shifted, integers), constant(mantissa, integers))
         power = builder.bitcast(exponent, x.type)
-        return _call(builder, "fmuladd", power, builder.fmul(series, r), builder.fsub(power, offset))
+        return _call(
+            builder, "fmuladd", power, builder.fmul(series, r), builder.fsub(power, offset)
+        )
 
     return _elementwise(emit, x, offset)
 
@@ -160,7 +162,9 @@ def advance(_: Any, start: Any, count: Any) -> Any:
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     kind = Lanes(value)
-    return kind(value), lambda context, builder, _, v: _as_lanes(context, builder, v[0], value, kind)
+    return kind(value), lambda context, builder, _, v: _as_lanes(
+        context, builder, v[0], value, kind
+    )
 
 
 @intrinsic
@@ -168,7 +172,9 @@ def load(_: Any, tile: Any, unit: Any) -> Any:
     kind = Lanes(tile.dtype)
 
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return builder.load(_unit(builder, *values, context.get_value_type(kind)), align=1)
+        return builder.load(
+            _unit(builder, values[0], values[1], context.get_value_type(kind)), align=1
+        )
 
     return kind(tile, types.int64), codegen
 
@@ -261,7 +267,7 @@ def dots(_: Any, left: Any, left_units: Any, right: Any, right_units: Any) -> An
 
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
         vector = context.get_value_type(kind)
-        sides = [_listed_units(builder, *side, vector) for side in (values[:2], values[2:])]
+        sides = [_listed_units(builder, values[i], values[i + 1], vector) for i in (0, 2)]
         sums = list(map(builder.fmul, *sides))
         for step in (1, 2, 4, 8):
             pairs = zip(sums[::2], sums[1::2], strict=True)

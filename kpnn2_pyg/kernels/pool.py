@@ -38,7 +38,7 @@ def revision() -> str:
 
 
 def compile_parts(function: Callable[[int, int, Any], None]) -> Any:
-    """Compile ``function(first_part, end_part, job)``, through the disk cache if one is writable."""
+    """Compile ``function(first_part, end_part, job)``, cached on disk if that is writable."""
     try:
         return numba.cfunc(_SIGNATURE, cache=True)(function)
     except RuntimeError:

@@ -167,7 +167,9 @@ def backward(job: Any, part: int, zero: Any) -> None:
             _push(gradient, sources, weight, total, pushed[row], starts[row + 1])
 
         if wants_x:
-            write_tile(gradient, counting, inputs, _rows(job.x_gradient, first, inputs, zero), count)
+            write_tile(
+                gradient, counting, inputs, _rows(job.x_gradient, first, inputs, zero), count
+            )
         if job.gate_gradient:
             write_tile(gates, counting, rows, _rows(job.gate_gradient, first, rows, zero), count)
         if job.gradients:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import CheckpointError
+from kpnn2_pyg.prior.slots import Slots
 
 _MEANINGS = {
     "identity": "comes from another prior, or was given another `identity`",
@@ -20,6 +21,8 @@ _MEANINGS = {
 
 class Guarded(nn.Module):
     """Saves `guards` as text beside the weights, and compares them before any weight loads."""
+
+    slots: Slots | None
 
     def guards(self) -> dict[str, str]:
         """What must match, by ``state_dict`` key. Empty text is not written."""

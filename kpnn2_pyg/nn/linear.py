@@ -12,7 +12,6 @@ from kpnn2_pyg.arguments import optional, require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.nn.constraints import checked, describe, evaluating, hold_signs, solve
 from kpnn2_pyg.nn.guard import Guarded
-from kpnn2_pyg.prior.slots import Slots
 
 _NOTHING = nullcontext()
 
@@ -26,7 +25,6 @@ class SparseLinear(Guarded):
     weight: nn.Parameter
     bias: nn.Parameter | None
     constraint: nn.Module | None
-    slots: Slots | None
     _signs: Tensor | None
 
     def slot_columns(self) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +57,10 @@ class SparseLinear(Guarded):
             signs = signs.to(weight.device)
         return signs
 
-    def _constrain(self, weight: Tensor) -> Tensor:
+    def is_unconstrained(self) -> bool:
+        return self._signs is None and self.constraint is None
+
+    def constrain(self, weight: Tensor) -> Tensor:
         if self.constraint is not None:
             with autocast_off(weight):
                 weight = checked(self.constraint, weight, "The constraint")
@@ -68,7 +69,7 @@ class SparseLinear(Guarded):
 
     def effective_weight(self) -> Tensor:
         """The weights that act: ``weight`` after the constraint and the prior's signs."""
-        return self._constrain(self.weight)
+        return self.constrain(self.weight)
 
     def _unit_bounds(self) -> np.ndarray:
         degrees = np.bincount(self.slot_columns()[1], minlength=self.out_features)
@@ -100,10 +101,10 @@ class SparseLinear(Guarded):
             draw = hold_signs(draw, signs)
         if (constraint := self.constraint) is not None:
             with evaluating(constraint):
-                draw = self._unconstrain(constraint, draw, bounds)
+                draw = self._initial_weight(constraint, draw, bounds)
         assign(self, "weight", draw)
 
-    def _unconstrain(self, constraint: Any, draw: Tensor, bounds: Tensor) -> Tensor:
+    def _initial_weight(self, constraint: Any, draw: Tensor, bounds: Tensor) -> Tensor:
         """Stored weights whose effective weights have the size of ``draw``."""
         effective = checked(constraint, draw.clone(), "The constraint")
         if hasattr(constraint, "right_inverse"):

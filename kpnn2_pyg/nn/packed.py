@@ -130,7 +130,8 @@ class PackedLinear(SparseLinear, MessagePassing):
 
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self.in_features, "PackedLinear")
-        weight, bias = self.effective_weight(), self.bias
+        weight = self.effective_weight()
+        bias: Tensor | None = self.bias
         dtype = weight.dtype
         if x.dtype != dtype:
             x = x.to(dtype)

@@ -162,13 +162,14 @@ class HopStack(nn.Module):
         if form is None:
             return self._hop_by_hop(hops, x, None if gate is None else gate.to(dtype), taps)
 
-        weight = torch.cat([hop.effective_weight() for hop in hops])
-        bias = None if hops[0].bias is None else torch.cat([hop.bias for hop in hops])
+        weight, bias = _joined_parameters(hops)
         if wide.dtype != dtype:
             weight, bias = weight.float(), None if bias is None else bias.float()
         walk = Walk(walk.table, walk.emit, taps, *walk[3:7], *form)
-        out, activations = run_walk(walk, x, weight, bias, gate, partial(self._definition, taps))
-        return (out, activations) if wide.dtype == dtype else (out.to(dtype), activations.to(dtype))
+        out, values = run_walk(walk, x, weight, bias, gate, partial(self._definition, taps))
+        if values is None:
+            values = x.new_empty(x.shape[0], 0)
+        return (out, values) if wide.dtype == dtype else (out.to(dtype), values.to(dtype))
 
     def _fused_form(self, hops: list[Any]) -> tuple[int, float] | None:
         """The activation for one fused call, or None if some module has to be called itself."""
@@ -176,13 +177,14 @@ class HopStack(nn.Module):
             return None
         acts = list(self.acts)
         form = fused_form(acts[0])
-        unbiased = hops[0].bias is None
+        unbiased = hops[0]._parameters.get("bias") is None
         for hop, act, wiring in zip(hops, acts, self._wirings, strict=True):
             if (
                 type(hop) is not PackedLinear
                 or hop.wiring is not wiring
+                or not ("weight" in hop._parameters and "bias" in hop._parameters)
                 or not hop.fuse
-                or (hop._parameters.get("bias") is None) != unbiased
+                or (hop._parameters["bias"] is None) != unbiased
                 or is_hop_hooked(hop)
                 or is_hooked(act)
                 or fused_form(act) != form
@@ -232,6 +234,16 @@ class HopStack(nn.Module):
 def _constant_units(stack: HopStack, *names: Any) -> list[int]:
     registry = stack.spec.registry
     return registry.units(registry.positions(names)).tolist()
+
+
+def _joined_parameters(hops: list[Any]) -> tuple[Tensor, Tensor | None]:
+    """All effective weights and all biases, without the modules' slow attribute lookup."""
+    weights = [
+        hop._parameters["weight"] if hop.is_unconstrained() else hop.effective_weight()
+        for hop in hops
+    ]
+    biases = [hop._parameters["bias"] for hop in hops]
+    return torch.cat(weights), None if biases[0] is None else torch.cat(biases)
 
 
 def _whole_walk(spec: LayeredSpec) -> Walk:

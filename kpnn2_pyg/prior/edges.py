@@ -72,7 +72,9 @@ def read_edges(prior: Any) -> Edges:
     code = {name: i for i, name in enumerate(names)}
     codes = np.fromiter(map(code.__getitem__, ends), np.int64, len(ends))
     attributes = table.drop(columns=ENDS).reset_index(drop=True)
-    return Edges(np.array(names, dtype=object), *np.split(codes, 2), attributes)
+    return Edges(
+        np.array(names, dtype=object), codes[: len(table)], codes[len(table) :], attributes
+    )
 
 
 def isolated_nodes(prior: Any) -> list[str]:

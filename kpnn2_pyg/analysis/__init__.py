@@ -1,0 +1,1 @@
+"""Whole analyses, written with public names only. Only this part trains anything."""

@@ -1,0 +1,90 @@
+"""The checkpoint file: safetensors, so tensors and JSON but never code."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from kpnn2_pyg.errors import CheckpointError
+from kpnn2_pyg.nn.guard import tensor_text, text_tensor
+
+FORMAT = "1"
+
+FilePath = str | os.PathLike[str]
+
+_FORMAT_KEY = "kpnn2_pyg_checkpoint"
+_STATE = "state/"
+
+
+def write_archive(path: FilePath, manifest: dict[str, Any], state: dict[str, Tensor]) -> None:
+    """Write the whole file or, on any failure, leave ``path`` as it was."""
+    tensors = {
+        _STATE + key: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for key, value in state.items()
+    }
+    tensors["manifest"] = text_tensor(json.dumps(manifest, separators=(",", ":")))
+    contents = save(tensors, {_FORMAT_KEY: FORMAT, "sha256": _checksum(tensors)})
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode & 0o777)
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write the checkpoint '{path}': {error.strerror}. Give a file name in an "
+            "existing, writable folder."
+        ) from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def read_archive(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not Path(path).is_file():
+        raise CheckpointError(f"There is no checkpoint file '{path}'. Check the path.")
+    try:
+        with safe_open(os.fspath(path), framework="pt") as file:
+            header = file.metadata() or {}
+            _check_format(path, header.get(_FORMAT_KEY))
+            # Copied, or the tensors would change if the mapped file did.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(
+            f"Cannot read '{path}' ({error}): it is cut short, or was not written by "
+            "save_checkpoint. A file from torch.save goes through torch.load and load_state_dict."
+        ) from error
+    if _checksum(tensors) != header.get("sha256"):
+        raise CheckpointError(f"'{path}' fails its checksum, so it is damaged. Restore a copy.")
+    manifest = json.loads(tensor_text(tensors.pop("manifest")))
+    return manifest, {key.removeprefix(_STATE): value for key, value in tensors.items()}
+
+
+def _check_format(path: FilePath, version: str | None) -> None:
+    if version is None:
+        raise CheckpointError(f"'{path}' holds tensors, but was not written by save_checkpoint.")
+    if version != FORMAT:
+        raise CheckpointError(
+            f"'{path}' has checkpoint format {version[:20]}; this release reads format {FORMAT}. "
+            "Upgrade kpnn2_pyg."
+        )
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    total = hashlib.sha256()
+    for key, tensor in sorted(tensors.items()):
+        total.update(json.dumps([key, str(tensor.dtype), list(tensor.shape)]).encode())
+        if tensor.numel():
+            total.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()

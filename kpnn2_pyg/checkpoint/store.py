@@ -1,0 +1,158 @@
+"""A model's weights together with the priors that name them."""
+
+import copy
+import json
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from kpnn2_pyg.arguments import require
+from kpnn2_pyg.checkpoint.archive import FilePath, read_archive, write_archive
+from kpnn2_pyg.errors import CheckpointError, preview
+from kpnn2_pyg.nn.guard import Guarded, check_guards
+from kpnn2_pyg.prior.adjacency import AdjacencySpec
+from kpnn2_pyg.prior.layered import LayeredSpec
+from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.version import __version__
+
+_SPEC_TYPES: dict[str, Any] = {kind.layout: kind for kind in (LayeredSpec, AdjacencySpec)}
+
+
+def save_checkpoint(path: FilePath, model: nn.Module, *, spec: Spec | None = None) -> None:
+    """Write ``model``'s state and the spec of each of its layers to one file, atomically.
+
+    ``spec`` is needed only if no layer was built from one.
+    """
+    model = _unwrapped(model)
+    layers = _layer_specs(model)
+    specs = {found.fingerprint: found for found in layers.values()}
+    if spec is not None:
+        require(spec, Spec, "spec")
+        if specs and spec.fingerprint not in specs:
+            raise CheckpointError("The model was not built from `spec`. Leave that argument out.")
+        specs[spec.fingerprint] = spec
+    if not specs:
+        raise CheckpointError(
+            "No layer of the model knows its prior. Build layers with HopStack, from_hop or "
+            "from_adjacency, or pass `spec=`."
+        )
+    state = model.state_dict()
+    extra = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+    if unfit := [key for key, value in extra.items() if not _survives_json(value)]:
+        raise CheckpointError(
+            f"A checkpoint holds tensors and JSON values only, which {preview(unfit)} is not. "
+            "Return one of those from get_extra_state.",
+            unfit,
+        )
+    manifest = {
+        "written_by": __version__,
+        "specs": {fingerprint: found.to_dict() for fingerprint, found in specs.items()},
+        "layers": {name: found.fingerprint for name, found in layers.items()},
+        "extra_state": extra,
+        "module_versions": getattr(state, "_metadata", {}),
+    }
+    write_archive(path, manifest, {k: v for k, v in state.items() if k not in extra})
+
+
+def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
+    """The spec in a checkpoint. If it holds several, name a ``layer`` of the one you want."""
+    manifest, _ = read_archive(path)
+    specs, layers = manifest["specs"], manifest["layers"]
+    chosen = set(specs)
+    if layer is not None:
+        chosen = {found for name, found in layers.items() if f"{name}.".startswith(f"{layer}.")}
+    if len(chosen) != 1:
+        examples = list({fingerprint: name for name, fingerprint in layers.items()}.values())
+        raise CheckpointError(
+            f"'{path}' holds {len(specs)} specs. Pick one with `layer=`: {preview(examples)}.",
+            examples,
+        )
+    payload = specs[chosen.pop()]
+    return _SPEC_TYPES[payload["layout"]].from_dict(payload)
+
+
+def load_checkpoint(path: FilePath, model: nn.Module) -> None:
+    """Load a checkpoint into a model built like the saved one. On any error, nothing changes."""
+    model = _unwrapped(model)
+    manifest, tensors = read_archive(path)
+    state: Any = OrderedDict({**tensors, **manifest["extra_state"]})
+    state._metadata = manifest["module_versions"]
+    check_guards(model, state)
+    saved = manifest["layers"]
+    layers = _layer_specs(model).items()
+    if others := [n for n, s in layers if saved.get(n, s.fingerprint) != s.fingerprint]:
+        raise CheckpointError(
+            f"The checkpoint has another prior in layer {preview(others)}. Build the model with "
+            "the spec from load_spec(path).",
+            others,
+        )
+    current = model.state_dict()
+    _check_entries(state, current)
+    backup = copy.deepcopy(current)
+    try:
+        model.load_state_dict(state)
+    except BaseException:
+        _restore(model, current, backup)
+        raise
+
+
+def _restore(model: nn.Module, current: dict[str, Any], backup: dict[str, Any]) -> None:
+    """Undo a load without calling the hooks that may have made it fail."""
+    for key, value in backup.items():
+        owner, _, name = key.rpartition(".")
+        if name == "_extra_state":
+            model.get_submodule(owner).set_extra_state(value)
+        elif not is_lazy(value):
+            current[key].copy_(value)
+
+
+def _check_entries(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    resized = [
+        key
+        for key, value in current.items()
+        if isinstance(value, Tensor)
+        and isinstance(saved.get(key), Tensor)
+        and not is_lazy(value)
+        and value.shape != saved[key].shape
+    ]
+    faults = {
+        "it lacks": [key for key in current if key not in saved],
+        "the model lacks": [key for key in saved if key not in current],
+        "shapes differ for": resized,
+    }
+    if any(faults.values()):
+        listed = "; ".join(f"{what} {preview(keys)}" for what, keys in faults.items() if keys)
+        raise CheckpointError(
+            f"The checkpoint does not fit the model: {listed}. Build the model as it was saved.",
+            [key for keys in faults.values() for key in keys],
+        )
+    if empty := [key for key, value in current.items() if getattr(value, "is_meta", False)]:
+        raise CheckpointError(
+            f"The model has no memory for {preview(empty)}. Call model.to_empty(device=...) first.",
+            empty,
+        )
+
+
+def _layer_specs(model: nn.Module) -> dict[str, Spec]:
+    return {
+        name: module.slots.spec
+        for name, module in model.named_modules()
+        if isinstance(module, Guarded) and module.slots is not None
+    }
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside ``torch.compile`` or ``DistributedDataParallel``."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _unwrapped(model.module)
+    inner = require(model, nn.Module, "model")._modules.get("_orig_mod")
+    return model if inner is None else _unwrapped(inner)
+
+
+def _survives_json(value: Any) -> bool:
+    try:
+        return bool(json.loads(json.dumps(value)) == value)
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,232 @@
+"""Move trained weights onto a revised prior, by name."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from kpnn2_pyg.errors import CheckpointError
+from kpnn2_pyg.nn.constraints import evaluating, solve
+from kpnn2_pyg.nn.linear import SparseLinear, assign, stored
+from kpnn2_pyg.nn.stack import HopStack
+from kpnn2_pyg.nn.weights import live_weights, named_layers
+from kpnn2_pyg.prior.slots import Slots
+from kpnn2_pyg.registry import Indices, NameRegistry
+
+_NORM_STATE = ("weight", "bias", "running_mean", "running_var")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class TransferReport:
+    """What `transfer_weights` did. Printing it gives the counts.
+
+    Attributes
+    ----------
+    kept, new, resized, dropped : DataFrame
+        ``source`` and ``target`` of the edges whose weights were all copied, not copied, partly
+        copied (a node got wider), and left behind. An edge whose sign or constraint rules out its
+        old weight is both dropped and new.
+    untouched : tuple of str
+        The new model's other parameters, such as heads. Their positions have no names, so they
+        were not copied.
+    """
+
+    kept: pd.DataFrame
+    new: pd.DataFrame
+    resized: pd.DataFrame
+    dropped: pd.DataFrame
+    untouched: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return (
+            f"Edges: {len(self.kept):,} kept, {len(self.new):,} new, {len(self.resized):,} "
+            f"resized, {len(self.dropped):,} dropped. Other parameters not copied: "
+            f"{len(self.untouched):,}."
+        )
+
+
+class _Part(NamedTuple):
+    layer: SparseLinear
+    slots: Slots
+    norm: nn.Module | None
+
+    def units(self) -> tuple[Indices, Indices]:
+        sources, targets = self.layer.slot_columns()
+        return self.slots.source_axis[sources], self.slots.target_axis[targets]
+
+    def per_unit(self, kind: str) -> Tensor | None:
+        return self.layer.bias if kind == "layer" else getattr(self.norm, kind, None)
+
+
+def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferReport:
+    """Copy each edge's weight and each node's bias and batch norm, wherever they now sit.
+
+    New edges and nodes keep their initial values. Models with several networks are paired in the
+    order in which they hold them.
+    """
+    old_networks, new_networks = _networks(old_model), _networks(new_model)
+    if len(old_networks) != len(new_networks):
+        raise CheckpointError(
+            f"The old model has {len(old_networks)} named networks and the new one "
+            f"{len(new_networks)}. Transfer between the submodules that correspond."
+        )
+    writes: list[tuple[nn.Module, str, Tensor]] = []
+    tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    with torch.no_grad():
+        for old, new in zip(old_networks, new_networks, strict=True):
+            old_registry, new_registry = old[0].slots.spec.registry, new[0].slots.spec.registry
+            moved = _unit_map(old_registry, new_registry)
+            used, filled = _plan_weights(old, new, moved, writes)
+            writes += _plan_units(old, new, moved)
+            for status, table in _edge_tables(old, used, new, filled).items():
+                tables[status].append(table)
+        for module, name, value in writes:
+            assign(module, name, value)
+    written = {id(stored(module, name)) for module, name, _ in writes}
+    return TransferReport(
+        **{status: pd.concat(parts, ignore_index=True) for status, parts in tables.items()},
+        untouched=tuple(n for n, p in new_model.named_parameters() if id(p) not in written),
+    )
+
+
+def _networks(model: nn.Module) -> list[list[_Part]]:
+    """The model's layers, grouped so that each group holds a hop of one prior at most once."""
+    layers = list(named_layers(model))
+    norms = {
+        hop: norm
+        for stack in model.modules()
+        if isinstance(stack, HopStack) and stack.norms is not None
+        for hop, norm in zip(stack.hops, stack.norms, strict=True)
+        if isinstance(norm, nn.BatchNorm1d)
+    }
+    seen: Counter[Any] = Counter()
+    networks = defaultdict(list)
+    for _, layer, slots in layers:
+        family = slots.spec.fingerprint, slots.transposed
+        hop = family, (slots.source_axis if slots.transposed else slots.target_axis)[0]
+        networks[family, seen[hop]].append(_Part(layer, slots, norms.get(layer)))
+        seen[hop] += 1
+    return sorted(networks.values(), key=lambda parts: parts[0].slots.transposed)
+
+
+def _unit_map(old: NameRegistry, new: NameRegistry) -> Indices:
+    """For each old unit, the new unit of the same name and number, or -1."""
+    nodes, numbers = old.owners(np.arange(old.num_units))
+    found = new.find(old.names)[nodes]
+    return np.where((found >= 0) & (numbers < new.widths[found]), new.offsets[found] + numbers, -1)
+
+
+def _match(old_keys: Indices, new_keys: Indices) -> Indices:
+    """For each new key, the last position of the same old key, or -1."""
+    order = np.argsort(old_keys, kind="stable")
+    found = order[np.searchsorted(old_keys[order], new_keys, side="right") - 1]
+    return np.where(old_keys[found] == new_keys, found, -1)
+
+
+def _plan_weights(
+    old: list[_Part], new: list[_Part], moved: Indices, writes: list[Any]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Queue the new weights. Returns which old slots were used and which new ones filled."""
+    size = new[0].slots.spec.registry.num_units
+    sources, targets = moved[np.concatenate([part.units() for part in old], axis=1)]
+    old_keys = np.where((sources >= 0) & (targets >= 0), targets * size + sources, -1)
+    raw = torch.cat([p.layer.slot_values(stored(p.layer, "weight")).cpu() for p in old])
+    effective = torch.cat([live_weights(part.layer).cpu() for part in old])
+    units = [part.units() for part in new]
+    matches = _match(old_keys, np.concatenate([t * size + s for s, t in units]))
+    filled = []
+    bounds = np.cumsum([len(s) for s, _ in units])[:-1]
+    for part, found in zip(new, map(torch.from_numpy, np.split(matches, bounds)), strict=True):
+        weight, done = _fit(part.layer, raw[found], effective[found], found >= 0)
+        writes.append((part.layer, "weight", weight))
+        filled.append(done.cpu().numpy())
+    copied = np.concatenate(filled)
+    used = np.zeros(len(old_keys), dtype=bool)
+    used[matches[copied]] = True
+    return used, copied
+
+
+def _fit(
+    layer: SparseLinear, raw: Tensor, effective: Tensor, matched: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A stored weight that acts like the old one wherever it can, and where that is."""
+    current = stored(layer, "weight")
+    values, wanted = layer.slot_values(current), effective.to(current)
+    coarsest = max(torch.finfo(kind).eps for kind in (current.dtype, effective.dtype))
+    matched = matched.to(current.device)
+
+    def acting(values: Tensor) -> Tensor:
+        with evaluating(layer):
+            return layer.slot_values(layer.constrain(layer.from_slot_values(values, current)))
+
+    def candidates() -> Iterator[Tensor]:
+        yield raw.to(current)
+        yield wanted
+        if layer.constraint is not None:
+            yield solve(acting, wanted, wanted)
+
+    done = torch.zeros_like(matched)
+    for candidate in candidates():
+        trial = torch.where(matched & ~done, candidate, values)
+        fits = torch.isclose(acting(trial), wanted, 32 * coarsest, 0) & matched & ~done
+        values, done = torch.where(fits, trial, values), done | fits
+        if torch.equal(done, matched):
+            break
+    return layer.from_slot_values(values, current), done
+
+
+def _plan_units(old: list[_Part], new: list[_Part], moved: Indices) -> Iterator[Any]:
+    """The new biases and batch-norm state."""
+    for kind in ("layer", *_NORM_STATE):
+        givers = [(p, value) for p in old if (value := p.per_unit(kind)) is not None]
+        takers = [(p, value) for p in new if (value := p.per_unit(kind)) is not None]
+        if not givers or not takers:
+            continue
+        old_keys = [_unit_keys(p, moved) for p, _ in givers]
+        new_keys = [_unit_keys(p, None) for p, _ in takers]
+        values = torch.cat([value.cpu() for _, value in givers])
+        matches = torch.from_numpy(_match(np.concatenate(old_keys), np.concatenate(new_keys)))
+        for (part, current), found in zip(
+            takers, matches.split(list(map(len, new_keys))), strict=True
+        ):
+            merged = torch.where(found.to(current.device) >= 0, values[found].to(current), current)
+            yield (part.layer, "bias", merged) if kind == "layer" else (part.norm, kind, merged)
+
+
+def _unit_keys(part: _Part, moved: Indices | None) -> Indices:
+    """A key per output unit. Several transposed hops feed one unit, so theirs name the layer."""
+    slots = part.slots
+    units = slots.target_axis if moved is None else moved[slots.target_axis]
+    if not slots.transposed:
+        return units
+    registry = slots.spec.registry
+    layer = registry.layers[registry.owners(slots.source_axis[:1])[0][0]]
+    return np.where(units >= 0, units + (layer << 32), -1)
+
+
+def _edge_tables(
+    old: list[_Part], used: np.ndarray, new: list[_Part], filled: np.ndarray
+) -> dict[str, pd.DataFrame]:
+    old_edges, old_share = _share_by_edge(old, used)
+    new_edges, new_share = _share_by_edge(new, filled)
+    return {
+        "kept": new_edges[new_share == 1],
+        "new": new_edges[new_share == 0],
+        "resized": new_edges[(new_share > 0) & (new_share < 1)],
+        "dropped": old_edges[old_share == 0],
+    }
+
+
+def _share_by_edge(parts: list[_Part], flags: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+    """The named edges of a network, and the share of each one's slots that is flagged."""
+    registry = parts[0].slots.spec.registry
+    sources, targets = registry.owners(np.concatenate([p.units() for p in parts], axis=1))[0]
+    keys, edge = np.unique(targets * registry.num_nodes + sources, return_inverse=True)
+    target_names, source_names = map(registry.names_at, np.divmod(keys, registry.num_nodes))
+    table = pd.DataFrame({"source": source_names, "target": target_names})
+    return table, np.bincount(edge, flags) / np.bincount(edge)

@@ -1,0 +1,183 @@
+"""Folding labelled attributions into one score per node.
+
+Every method takes magnitudes per unit and per seed before it combines them. A tanh unit's sign is
+arbitrary, so no score may depend on it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from kpnn2_pyg.arguments import is_ordered, repeated, require
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.version import __version__
+
+
+class _Method(NamedTuple):
+    """``per_unit(values [observation, ...], members)``; a node sums its units to ``power``."""
+
+    per_unit: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    power: int
+    status: str
+    description: str
+
+
+def _class_difference(values: np.ndarray, members: np.ndarray) -> np.ndarray:
+    if members.all():
+        raise Kpnn2Error("'class_difference' compares classes: give `labels` with at least two.")
+    return np.abs(_mean(values[members]) - _mean(values[~members]))
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    return values.mean(axis=0, dtype=np.float64)
+
+
+_METHODS = {
+    "mean_abs": _Method(
+        lambda values, members: _mean(np.abs(values[members])),
+        1,
+        "recommended",
+        "Mean absolute value over observations, summed over units.",
+    ),
+    "rms": _Method(
+        lambda values, members: _mean(np.square(values[members], dtype=np.float64)),
+        2,
+        "supported",
+        "Root mean square over observations of the node's Euclidean length.",
+    ),
+    "class_difference": _Method(
+        _class_difference,
+        1,
+        "supported",
+        "Absolute difference between a class's mean and that of the rest, summed over units.",
+    ),
+}
+
+
+def list_aggregation_methods() -> pd.DataFrame:
+    """The methods of `aggregate_node_attributions`."""
+    rows = [(name, method.status, method.description) for name, method in _METHODS.items()]
+    return pd.DataFrame(rows, columns=["name", "status", "description"]).assign(
+        references="", added_in="0.1.0", deprecated_in=None, removed_in=None, replacement=None
+    )
+
+
+def aggregate_node_attributions(
+    attributions: xr.DataArray,
+    labels: Any = None,
+    *,
+    method: str = "mean_abs",
+    **method_kwargs: Any,
+) -> xr.Dataset:
+    """One non-negative score per node, over units, observations, classes and seeds.
+
+    Parameters
+    ----------
+    attributions
+        With dim ``node``, and any of ``observation``, ``class`` and ``seed``. Other dims are kept.
+    labels
+        A class per observation: a Series, matched by name, or an array, by position. If there is
+        a ``class`` dim too, each class is scored on its own attributions.
+    method
+        One of `list_aggregation_methods`.
+
+    Returns
+    -------
+    Dataset
+        ``score``, in which classes count equally, and its ``rank`` (1 is highest). With classes,
+        ``class_score``. With several seeds, ``score_sd``, ``best_rank`` and ``worst_rank``.
+    """
+    if "node" not in require(attributions, xr.DataArray, "attributions").indexes:
+        raise Kpnn2Error("`attributions` needs a labelled 'node' dim: see map_node_attributions.")
+    if not isinstance(method, str) or method not in _METHODS:
+        raise Kpnn2Error(f"`method` must be one of {preview(list(_METHODS))}, not {brief(method)}.")
+    if method_kwargs:
+        raise Kpnn2Error(f"Method '{method}' takes no option {preview(list(method_kwargs))}.")
+    if 0 in attributions.shape:
+        raise Kpnn2Error(f"`attributions` is empty: its sizes are {dict(attributions.sizes)}.")
+    if "observation" not in attributions.dims:
+        attributions = attributions.drop_vars("observation", errors="ignore")
+        attributions = attributions.expand_dims("observation")
+    by_class = _node_scores(attributions, labels, _METHODS[method])
+
+    score = by_class.mean("class", skipna=False) if "class" in by_class.dims else by_class
+    results = {"class_score": by_class} if "class" in by_class.dims else {}
+    spread = {}
+    if "seed" in score.dims:
+        if score.sizes["seed"] > 1:
+            ranks = _rank(score)
+            spread = {
+                "score_sd": score.std("seed", ddof=1, skipna=False),
+                "best_rank": ranks.min("seed", skipna=False),
+                "worst_rank": ranks.max("seed", skipna=False),
+            }
+        score = score.mean("seed", skipna=False)
+        results = {name: value.mean("seed", skipna=False) for name, value in results.items()}
+    attrs = {"method": method, "method_params": "{}", "kpnn2_version": __version__}
+    return xr.Dataset({"score": score, "rank": _rank(score), **results, **spread}, attrs=attrs)
+
+
+def _node_scores(attributions: xr.DataArray, labels: Any, method: _Method) -> xr.DataArray:
+    """Fold observations and units."""
+    attributions = attributions.transpose("observation", ..., "node")
+    codes, names = pd.factorize(attributions["node"].values)
+    order = np.argsort(codes, kind="stable")
+    starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
+
+    def fold(part: xr.DataArray, members: np.ndarray) -> xr.DataArray:
+        units = method.per_unit(part.values, members)
+        scores = np.add.reduceat(units[..., order], starts, axis=-1) ** (1 / method.power)
+        template = part.isel(observation=0, drop=True).drop_vars(["node", "unit"], errors="ignore")
+        return template.isel(node=order[starts]).copy(data=scores).assign_coords(node=names)
+
+    if labels is None:
+        return fold(attributions, np.ones(attributions.sizes["observation"], dtype=bool))
+    membership, classes = pd.factorize(_aligned(labels, attributions), sort=True)
+    if "class" in attributions.dims:
+        known = attributions.get_index("class")
+        if unknown := classes[~classes.isin(known)].tolist():
+            raise AlignmentError(
+                f"`labels` holds {preview(unknown)}, but the 'class' dim has "
+                f"{preview(known.tolist())}. Name it with coords={{'class': ...}}.",
+                unknown,
+            )
+        parts = [attributions.sel({"class": name}, drop=True) for name in classes]
+    else:
+        parts = [attributions.drop_vars("class", errors="ignore")] * len(classes)
+    scores = [fold(part, membership == code) for code, part in enumerate(parts)]
+    return xr.concat(scores, "class").assign_coords({"class": np.asarray(classes)})
+
+
+def _aligned(labels: Any, attributions: xr.DataArray) -> pd.Series:
+    observations = attributions.get_index("observation")
+    if isinstance(labels, xr.DataArray) and labels.indexes and labels.ndim == 1:
+        labels = labels.to_series()
+    if isinstance(labels, pd.Series):
+        if not labels.index.is_unique:
+            twice = repeated(labels.index)
+            raise AlignmentError(f"`labels` repeats {preview(twice)}. Keep one of each.", twice)
+        if missing := observations[~observations.isin(labels.index)].tolist():
+            raise AlignmentError(
+                f"`labels` has no entry for observation {preview(missing)}. Name the observations "
+                "with coords={'observation': ...}, or pass labels.to_numpy() to match by position.",
+                missing,
+            )
+        labels = labels.loc[observations]
+    elif is_ordered(labels):
+        labels = pd.Series(labels.tolist() if hasattr(labels, "tolist") else list(labels))
+    if not isinstance(labels, pd.Series) or len(labels) != len(observations):
+        raise AlignmentError(
+            f"`labels` must hold one class for each of {len(observations):,} rows."
+        )
+    if blank := observations[labels.isna().to_numpy()].tolist():
+        raise AlignmentError(f"`labels` is blank for {preview(blank)}. Drop those first.", blank)
+    return labels
+
+
+def _rank(score: xr.DataArray) -> xr.DataArray:
+    rows = pd.DataFrame(score.values.reshape(-1, score.sizes["node"]))
+    ranks = rows.rank(axis=1, method="min", ascending=False).to_numpy()
+    return score.copy(data=ranks.reshape(score.shape))

@@ -1,0 +1,169 @@
+"""Putting node names on a tensor of scores."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from kpnn2_pyg.arguments import is_ordered, optional, repeated
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.explain.node_index import NodeIndex
+from kpnn2_pyg.prior.hop import Hop
+from kpnn2_pyg.prior.layered import check_hop, check_layer
+from kpnn2_pyg.prior.spec import Spec, registry_of
+from kpnn2_pyg.registry import Indices, NameRegistry
+
+_OWN_COORDINATES = ("node", "layer", "unit")
+
+
+def map_node_attributions(
+    attributions: Tensor | Sequence[Tensor],
+    spec: Spec | NameRegistry,
+    layer: int | None = None,
+    *,
+    hop_input: Hop | None = None,
+    hop_output: Hop | None = None,
+    axis: str | None = None,
+    nodes: Iterable[Any] | None = None,
+    dims: Sequence[str] | None = None,
+    coords: Mapping[str, Any] | None = None,
+) -> xr.DataArray:
+    """Label a tensor's node axis. The values are a detached CPU copy.
+
+    Parameters
+    ----------
+    attributions
+        ``[node]`` or ``[observation, node]``; a list of them is stacked along ``step``.
+    layer, hop_input, hop_output, axis, nodes
+        Exactly one says what the node axis is: a layer; a hop's input or output; ``"inputs"``,
+        ``"outputs"`` or ``"nodes"`` (all of them); or listed names. An adjacency spec defaults to
+        all. Only the width can be checked, so prefer ``axis="nodes"``, which no layer shares.
+    dims, coords
+        Names for all axes, one of them ``"node"``, and labels for the others.
+
+    Returns
+    -------
+    DataArray
+        ``node`` has one entry per unit, with its ``layer`` and, if nodes are wide, its ``unit``.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+    >>> scores = kp.map_node_attributions(torch.tensor([[0.5, 2.0]]), spec, axis="inputs")
+    >>> scores.sel(node="b").item()
+    2.0
+    """
+    registry = registry_of(spec)
+    selectors = {
+        "layer": layer,
+        "hop_input": hop_input,
+        "hop_output": hop_output,
+        "axis": axis,
+        "nodes": nodes,
+    }
+    units = _selected_units(registry, {k: v for k, v in selectors.items() if v is not None})
+    values = _as_array(attributions)
+    names = _dimensions(dims, values.ndim, stacked=not isinstance(attributions, Tensor))
+    sizes = dict(zip(names, values.shape, strict=True))
+    if sizes["node"] != len(units):
+        raise AlignmentError(
+            f"The node axis has {sizes['node']:,} entries, but the selected axis of the prior has "
+            f"{len(units):,} units. Select the layer, hop or axis that the tensor came from."
+        )
+    return label_units(values, names, registry, units, _other_labels(coords, sizes))
+
+
+def label_units(
+    values: np.ndarray, dims: Sequence[str], registry: NameRegistry, units: Indices, coords: Any
+) -> xr.DataArray:
+    owners, numbers = registry.owners(units)
+    coords = {**coords, "node": registry.names_at(owners)}
+    if registry.layout == "layered":
+        coords["layer"] = "node", registry.layers[owners]
+    if not numbers.any():
+        return xr.DataArray(values, dims=dims, coords=coords)
+    labelled = xr.DataArray(values, dims=dims, coords={**coords, "unit": ("node", numbers)})
+    return labelled.drop_indexes("node").set_xindex("node", NodeIndex)
+
+
+def _selected_units(registry: NameRegistry, given: dict[str, Any]) -> Indices:
+    layered = registry.layout == "layered"
+    allowed = ["layer", "hop_input", "hop_output", "axis", "nodes"][0 if layered else 3 :]
+    if not layered and not given:
+        given = {"axis": "nodes"}
+    if len(given) != 1 or not set(given) <= set(allowed):
+        raise Kpnn2Error(
+            f"Say what the node axis is with exactly one of {preview(allowed)}; got "
+            f"{preview(list(given)) or 'none'}."
+        )
+    ((selector, value),) = given.items()
+    if selector == "layer":
+        return registry.units(registry.layer_positions(check_layer(registry, value)))
+    if selector == "nodes":
+        return registry.units(registry.positions(value))
+    if selector != "axis":
+        slots = check_hop(registry, value).slots
+        return slots.source_axis if selector == "hop_input" else slots.target_axis
+    axes = {
+        "inputs": registry.inputs,
+        "outputs": registry.outputs,
+        "nodes": np.arange(registry.num_nodes),
+    }
+    if not isinstance(value, str) or value not in axes:
+        raise Kpnn2Error(f"`axis` must be one of {preview(list(axes))}, not {brief(value)}.")
+    return registry.units(axes[value])
+
+
+def _as_array(attributions: Any) -> np.ndarray:
+    steps = attributions if isinstance(attributions, list | tuple) else [attributions]
+    if not steps or not all(isinstance(step, Tensor) and step.dim() for step in steps):
+        raise Kpnn2Error(
+            "`attributions` must be a tensor with a node axis, or a non-empty list of them. "
+            "Convert an array with torch.as_tensor."
+        )
+    if len(shapes := list(dict.fromkeys(tuple(step.shape) for step in steps))) > 1:
+        raise Kpnn2Error(
+            f"The listed tensors have different shapes, {preview(shapes)}. Label each on its own."
+        )
+    values = torch.stack([step.detach().cpu() for step in steps])
+    array = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return array if steps is attributions else array[0]
+
+
+def _dimensions(dims: Any, count: int, stacked: bool) -> list[str]:
+    if dims is None and count - stacked <= 2:
+        return ["step"] * stacked + ["observation", "node"][stacked - count :]
+    names = list(dims) if is_ordered(dims) else []
+    if (
+        len(names) != count
+        or not all(isinstance(name, str) for name in names)
+        or repeated(names)
+        or set(names) & set(_OWN_COORDINATES) != {"node"}
+    ):
+        raise Kpnn2Error(
+            f"`dims` must list {count} different names, one per axis, with 'node' among them and "
+            f"without 'layer' or 'unit'; got {brief(dims)}."
+        )
+    return names
+
+
+def _other_labels(coords: Any, sizes: dict[str, int]) -> dict[str, Any]:
+    labels: dict[str, Any] = {dim: np.arange(n) for dim, n in sizes.items() if dim != "node"}
+    for dim, values in (optional(coords, Mapping, "coords") or {}).items():  # type: ignore[type-abstract]
+        if dim not in labels:
+            raise Kpnn2Error(
+                f"`coords` labels {brief(dim)}, but may label only {preview(list(labels))}."
+            )
+        if isinstance(values, Tensor):
+            values = values.detach().cpu().numpy()
+        if not is_ordered(values):
+            raise Kpnn2Error(f"coords[{dim!r}] must be a list of labels, not {brief(values)}.")
+        labels[dim] = np.array(values) if hasattr(values, "__array__") else list(values)
+        if len(labels[dim]) != sizes[dim]:
+            raise AlignmentError(
+                f"coords[{dim!r}] has {len(labels[dim]):,} labels for {sizes[dim]:,} entries."
+            )
+    return labels

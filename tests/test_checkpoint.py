@@ -1,0 +1,191 @@
+import io
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import LoopNet, prior, small_spec, snapshot
+from torch import nn
+
+import kpnn2_pyg as kp
+
+FIXTURES = Path(__file__).parent / "fixtures"
+EDGES = prior("a>H b>H c>K H>Y K>Y", effect=[1, -1, 0, 1, 1], note=list("vwxyz"))
+
+
+def model_on(edges=EDGES, head=2, **options):
+    stack = kp.HopStack(kp.parse_layered(edges, sign="effect"), **options)
+    return nn.Sequential(nn.BatchNorm1d(3), stack, nn.Linear(1, head))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def test_round_trip(path):
+    model, x = model_on(norm="batch").double(), torch.randn(9, 3).double()
+    model(x)
+    kp.save_checkpoint(path, model)
+    spec = kp.load_spec(str(path))
+    assert spec == model[1].spec
+    pd.testing.assert_frame_equal(spec.to_edgelist(), model[1].spec.to_edgelist())
+    again = model_on(spec.to_edgelist(), norm="batch").double()
+    kp.load_checkpoint(path, again)
+    assert torch.equal(again.eval()(x), model.eval()(x))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: model_on(prior("a>H b>K c>K H>Y K>Y", effect=EDGES.effect)),
+        lambda: model_on(EDGES.replace("c", "d")),
+        lambda: model_on(EDGES.assign(effect=[1, 1, 0, 1, 1])),
+        lambda: model_on(constraint=nn.Softplus()),
+    ],
+    ids=["rewired", "renamed", "flipped sign", "constraint"],
+)
+def test_another_prior_is_refused_by_layer_name(path, other):
+    saved, model = model_on(), other()
+    saved(torch.randn(5, 3))
+    kp.save_checkpoint(path, saved)
+    before = snapshot(model)
+    with pytest.raises(kp.CheckpointError, match="layer '1.hops.0'"):
+        kp.load_checkpoint(path, model)
+    torch.testing.assert_close(model.state_dict(), before)
+    with pytest.raises(kp.CheckpointError, match="layer '1.hops.0'"):
+        model.load_state_dict(saved.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda hop: kp.PackedLinear.from_hop(hop).transpose(),
+        lambda hop: kp.PackedLinear(hop.source_index, hop.target_index, 2, 3),
+        lambda hop: kp.PackedLinear(hop.target_index, hop.source_index, 3, 2),
+        lambda hop: kp.MaskedLinear(hop.to_mask()),
+    ],
+)
+def test_every_way_to_build_from_a_spec_is_guarded(build):
+    old, new = (build(kp.parse_layered(e).hops[0]) for e in (EDGES, EDGES.replace("c", "d")))
+    old.load_state_dict(old.state_dict())
+    with pytest.raises(kp.CheckpointError, match="another prior"):
+        new.load_state_dict(old.state_dict())
+
+
+def test_a_shared_identity_hides_no_renaming_from_load_checkpoint(path):
+    old, new = (
+        LoopNet(kp.parse_layered(e), identity="v1") for e in (EDGES, EDGES.replace("c", "d"))
+    )
+    kp.save_checkpoint(path, old)
+    with pytest.raises(kp.CheckpointError, match="another prior"):
+        kp.load_checkpoint(path, new)
+
+
+def test_a_state_dict_is_plain_and_may_omit_whole_layers():
+    model, buffer = model_on(), io.BytesIO()
+    torch.save({"spec": model[1].spec.to_dict(), "state": model.state_dict()}, buffer)
+    buffer.seek(0)
+    state = torch.load(buffer, weights_only=True)["state"]
+    other = model_on()
+    other.load_state_dict({k: v for k, v in state.items() if k.startswith("2.")}, strict=False)
+    assert torch.equal(other[2].weight, model[2].weight)
+
+
+def test_any_failure_leaves_the_model_untouched(path):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    kp.save_checkpoint(path, model_on())
+    hooked = model_on()
+    hooked[2].register_load_state_dict_pre_hook(fail)
+    for model, error in [
+        (model_on(head=5), "shapes differ for '2.weight'"),
+        (model_on(norm="batch"), "it lacks"),
+        (model_on(bias=False), "the model lacks"),
+        (hooked, None),
+    ]:
+        before = snapshot(model)
+        with pytest.raises(kp.CheckpointError if error else KeyboardInterrupt, match=error):
+            kp.load_checkpoint(path, model)
+        torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    kp.save_checkpoint(path, model_on())
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(kp.CheckpointError, match="No space"):
+        kp.save_checkpoint(path, model_on())
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def test_foreign_and_damaged_files_are_refused(path):
+    kp.save_checkpoint(path, model_on())
+    good, tensors = path.read_bytes(), load_file(path)
+    tensors = {key: value.clone() for key, value in tensors.items()}
+    for write, message in [
+        (lambda: path.write_bytes(good[:-9]), "cut short"),
+        (lambda: path.write_bytes(good[:-1] + b"!"), "checksum"),
+        (lambda: torch.save(tensors, path), "torch.save"),
+        (lambda: save_file(tensors, path), "not written by save_checkpoint"),
+        (lambda: save_file(tensors, path, {"kpnn2_pyg_checkpoint": "2"}), "Upgrade"),
+        (path.unlink, "no checkpoint file"),
+    ]:
+        write()
+        with pytest.raises(kp.CheckpointError, match=message):
+            kp.load_spec(path)
+
+
+def test_tied_half_and_compiled_models_with_several_priors(path):
+    def build():
+        layer = kp.PackedLinear.from_hop(small_spec().hops[0])
+        cyclic = kp.MaskedLinear.from_adjacency(kp.parse_adjacency(prior("a>b b>a")))
+        return nn.Sequential(layer, layer.transpose(), cyclic).bfloat16()
+
+    model, again = build(), build()
+    kp.save_checkpoint(path, torch.compile(model, backend="eager"))
+    kp.load_checkpoint(path, again)
+    assert torch.equal(again(torch.ones(2)), model(torch.ones(2)))
+    with pytest.raises(kp.CheckpointError, match="2 specs"):
+        kp.load_spec(path)
+    assert kp.load_spec(path, layer="2").nodes == ("a", "b")
+
+
+def test_extra_state_is_json_or_refused(path):
+    class Classes(nn.Module):
+        def get_extra_state(self):
+            return self.names
+
+        def set_extra_state(self, names):
+            self.names = names
+
+    model, again = Classes(), Classes()
+    model.names, again.names = ["B", "T"], None
+    with pytest.raises(kp.CheckpointError, match="spec="):
+        kp.save_checkpoint(path, model)
+    kp.save_checkpoint(path, model, spec=small_spec())
+    kp.load_checkpoint(path, again)
+    assert again.names == ["B", "T"]
+    model.names = print
+    with pytest.raises(kp.CheckpointError, match="JSON"):
+        kp.save_checkpoint(path, model, spec=small_spec())
+
+
+def test_stored_formats_still_open():
+    path = FIXTURES / "checkpoint_v1.safetensors"
+    spec = kp.load_spec(path)
+    assert kp.LayeredSpec.from_dict(json.loads((FIXTURES / "spec_v1.json").read_text())) == spec
+    assert pickle.loads((FIXTURES / "registry_v1.pickle").read_bytes()) is spec.registry
+    stack = kp.HopStack(spec, act=None, constraint=nn.Hardtanh(-9.0, 9.0))
+    kp.load_checkpoint(path, stack)
+    # H = (a - 2b, 3a - 4b), Y = 5 H[0] + 6 H[1] + 7a, and every bias is 0.
+    assert stack(torch.tensor([1.0, 10.0])).tolist() == [-310, -19, -37]
+    assert spec.to_edgelist().note.tolist() == ["y", "w", "z", "x"]
