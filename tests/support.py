@@ -81,7 +81,7 @@ def assert_same_function(found, expected, leaves, **tolerance):
     torch.testing.assert_close(found, expected, **tolerance)
     directions = [torch.randn_like(result) for result in found]
     gradients = [
-        torch.autograd.grad(results, leaves, directions, materialize_grads=True, retain_graph=True)
+        torch.autograd.grad(results, leaves, directions, materialize_grads=True)
         for results in (found, expected)
     ]
     torch.testing.assert_close(*gradients, **tolerance)

@@ -17,7 +17,7 @@ def test_shuffled_columns_give_the_same_output():
     table = pd.DataFrame(np.random.default_rng(0).random((4, 3)), columns=["z", "extra", "a"])
     stack = kp.HopStack(WIDE)
     x = torch.tensor(table.to_numpy()[:, kp.align_inputs(table.columns, WIDE.registry)])
-    assert torch.equal(stack(x), stack(torch.tensor(table[["a", "z"]].to_numpy())))
+    assert torch.equal(stack(x), stack(torch.tensor(table[["a", "z"]].to_numpy().copy())))
 
 
 def test_alignment_reports_every_fault_at_once():

@@ -1,6 +1,7 @@
 """The sparse linear layer: one weight per edge."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -45,6 +46,7 @@ class PackedLinear(SparseLinear, MessagePassing):
     """
 
     SUPPORTS_FUSED_EDGE_INDEX = True
+    propagate: Callable[..., Tensor]
 
     def __init__(
         self,

@@ -126,7 +126,13 @@ class HopStack(nn.Module):
         elif return_activations is not False:
             taps = self._units(return_activations, name_list, "return_activations")
         silenced = None if knockout is None else self._units(knockout, name_collection, "knockout")
-        out, activations = self._run(x, taps, silenced)
+        closed = None
+        if silenced is not None:
+            closed = torch.zeros(walk.inputs + walk.rows, dtype=torch.bool, device="cpu")
+            closed[silenced.long()] = True
+        out, activations = self._run(x, taps, closed)
+        if closed is not None:
+            out = out.masked_fill(closed[walk.inputs :][walk.emit].to(out.device), 0)
         if len(leading) != 1:
             out, activations = (t.view(*leading, t.shape[-1]) for t in (out, activations))
         return out if return_activations is False else (out, activations)
@@ -145,7 +151,7 @@ class HopStack(nn.Module):
                 units = self._selections[key] = index_tensor(_constant_units(self, *key))
         return units
 
-    def _run(self, x: Tensor, taps: Tensor, silenced: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _run(self, x: Tensor, taps: Tensor, closed: Tensor | None) -> tuple[Tensor, Tensor]:
         hops: Any = list(self.hops)
         walk, dtype = self._walk, hops[0].weight.dtype
         if x.dtype != dtype:
@@ -157,8 +163,8 @@ class HopStack(nn.Module):
         form = self._fused_form(hops) if has_kernel(wide) else None
         if form is not None:
             x = wide
-        if silenced is not None:
-            x, gate = _silence(x, gate, silenced, walk.rows)
+        if closed is not None:
+            x, gate = _silence(x, gate, closed)
         if form is None:
             return self._hop_by_hop(hops, x, None if gate is None else gate.to(dtype), taps)
 
@@ -258,14 +264,12 @@ def _whole_walk(spec: LayeredSpec) -> Walk:
     )
 
 
-def _silence(x: Tensor, gate: Tensor | None, units: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+def _silence(x: Tensor, gate: Tensor | None, closed: Tensor) -> tuple[Tensor, Tensor]:
     inputs = x.shape[1]
-    closed = torch.zeros(inputs + rows, dtype=torch.bool, device="cpu")
-    closed[units.long()] = True
     if is_compiling() or closed[:inputs].any():
         x = x.masked_fill(closed[:inputs].to(x.device), 0)
     open_rows = (~closed[inputs:]).to(x)
-    return x, open_rows.expand(len(x), rows) if gate is None else gate * open_rows
+    return x, open_rows.expand(x.shape[0], -1) if gate is None else gate * open_rows
 
 
 def _gated(value: Tensor, gate: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Wiring(Immutable):
         order = None
         if (np.diff(keys) <= 0).any():
             order = np.argsort(keys, kind="stable")
-            edges = edges[:, order]
+            edges = edges.take(order, axis=1)
             if twice := [tuple(e) for e in edges.T[1:][np.diff(keys[order]) == 0].tolist()]:
                 raise Kpnn2Error(
                     f"The indices repeat the (source, target) pair {preview(twice)}. List each "

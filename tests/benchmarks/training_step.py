@@ -1,6 +1,7 @@
 """A training step on Reactome, beside kpnn2 and embedding_bag. See docs/performance.md."""
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import platform
@@ -68,6 +69,7 @@ def step_memory(name, batch, threads):
     model = BUILDERS[name](edges)
     training_step(model, torch.randn(1, inputs), False)()
     step = training_step(model, torch.randn(batch, inputs), False)
+    ctypes.CDLL(None).malloc_trim(0)  # Or memory freed after parsing would hide the step's.
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_megabytes("VmRSS")
     for _ in range(3):
