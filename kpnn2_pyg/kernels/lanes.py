@@ -14,6 +14,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
 
+_PREFETCH_COLUMNS = 128
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)
 
@@ -59,6 +60,14 @@ def _call(builder: Any, name: str, *operands: Any) -> Any:
         builder.module, ir.FunctionType(vector, [vector] * len(operands)), f"llvm.{name}.v16f{bits}"
     )
     return builder.call(declared, operands)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """A hint to read ahead, harmless past the end of memory."""
+    byte_pointer = ir.IntType(8).as_pointer()
+    signature = ir.FunctionType(ir.VoidType(), [byte_pointer, _I32, _I32, _I32])
+    declared = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(declared, [builder.bitcast(address, byte_pointer), _I32(0), _I32(3), _I32(1)])
 
 
 def _elementwise(emit: Callable[..., Any], *given: Any) -> Any:
@@ -237,6 +246,9 @@ def read_block(_: Any, block: Any, stride: Any, count: Any, tile: Any) -> Any:
             )
             for i, row in enumerate(_matrix_rows(builder, block, stride, count, vector))
         ]
+        ahead = builder.gep(block, [_I64(_PREFETCH_COLUMNS)])
+        for row in _matrix_rows(builder, ahead, stride, count, vector):
+            _prefetch(builder, row)
         for unit, value in enumerate(_transpose(builder, rows)):
             builder.store(value, _unit(builder, tile, _I64(unit), vector), align=1)
 

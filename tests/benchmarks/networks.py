@@ -1,4 +1,4 @@
-"""The contenders: the same tanh network written four ways."""
+"""The contenders: the same network written in several ways."""
 
 import numpy as np
 import torch
@@ -8,12 +8,12 @@ from torch import nn
 class HopLoop(nn.Module):
     """One PackedLinear per hop, under either library."""
 
-    def __init__(self, library, spec):
+    def __init__(self, library, spec, act=nn.Tanh):
         super().__init__()
         self.hops = spec.hops
         self.gather = library.gather_hop_inputs
         self.layers = nn.ModuleList(library.PackedLinear.from_hop(hop) for hop in spec.hops)
-        self.acts = nn.ModuleList(nn.Tanh() for _ in spec.hops)
+        self.acts = nn.ModuleList(act() for _ in spec.hops)
 
     def forward(self, x):
         saved = {0: x}

@@ -22,8 +22,15 @@ BUILDERS = {
     "loop": lambda edges: HopLoop(kp, kp.parse_layered(edges)),
     "embedding_bag": lambda edges: BagNetwork(kp.parse_layered(edges)),
     "kpnn2": lambda edges: HopLoop(kpnn2, kpnn2.parse_layered(edges)),
+    "ReLU loop": lambda edges: HopLoop(kp, kp.parse_layered(edges), torch.nn.ReLU),
+    "ReLU kpnn2": lambda edges: HopLoop(kpnn2, kpnn2.parse_layered(edges), torch.nn.ReLU),
 }
-RATIOS = [("HopStack", "kpnn2"), ("HopStack", "embedding_bag"), ("loop", "kpnn2")]
+RATIOS = [
+    ("HopStack", "kpnn2"),
+    ("HopStack", "embedding_bag"),
+    ("loop", "kpnn2"),
+    ("ReLU loop", "ReLU kpnn2"),
+]
 
 
 def load_prior():
