@@ -15,7 +15,7 @@ from kpnn2_pyg.arguments import optional, positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
 from kpnn2_pyg.nn.linear import SparseLinear, check_input
-from kpnn2_pyg.nn.pyg_private import are_messages_hooked
+from kpnn2_pyg.pyg_private import are_messages_hooked
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop

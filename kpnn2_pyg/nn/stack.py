@@ -20,7 +20,7 @@ from kpnn2_pyg.kernels.walk import Walk, index_tensor
 from kpnn2_pyg.nn.guard import check_guards
 from kpnn2_pyg.nn.linear import check_input
 from kpnn2_pyg.nn.packed import PackedLinear
-from kpnn2_pyg.nn.pyg_private import is_every_module_hooked, is_hooked, is_hop_hooked
+from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked, is_hop_hooked
 from kpnn2_pyg.nn.routing import gather
 from kpnn2_pyg.prior.layered import LayeredSpec
 

@@ -77,6 +77,20 @@ class Slots(Immutable):
         wanted = target_units * registry.num_units + source_units
         return tuple(np.searchsorted(self._keys, wanted).tolist())
 
+    @cached_property
+    def edges(self) -> Indices:
+        """The registry's edge for each slot."""
+        return self.edges_of(self.sources, self.targets)
+
+    def edges_of(self, sources: Indices, targets: Indices) -> Indices:
+        """The registry's edge for each pair of columns, or -1."""
+        registry = self.spec.registry
+        ends = (
+            registry.owners(self.source_axis)[0][sources],
+            registry.owners(self.target_axis)[0][targets],
+        )
+        return registry.find_edges(*(ends[::-1] if self.transposed else ends))
+
     def names(self) -> dict[str, np.ndarray]:
         """The source and target name of each slot."""
         registry = self.spec.registry

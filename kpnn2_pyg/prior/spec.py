@@ -4,9 +4,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
+from kpnn2_pyg.graph import check_graph
 from kpnn2_pyg.prior.payload import edges_by_name, read_payload, write_payload
 from kpnn2_pyg.prior.topology import count_ancestors
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
@@ -109,12 +111,14 @@ class Spec(Immutable):
 
 
 def registry_of(spec: Any) -> NameRegistry:
-    """The registry of a spec, or the registry itself."""
+    """The registry of a spec, a ``Data`` or a ``Batch``, or the registry itself."""
     if isinstance(spec, Spec):
         return spec.registry
     if isinstance(spec, NameRegistry):
         return spec
+    if isinstance(spec, Data):
+        return check_graph(spec)[0]
     raise Kpnn2Error(
-        "`spec` must come from parse_layered or parse_adjacency, or be its registry, not "
+        "`spec` must come from parse_layered or parse_adjacency, or be its registry or Data, not "
         f"{type(spec).__name__}."
     )

@@ -1,0 +1,146 @@
+"""A prior as a PyG graph: one row of ``x`` per node, in the registry's order.
+
+A batch repeats those rows and edges for each sample. ``n_id`` holds each row's node position and
+follows PyG's transforms, so it shows when nodes have moved.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils.weak import WeakTensorKeyDictionary
+from torch_geometric.data import Data
+
+from kpnn2_pyg.errors import AlignmentError, preview
+from kpnn2_pyg.registry import Indices, NameRegistry
+
+T = TypeVar("T")
+
+# What is known of a tensor until it changes. A loader hands out the same ones for every batch.
+_known = WeakTensorKeyDictionary()
+
+
+def prior_edges(registry: NameRegistry) -> Tensor:
+    """A new ``edge_index`` of the prior, in the registry's edge order."""
+    return torch.from_numpy(np.stack([registry.sources, registry.targets]))
+
+
+def tile_edges(edge_index: Tensor, num_nodes: int, num_graphs: int) -> Tensor:
+    """The ``edge_index`` of a batch of copies of one graph."""
+    offsets = torch.arange(num_graphs, device=edge_index.device) * num_nodes
+    return (edge_index[:, None, :] + offsets[:, None]).reshape(2, -1)
+
+
+def check_graph(data: Data, expected: NameRegistry | None = None) -> tuple[NameRegistry, int]:
+    """The registry and sample count of a ``Data`` or ``Batch`` whose rows are still in order."""
+    found = getattr(data, "registry", None)
+    registries = found if isinstance(found, list) else [found]
+    if not registries or not isinstance(registry := registries[0], NameRegistry):
+        raise AlignmentError(
+            "The graph carries no registry, so its rows have no names. Make it with PriorDataset."
+        )
+    if any(other is not registry for other in registries):
+        raise AlignmentError("The batch mixes priors. Batch samples of one PriorDataset only.")
+    if expected is not None and registry is not expected:
+        raise AlignmentError(
+            f"The graph comes from another prior: it has {registry}, the model {expected}. Build "
+            "the PriorDataset and the model from the same spec."
+        )
+    size, n_id = len(registries), getattr(data, "n_id", None)
+    rows = size * registry.num_nodes
+    if not isinstance(n_id, Tensor):
+        raise AlignmentError(
+            "The graph has no `n_id`, so the order of its nodes is unknown. Make it with "
+            "PriorDataset, and keep that attribute."
+        )
+    if (
+        n_id.shape != (rows,)
+        or (data.x is not None and data.x.shape[0] != rows)
+        or not (is_compiling() or _remembered(n_id, size, lambda: _counts_up(n_id, size)))
+    ):
+        raise AlignmentError(
+            "The graph's nodes were dropped, added or reordered, so its rows no longer match the "
+            "prior's names. Use only transforms that keep every node in place."
+        )
+    return registry, size
+
+
+def count_graphs(x: Tensor, registry: NameRegistry) -> int:
+    """How many samples ``x`` ``[samples * nodes, channels]`` holds."""
+    if x.dim() != 2 or x.shape[0] % registry.num_nodes:
+        raise AlignmentError(
+            f"Beside an edge_index, `x` must be [samples * {registry.num_nodes}, channels], one "
+            f"row per node of the prior, not {list(x.shape)}. Take both from a PriorDataset."
+        )
+    return x.shape[0] // registry.num_nodes
+
+
+class _Places(NamedTuple):
+    positions: Tensor | None
+    complete: bool
+
+
+def locate_edges(
+    edge_index: Tensor, registry: NameRegistry, num_graphs: int, needed: Indices | None = None
+) -> Tensor | None:
+    """Where ``edge_index`` has each prior edge, ``[samples, edges]``; None if in the prior's order.
+
+    Further edges are ignored. It is an error if one of the ``needed`` (by default all) is absent.
+    """
+    if not isinstance(edge_index, Tensor) or edge_index.dim() != 2 or len(edge_index) != 2:
+        raise AlignmentError("`edge_index` must be a tensor [2, edges], as in a PriorDataset.")
+    key = registry.fingerprint, num_graphs
+    places = _remembered(edge_index, key, lambda: _search(edge_index, registry, num_graphs))
+    if not places.complete and places.positions is not None:
+        absent = np.flatnonzero((places.positions < 0).any(dim=0).cpu().numpy())
+        if len(absent := absent if needed is None else np.intersect1d(absent, needed)):
+            ends = registry.names_at([registry.sources[absent], registry.targets[absent]])
+            pairs = list(zip(*ends, strict=True))
+            raise AlignmentError(
+                f"`edge_index` lacks the prior's edge {preview(pairs)}. This layer has a weight "
+                "for each, so give it the prior's own edge_index, for every sample. To silence "
+                "an edge, mask it.",
+                pairs,
+            )
+    return places.positions
+
+
+def match_edges(wanted: Tensor, edge_index: Tensor, num_nodes: int) -> Tensor:
+    """The first position in ``edge_index`` of each wanted edge, or -1."""
+    if edge_index.shape[1] == 0:
+        return torch.full_like(wanted[0], -1)
+    keys, order = (edge_index[1].long() * num_nodes + edge_index[0]).sort(stable=True)
+    sought = wanted[1].long() * num_nodes + wanted[0]
+    found = torch.searchsorted(keys, sought).clamp_(max=len(keys) - 1)
+    return torch.where(keys[found] == sought, order[found], -1)
+
+
+def _search(edge_index: Tensor, registry: NameRegistry, num_graphs: int) -> _Places:
+    own = prior_edges(registry).to(edge_index.device)
+    wanted = tile_edges(own, registry.num_nodes, num_graphs)
+    if torch.equal(edge_index, wanted):
+        return _Places(None, True)
+    rows = max(
+        num_graphs * registry.num_nodes, int(edge_index.max()) + 1 if edge_index.numel() else 0
+    )
+    positions = match_edges(wanted, edge_index, rows).view(num_graphs, registry.num_edges)
+    return _Places(positions, bool((positions >= 0).all()))
+
+
+def _counts_up(n_id: Tensor, size: int) -> bool:
+    rows = n_id.reshape(size, -1)
+    return torch.equal(rows, torch.arange(rows.shape[1], device=n_id.device).expand_as(rows))
+
+
+def _remembered(tensor: Tensor, key: Any, compute: Callable[[], T]) -> T:
+    if tensor.is_inference():
+        return compute()
+    stamp = key, tensor._version
+    entry = _known.get(tensor)
+    if entry is None or entry[0] != stamp:
+        with torch.inference_mode(False):
+            entry = _known[tensor] = stamp, compute()
+    return entry[1]

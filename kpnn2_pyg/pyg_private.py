@@ -1,0 +1,114 @@
+"""Everything that relies on private attributes of PyG. ``tests/test_pyg_private.py`` pins each."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+from torch_geometric.data import Batch
+from torch_geometric.nn import MessagePassing
+
+
+class Explainable(MessagePassing):
+    """A ``MessagePassing`` module that applies an explainer's edge mask itself.
+
+    PyG would turn the fused path off, assume that the layer owns every edge, and leave the mask
+    behind as a parameter.
+    """
+
+    propagate: Callable[..., Tensor]
+    _edge_mask: Tensor | None
+    _explain: bool | None
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.inspector.inspect_signature(self.explain_message, exclude=[0])
+
+    @property
+    def explain(self) -> bool | None:
+        return self._explain
+
+    @explain.setter
+    def explain(self, explain: bool | None) -> None:
+        self._explain = explain
+
+    def explain_message(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_edge_mask":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
+
+def has_edge_mask(layer: Any) -> bool:
+    return layer._edge_mask is not None
+
+
+def edge_mask(layer: Any) -> Tensor | None:
+    """The factor for each edge of the explained graph, if an explainer has set one."""
+    mask = layer._edge_mask
+    return mask.sigmoid() if mask is not None and layer._apply_sigmoid else mask
+
+
+def forget_mask_parameter(layer: Any) -> None:
+    """GNNExplainer leaves its mask registered, which cuts the gradient of every later mask."""
+    if "_edge_mask" in layer._parameters:
+        del layer._edge_mask
+        layer._edge_mask = None
+
+
+def stored_attention(layer: Any) -> Tensor | None:
+    """The coefficients that layers such as ``TransformerConv`` keep during ``message``."""
+    return getattr(layer, "_alpha", None)
+
+
+def set_model_arguments(explanation: Any, names: list[str]) -> None:
+    """Name the attributes that PyG's metrics pass back to the model."""
+    explanation._model_args = names
+
+
+def assemble_batch(
+    attributes: dict[str, Any], slices: dict[str, Tensor], increments: dict[str, Any], size: int
+) -> Batch:
+    """A ``Batch`` of joined attributes that can be taken apart like one from ``from_data_list``."""
+    batch = Batch(**attributes)
+    batch._num_graphs, batch._slice_dict, batch._inc_dict = size, slices, increments
+    return batch
+
+
+def is_hooked(module: Any) -> bool:
+    """Whether someone watches this module's calls, or has replaced its ``forward``."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_hop_hooked(hop: Any) -> bool:
+    """As `is_hooked`, for a ``MessagePassing`` module and all of its steps."""
+    return bool(
+        is_hooked(hop)
+        or are_messages_hooked(hop)
+        or hop._propagate_forward_pre_hooks
+        or hop._propagate_forward_hooks
+        or hop._message_and_aggregate_forward_pre_hooks
+        or hop._message_and_aggregate_forward_hooks
+    )
+
+
+def are_messages_hooked(hop: Any) -> bool:
+    return bool(
+        hop._message_forward_pre_hooks
+        or hop._message_forward_hooks
+        or hop._aggregate_forward_pre_hooks
+        or hop._aggregate_forward_hooks
+    )
+
+
+def is_every_module_hooked() -> bool:
+    return bool(torch_module._has_any_global_hook())
