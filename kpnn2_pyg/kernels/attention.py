@@ -1,0 +1,107 @@
+"""Sparse attention as three differentiable steps: score, normalise, mix.
+
+Tokens are ``[nodes, samples, heads, channels]`` and edge values ``[edges, samples, heads]``, in
+the order of a `Csr`. The gradient of each step is made of the others, so on CPU no derivative
+holds a token per edge. Where no kernel applies, a step falls back to plain PyTorch.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from kpnn2_pyg.kernels import attention_cpu as cpu
+from kpnn2_pyg.kernels.autograd import has_kernel, is_plain
+from kpnn2_pyg.kernels.segments import Csr, pair_dots, segment_softmax, segment_sum
+
+
+def has_attention_kernel(*tensors: Tensor) -> bool:
+    return not is_compiling() and all(
+        has_kernel(x) and is_plain(x) and x.dtype == tensors[0].dtype for x in tensors
+    )
+
+
+def edge_dots(query: Tensor, key: Tensor, csr: Csr) -> Tensor:
+    """Per edge, sample and head: its target's query times its source's key."""
+    if not has_attention_kernel(query, key):
+        return pair_dots(query, key, csr.targets, csr.sources)
+    _expect(csr, query, (csr.size[1], *key.shape[1:]), 4)
+    _expect(csr, key, (csr.size[0], *key.shape[1:]), 4)
+    return _Dots.apply(query, key, csr)
+
+
+def edge_softmax(scores: Tensor, csr: Csr) -> Tensor:
+    """The softmax over the edges into each target. A score of -inf deletes its edge."""
+    if not has_attention_kernel(scores):
+        return segment_softmax(scores, csr)
+    _expect(csr, scores, (len(csr.sources), *scores.shape[1:]), 3)
+    return _Softmax.apply(scores, csr)
+
+
+def edge_mix(weight: Tensor, x: Tensor, csr: Csr, reverse: bool = False) -> Tensor:
+    """Per target, the weighted sum of its sources' tokens; if ``reverse``, the other way round."""
+    reads, writes = (csr.targets, csr.sources) if reverse else (csr.sources, csr.targets)
+    given, made = csr.size[::-1] if reverse else csr.size
+    if not has_attention_kernel(weight, x):
+        return segment_sum(weight.unsqueeze(-1) * x.index_select(0, reads), writes, None, made)
+    _expect(csr, x, (given, *x.shape[1:]), 4)
+    _expect(csr, weight, (len(reads), *x.shape[1:3]), 3)
+    return _Mix.apply(weight, x, csr, reverse)
+
+
+def _expect(csr: Csr, x: Tensor, shape: tuple[int, ...], axes: int) -> None:
+    """The kernels read raw memory, so a mismatch must stop here."""
+    if x.shape != shape or x.dim() != axes or not csr.ptr.is_cpu:
+        raise RuntimeError(
+            f"Expected CPU indices and a tensor of {axes} axes and shape {shape}, but got indices "
+            f"on {csr.ptr.device} and shape {tuple(x.shape)}."
+        )
+
+
+class _Dots(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, csr: Csr) -> Tensor:
+        ctx.save_for_backward(query, key)
+        ctx.csr = csr
+        return cpu.dots(query, key, csr)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> Any:
+        (query, key), needed = ctx.saved_tensors, ctx.needs_input_grad
+        for_query = edge_mix(given[0], key, ctx.csr) if needed[0] else None
+        for_key = edge_mix(given[0], query, ctx.csr, reverse=True) if needed[1] else None
+        return for_query, for_key, None
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, csr: Csr) -> Tensor:
+        weight = cpu.softmax(scores, csr)
+        ctx.save_for_backward(weight)
+        ctx.csr = csr
+        return weight
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> Any:
+        (weight,), (gradient,), csr = ctx.saved_tensors, given, ctx.csr
+        if has_attention_kernel(weight, gradient) and not torch.is_grad_enabled():
+            return cpu.softmax_gradient(weight, gradient, csr), None
+        means = segment_sum(weight * gradient, csr.targets, csr.ptr, csr.size[1])
+        return weight * (gradient - means.index_select(0, csr.targets)), None
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, x: Tensor, csr: Csr, reverse: bool) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        ctx.csr, ctx.reverse = csr, reverse
+        return cpu.mix(weight, x, csr, reverse)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> Any:
+        (weight, x), (gradient,), needed = ctx.saved_tensors, given, ctx.needs_input_grad
+        query, key = (x, gradient) if ctx.reverse else (gradient, x)
+        for_weight = edge_dots(query, key, ctx.csr) if needed[0] else None
+        for_x = edge_mix(weight, gradient, ctx.csr, not ctx.reverse) if needed[1] else None
+        return for_weight, for_x, None, None

@@ -1,0 +1,259 @@
+"""The loops of sparse attention. Each result has one writer, so threads never change a sum.
+
+Nothing here checks bounds or shapes; `kernels.attention` does.
+"""
+
+from array import array
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from kpnn2_pyg.kernels import pool
+from kpnn2_pyg.kernels.lanes import (
+    LANES,
+    advance,
+    exp_minus,
+    fma,
+    if_at_most,
+    load,
+    pointer,
+    splat,
+    store,
+)
+from kpnn2_pyg.kernels.segments import Csr
+
+_DOTS, _MIX, _SOFTMAX, _SOFTMAX_GRADIENT = range(4)
+_SERIAL_WORK = 65536
+# Samples walked together: few enough that their tokens stay in cache.
+_SAMPLES = 8
+# Channels per vector. Heads are often narrower than LANES.
+_RUN = 8
+_FIELDS = (
+    "step parts rows ptr ends others order samples heads channels "
+    "a a_row a_sample b b_row b_sample out out_row out_sample"
+)
+_JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
+_jit = numba.njit(error_model="numpy")
+_inline = numba.njit(error_model="numpy", forceinline=True)
+
+
+def dots(query: Tensor, key: Tensor, csr: Csr) -> Tensor:
+    out = query.new_empty(len(csr.sources), *query.shape[1:3])
+    indices = csr.ptr, csr.sources, csr.targets, None
+    return _launch(_DOTS, indices, query.shape[1:], _packed(query), _packed(key), out)
+
+
+def mix(weight: Tensor, x: Tensor, csr: Csr, reverse: bool) -> Tensor:
+    shape = csr.size[0 if reverse else 1], *x.shape[1:]
+    # Sample by sample in memory, as the projections on either side have it.
+    out = torch.empty_permuted(shape, (1, 0, 2, 3), dtype=x.dtype, device="cpu")
+    indices: tuple[Any, ...] = csr.ptr, csr.sources, None, None
+    if reverse:
+        indices = csr.source_ptr, csr.targets, None, csr.by_source
+    return _launch(_MIX, indices, x.shape[1:], weight.contiguous(), _packed(x), out)
+
+
+def softmax(scores: Tensor, csr: Csr) -> Tensor:
+    return _launch_by_column(_SOFTMAX, csr, scores)
+
+
+def softmax_gradient(weight: Tensor, gradient: Tensor, csr: Csr) -> Tensor:
+    return _launch_by_column(_SOFTMAX_GRADIENT, csr, weight, gradient)
+
+
+def _packed(x: Tensor) -> Tensor:
+    """``x``, with the heads and channels of each token adjacent."""
+    return x if x.stride()[2:] == (x.shape[3], 1) else x.contiguous()
+
+
+def _launch_by_column(step: int, csr: Csr, *tensors: Tensor) -> Tensor:
+    shape = tensors[0].shape
+    flat = [tensor.flatten(1).contiguous() for tensor in tensors]
+    width = flat[0].shape[1]
+    if width < LANES:
+        flat = [torch.nn.functional.pad(tensor, (0, LANES - width)) for tensor in flat]
+    sizes = 1, 1, max(width, LANES)
+    out = flat[0].new_empty(shape if width >= LANES else flat[0].shape)
+    _launch(step, (csr.ptr, csr.sources, None, None), sizes, flat[0], flat[-1], out)
+    return out if width >= LANES else out[:, :width].reshape(shape).clone()
+
+
+def _launch(step: int, indices: Any, sizes: Any, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    rows, edges = len(indices[0]) - 1, len(indices[1])
+    work = (rows + edges) * sizes[0] * sizes[1] * sizes[2]
+    parts = 1 if work < _SERIAL_WORK else torch.get_num_threads()
+    job = [step, parts, rows, *(0 if i is None else i.data_ptr() for i in indices), *sizes]
+    for tensor in (a, b, out):
+        job += (tensor.data_ptr(), *tensor.stride()[:2])
+    pool.run_parts(_kernel(out.element_size()), parts, array("q", job).tobytes())
+    return out
+
+
+def _load_run(context: Any, builder: Any, address: Any, dtype: Any) -> tuple[Any, Any]:
+    vector = ir.VectorType(context.get_value_type(dtype), _RUN)
+    address = builder.bitcast(address, vector.as_pointer())
+    return address, builder.load(address, align=1)
+
+
+def _pick(builder: Any, vector: Any, picks: list[int]) -> Any:
+    mask = ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), picks)
+    return builder.shuffle_vector(vector, vector, mask)
+
+
+@intrinsic
+def _dot_run(_: Any, a: Any, b: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        terms = builder.fmul(*(_load_run(context, builder, v, a.dtype)[1] for v in values))
+        while (count := terms.type.count) > 1:
+            halves = range(count // 2), range(count // 2, count)
+            terms = builder.fadd(*(_pick(builder, terms, list(half)) for half in halves))
+        return builder.extract_element(terms, ir.IntType(32)(0))
+
+    return a.dtype(a, b), codegen
+
+
+@intrinsic
+def _add_run(_: Any, out: Any, x: Any, factor: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
+        (address, total), (_, run) = (_load_run(context, builder, v, x.dtype) for v in values[:2])
+        first = builder.insert_element(run, values[2], ir.IntType(32)(0))
+        scaled = builder.fmul(run, _pick(builder, first, [0] * _RUN))
+        builder.store(builder.fadd(total, scaled), address, align=1)
+
+    return types.void(out, x, x.dtype), codegen
+
+
+@_inline
+def _integers(address: int) -> Any:
+    return pointer(address, np.int64(0))
+
+
+@_jit
+def _first_row(job: Any, part: int) -> int:
+    """Where a part starts, so that each has as many rows plus edges."""
+    ptr, low, high = _integers(job.ptr), 0, job.rows
+    wanted = (ptr[high] + high) * part // job.parts
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ptr[middle] + middle < wanted else (low, middle)
+    return low
+
+
+@_jit
+def _dots(job: Any, first: int, end: int, zero: Any) -> None:
+    ptr, sources, targets = _integers(job.ptr), _integers(job.ends), _integers(job.others)
+    samples, heads, channels = job.samples, job.heads, job.channels
+    query_step, key_step, whole = job.a_sample, job.b_sample, channels // _RUN * _RUN
+    for block in range(0, samples, _SAMPLES):
+        for edge in range(ptr[first], ptr[end]):
+            query = advance(pointer(job.a, zero), targets[edge] * job.a_row)
+            key = advance(pointer(job.b, zero), sources[edge] * job.b_row)
+            out = advance(pointer(job.out, zero), edge * samples * heads)
+            for sample in range(block, min(block + _SAMPLES, samples)):
+                a, b = advance(query, sample * query_step), advance(key, sample * key_step)
+                for head in range(heads):
+                    total, i = zero, 0
+                    while i < whole:
+                        total += _dot_run(advance(a, i), advance(b, i))
+                        i += _RUN
+                    while i < channels:
+                        total += a[i] * b[i]
+                        i += 1
+                    out[sample * heads + head] = total
+                    a, b = advance(a, channels), advance(b, channels)
+
+
+@_jit
+def _mix(job: Any, first: int, end: int, zero: Any) -> None:
+    ptr, ends, order = _integers(job.ptr), _integers(job.ends), _integers(job.order)
+    samples, heads, channels = job.samples, job.heads, job.channels
+    x_step, out_step, whole = job.b_sample, job.out_sample, channels // _RUN * _RUN
+    for block in range(0, samples, _SAMPLES):
+        block_end = min(block + _SAMPLES, samples)
+        for row in range(first, end):
+            sums = advance(pointer(job.out, zero), row * job.out_row)
+            for sample in range(block, block_end):
+                for i in range(heads * channels):
+                    sums[sample * out_step + i] = zero
+            for entry in range(ptr[row], ptr[row + 1]):
+                edge = entry if job.order == 0 else order[entry]
+                weights = advance(pointer(job.a, zero), edge * samples * heads)
+                token = advance(pointer(job.b, zero), ends[edge] * job.b_row)
+                for sample in range(block, block_end):
+                    out, x = advance(sums, sample * out_step), advance(token, sample * x_step)
+                    for head in range(heads):
+                        weight, i = weights[sample * heads + head], 0
+                        while i < whole:
+                            _add_run(advance(out, i), advance(x, i), weight)
+                            i += _RUN
+                        while i < channels:
+                            out[i] += weight * x[i]
+                            i += 1
+                        out, x = advance(out, channels), advance(x, channels)
+
+
+@_inline
+def _normalise(scores: Any, out: Any, size: int, width: int, lowest: Any) -> None:
+    top, total = splat(lowest), splat(lowest - lowest)
+    for at in range(0, size, width):
+        score = load(advance(scores, at), 0)
+        top = if_at_most(score, top, top, score)
+    for at in range(0, size, width):
+        term = exp_minus(load(advance(scores, at), 0) - top, 0)
+        store(advance(out, at), 0, term)
+        total = total + term
+    scale = if_at_most(total, 0, 0, 1 / total)
+    for at in range(0, size, width):
+        store(advance(out, at), 0, load(advance(out, at), 0) * scale)
+
+
+@_inline
+def _centre(weights: Any, given: Any, out: Any, size: int, width: int, zero: Any) -> None:
+    mean = splat(zero)
+    for at in range(0, size, width):
+        mean = fma(load(advance(weights, at), 0), load(advance(given, at), 0), mean)
+    for at in range(0, size, width):
+        centred = load(advance(given, at), 0) - mean
+        store(advance(out, at), 0, load(advance(weights, at), 0) * centred)
+
+
+@_jit
+def _softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
+    ptr, width = _integers(job.ptr), job.channels
+    for row in range(first, end):
+        size = (ptr[row + 1] - ptr[row]) * width
+        for column in range(0, width, LANES):
+            # The last vector overlaps the one before it, and writes the same values again.
+            start = ptr[row] * width + min(column, width - LANES)
+            a, out = advance(pointer(job.a, zero), start), advance(pointer(job.out, zero), start)
+            if job.step == _SOFTMAX:
+                _normalise(a, out, size, width, lowest)
+            else:
+                _centre(a, advance(pointer(job.b, zero), start), out, size, width, zero)
+
+
+@cache
+def _kernel(itemsize: int) -> Any:
+    zero = np.float32(0) if itemsize == 4 else np.float64(0)
+    lowest = np.finfo(zero.dtype).min
+    revision = pool.revision()
+
+    def attention_parts(first_part: int, end_part: int, address: Any) -> None:
+        _ = revision
+        job = numba.carray(address, 1, _JOB)[0]
+        first, end = _first_row(job, first_part), _first_row(job, end_part)
+        if job.step == _DOTS:
+            _dots(job, first, end, zero)
+        elif job.step == _MIX:
+            _mix(job, first, end, zero)
+        else:
+            _softmax(job, first, end, zero, lowest)
+
+    return pool.compile_parts(attention_parts)
