@@ -1,0 +1,61 @@
+"""The four projections of an attention layer. They cost more than the attention itself.
+
+Plain projections skip the queries without a source, and share the gradient of a shared input. One
+that is hooked or replaced is called as a module, on every token.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from kpnn2_pyg.kernels.projections import project_shared, take
+from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked
+
+
+def any_parameter(layer: Any) -> Tensor:
+    """A tensor of the layer's dtype, on its device."""
+    return next(layer.out_proj.parameters())
+
+
+def project_in(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Scaled live queries, keys and values as ``[tokens, samples, heads, channels]``."""
+    parameter, live = any_parameter(layer), layer.live
+    q_proj, k_proj, v_proj = linears = layer.q_proj, layer.k_proj, layer.v_proj
+    dtype = parameter.dtype
+    shared = key is value and layer.fuses(key, parameter) and all(map(_is_plain, linears))
+    if shared and query is key:
+        query, key, value = project_shared(key, linears, (live, None, None))
+    else:
+        if _is_plain(q_proj):
+            query = q_proj(take(query, 1, live).to(dtype))
+        else:
+            query = take(q_proj(query.to(dtype)), 1, live)
+        if shared:
+            key, value = project_shared(key, linears[1:], (None, None))
+        else:
+            key, value = k_proj(key.to(dtype)), v_proj(value.to(dtype))
+    exact, heads = torch.promote_types(dtype, torch.float32), (layer.num_heads, layer.head_dim)
+    tokens = query.to(exact) * layer.head_dim**-0.5, key.to(exact), value.to(exact)
+    return [x.unflatten(2, heads).transpose(0, 1) for x in tokens]
+
+
+def project_out(layer: Any, mixed: Tensor) -> Tensor:
+    """From the heads of the live queries to ``[samples, queries, embed]``."""
+    mixed = mixed.transpose(0, 1).flatten(2).to(any_parameter(layer).dtype)
+    projection = layer.out_proj
+    if layer.live is None:
+        return projection(mixed)
+    live, zero = layer.live.to(mixed.device), mixed.new_zeros(())
+    shape = mixed.shape[0], layer.query_features, layer.embed_dim
+    if not _is_plain(projection):
+        return projection(zero.expand(shape).index_add(1, live, mixed))
+    bias = zero if projection.bias is None else projection.bias
+    return bias.expand(shape).index_add(1, live, nn.functional.linear(mixed, projection.weight))
+
+
+def _is_plain(projection: nn.Module) -> bool:
+    if type(projection) is not nn.Linear or is_hooked(projection):
+        return False
+    return is_compiling() or not is_every_module_hooked()
