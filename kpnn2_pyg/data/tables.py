@@ -1,0 +1,194 @@
+"""DataFrames, AnnData and DataArrays, reduced to a matrix with named rows and columns."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from kpnn2_pyg.arguments import name_list, repeated, require
+from kpnn2_pyg.data.backed import Backed
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.registry import Indices, NameRegistry
+
+_SAMPLE_DIMS = ("sample", "samples", "observation", "obs", "cell", "cells")
+_CHANNEL_DIMS = ("channel", "channels")
+_ONLY_CHANNEL = "value"
+
+
+@dataclass(frozen=True)
+class Table:
+    """A matrix with samples in rows. ``annotations`` holds what else is known per sample."""
+
+    matrix: Any
+    samples: list[str]
+    features: list[str]
+    annotations: Mapping[Any, Any] = field(default_factory=dict)
+
+
+def read_tables(
+    data: Any,
+    registry: NameRegistry,
+    *,
+    layer: str | None,
+    use_raw: bool,
+    sample_dim: str | None,
+    feature_dim: str | None,
+) -> dict[str, Table]:
+    """One table per channel."""
+    several = isinstance(data, Mapping | list | tuple)
+    if isinstance(data, Mapping):
+        given = [(str(name), part) for name, part in data.items()]
+    else:
+        given = [(str(i), p) for i, p in enumerate(data)] if several else [(_ONLY_CHANNEL, data)]
+    if require(use_raw, bool, "use_raw") and layer is not None:
+        raise Kpnn2Error("`layer` and `use_raw` both choose the matrix. Pass one of them.")
+    if (use_raw or layer is not None) and not any(_is_anndata(part) for _, part in given):
+        raise Kpnn2Error("`layer` and `use_raw` apply to an AnnData only. Leave them out.")
+    if (sample_dim, feature_dim) != (None, None) and not any(
+        isinstance(part, xr.DataArray) for _, part in given
+    ):
+        raise Kpnn2Error(
+            "`sample_dim` and `feature_dim` apply to a DataArray only. Leave them out."
+        )
+
+    tables: list[tuple[str, Table]] = []
+    for name, part in given:
+        if isinstance(part, pd.DataFrame):
+            names = name_list(part.index, "table.index"), name_list(part.columns, "table.columns")
+            tables.append((name, Table(part, *names)))
+        elif _is_anndata(part):
+            tables.append((name, _from_anndata(part, layer, use_raw)))
+        elif isinstance(part, xr.DataArray):
+            for channel, table in _from_array(part, registry, sample_dim, feature_dim):
+                full = name if channel is None else f"{name}/{channel}" if several else channel
+                tables.append((full, table))
+        else:
+            raise Kpnn2Error(
+                "`table` must be a DataFrame, AnnData or DataArray, or a dict or list of them, "
+                f"not {type(part).__name__}. Name an array's columns: pd.DataFrame(x, columns=...)."
+            )
+    if not tables:
+        raise Kpnn2Error("`table` has no channel. Give it at least one table.")
+    if twice := repeated(name for name, _ in tables):
+        raise AlignmentError(f"Several channels are named {preview(twice)}. Rename them.", twice)
+    return dict(tables)
+
+
+def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> Indices:
+    """The position in ``others`` of each sample."""
+    if twice := repeated(samples):
+        raise AlignmentError(
+            f"The data repeat sample {preview(twice)}, so {what} cannot be joined by name. Give "
+            "each sample its own name.",
+            twice,
+        )
+    positions = {name: position for position, name in enumerate(others)}
+    if missing := [name for name in samples if name not in positions]:
+        raise AlignmentError(
+            f"{len(missing):,} of {len(samples):,} samples are absent from {what}: "
+            f"{preview(missing)}. Its own names are {preview(others) or 'none'}. {fix}",
+            missing,
+        )
+    wanted = set(samples)
+    if twice := repeated(name for name in others if name in wanted):
+        raise AlignmentError(
+            f"Sample {preview(twice)} is repeated in {what}. Keep one row for each.", twice
+        )
+    return np.array([positions[name] for name in samples], dtype=np.int64)
+
+
+def _is_anndata(value: Any) -> bool:
+    module = sys.modules.get("anndata")
+    return module is not None and isinstance(value, module.AnnData)
+
+
+def _from_anndata(adata: Any, layer: str | None, use_raw: bool) -> Table:
+    if use_raw and adata.raw is None:
+        raise Kpnn2Error("The AnnData has no `.raw`. Leave out `use_raw`.")
+    holder = adata.raw if use_raw else adata
+    layers = [name for name in adata.layers if name is not None]
+    if layer is None:
+        matrix = Backed(adata, use_raw) if adata.isbacked else holder.X
+    elif layer in layers:
+        matrix = adata.layers[layer]
+    else:
+        raise Kpnn2Error(
+            f"The AnnData has no layer {brief(layer)}; it has {preview(layers) or 'none'}.", [layer]
+        )
+    if matrix is None:
+        raise Kpnn2Error(f"The AnnData has no X. Choose a `layer`: {preview(layers) or 'none'}.")
+    if not isinstance(matrix, np.ndarray | Backed) and not hasattr(matrix, "tocsr"):
+        raise Kpnn2Error(
+            f"The AnnData holds its matrix as {type(matrix).__name__}, which cannot be read by "
+            "row here. Call .to_memory(), or open an h5ad file with backed='r'."
+        )
+    names = name_list(adata.obs_names, "obs_names"), name_list(holder.var_names, "var_names")
+    return Table(matrix, *names, adata.obs)
+
+
+def _from_array(
+    array: xr.DataArray, registry: NameRegistry, sample_dim: Any, feature_dim: Any
+) -> list[tuple[str | None, Table]]:
+    dims = list(array.dims)
+    if len(dims) not in (2, 3):
+        raise AlignmentError(
+            "A DataArray needs an axis of samples, one of features and at most one of channels, "
+            f"not {preview(dims) or 'none'}. Select from or stack the others."
+        )
+    for argument, dim in (("sample_dim", sample_dim), ("feature_dim", feature_dim)):
+        if dim is not None and dim not in dims:
+            raise AlignmentError(f"`{argument}` must be one of {preview(dims)}, not {brief(dim)}.")
+    if feature_dim is None:
+        feature_dim = _feature_dim(array, [dim for dim in dims if dim != sample_dim], registry)
+    elif feature_dim == sample_dim:
+        raise AlignmentError("`sample_dim` and `feature_dim` must be different axes.")
+    elif feature_dim not in array.coords:
+        raise AlignmentError(
+            f"Axis {brief(feature_dim)} has no coordinate, so its features have no names. Add "
+            "them with assign_coords."
+        )
+    dims.remove(feature_dim)
+    sample_dim = _sample_dim(dims) if sample_dim is None else sample_dim
+    dims.remove(sample_dim)
+    array = array.transpose(*dims, sample_dim, feature_dim)
+    about = {name: c.to_numpy() for name, c in array.coords.items() if c.dims == (sample_dim,)}
+    names = _labels(array, sample_dim), _labels(array, feature_dim)
+    values = array.to_numpy()
+    if not dims:
+        return [(None, Table(values, *names, about))]
+    return [
+        (channel, Table(matrix, *names, about))
+        for channel, matrix in zip(_labels(array, dims[0]), values, strict=True)
+    ]
+
+
+def _labels(array: xr.DataArray, dim: Any) -> list[str]:
+    return name_list(array.get_index(dim), str(dim))
+
+
+def _feature_dim(array: xr.DataArray, dims: list[Any], registry: NameRegistry) -> Any:
+    inputs = set(registry.names_at(registry.inputs))
+    found = [d for d in dims if d in array.coords and not inputs.isdisjoint(_labels(array, d))]
+    if len(found) != 1:
+        raise AlignmentError(
+            f"{'Several' if found else 'None'} of the axes {preview(dims)} have a coordinate that "
+            f"names the prior's inputs ({preview(sorted(inputs))}). Label the features with "
+            "those names, or name their axis with `feature_dim`.",
+            found,
+        )
+    return found[0]
+
+
+def _sample_dim(dims: list[Any]) -> Any:
+    named = [dim for dim in dims if dim in _SAMPLE_DIMS]
+    found = dims if len(dims) == 1 else named or [dim for dim in dims if dim not in _CHANNEL_DIMS]
+    if len(found) != 1:
+        raise AlignmentError(
+            f"Either of {preview(dims)} could be the axis of samples. Name it with `sample_dim`.",
+            dims,
+        )
+    return found[0]

@@ -1,0 +1,130 @@
+"""Labels, joined to samples by name and turned into numbers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from numpy.typing import NDArray
+
+from kpnn2_pyg.arguments import is_ordered, name_list, repeated
+from kpnn2_pyg.data.tables import Table, join_samples
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.registry import Indices
+
+Classes = tuple[Any, ...]
+
+
+def read_labels(
+    y: Any, tables: Sequence[Table], classes: Iterable[Any] | None
+) -> tuple[NDArray[Any] | None, Classes | None]:
+    """The labels in the order of the first table's samples, and what their codes stand for."""
+    if y is None:
+        if classes is not None:
+            raise Kpnn2Error("`classes` gives the codes of labels, so it needs `y`.")
+        return None, None
+    samples = tables[0].samples
+    labels, rows = _locate(y, tables)
+    frame = labels.to_frame() if isinstance(labels, pd.Series) else labels
+    if frame.shape[1] == 0:
+        raise Kpnn2Error("`y` has no column. Give it at least one.")
+    chosen = frame.iloc[rows].infer_objects()
+    blank = np.any([_is_blank(column) for _, column in chosen.items()], axis=0)
+    if names := [samples[i] for i in np.flatnonzero(blank)]:
+        raise AlignmentError(
+            f"The label is blank or infinite for sample {preview(names)}. Label those samples, "
+            "or drop them from the table.",
+            names,
+        )
+    kinds = {dtype.kind for dtype in chosen.dtypes}
+    if classes is None and kinds <= set("biuf"):
+        values = np.array(chosen.to_numpy(np.float32 if "f" in kinds else np.int64), order="C")
+        return values[:, 0] if labels.ndim == 1 else values, None
+    if frame.shape[1] > 1:
+        raise Kpnn2Error(
+            "Class labels need a `y` of one column. Choose one, or turn all of them into numbers."
+        )
+    known = _own_classes(frame.iloc[:, 0]) if classes is None else _given_classes(classes)
+    codes = {name: code for code, name in enumerate(known)}
+    found = chosen.iloc[:, 0].tolist()
+    if unknown := [name for name in dict.fromkeys(found) if name not in codes]:
+        raise AlignmentError(
+            f"The labels hold {preview(unknown)}, which `classes` lacks: it has "
+            f"{preview(known) or 'none'}. Add them, or drop those samples.",
+            unknown,
+        )
+    return np.array([codes[name] for name in found], dtype=np.int64), known
+
+
+def _locate(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataFrame, Indices]:
+    """All of ``y``, and its row for each sample."""
+    samples = tables[0].samples
+    if isinstance(y, str):
+        holder = next((table for table in tables if y in table.annotations), None)
+        if holder is None:
+            columns = [name for table in tables for name in table.annotations]
+            raise AlignmentError(
+                f"`y` names {brief(y)}, but the data's obs columns or sample coordinates are "
+                f"{preview(columns) or 'none'}. Name one of those, or pass the labels as a Series.",
+                [y],
+            )
+        y = pd.Series(holder.annotations[y]).set_axis(holder.samples)
+        if holder.samples is samples:
+            return y, np.arange(len(samples))
+    elif isinstance(y, Mapping):
+        y = pd.Series(dict(y))
+    elif isinstance(y, xr.DataArray) and y.ndim in (1, 2) and y.indexes:
+        y = y.to_pandas()
+    if isinstance(y, pd.Series | pd.DataFrame):
+        fix = "Index `y` by sample name, or pass y.to_numpy() to match it by position."
+        return y, join_samples(samples, name_list(y.index, "y.index"), "`y`", fix)
+
+    if isinstance(y, torch.Tensor):
+        y = (y.float() if y.is_floating_point() else y).numpy(force=True)
+    if not isinstance(y, pd.Index | pd.api.extensions.ExtensionArray):
+        # As objects, or NumPy would turn a NaN among text into the class "nan".
+        y = np.asarray(y, dtype=None if hasattr(y, "dtype") else object)
+    if y.ndim not in (1, 2) or len(y) != len(samples):
+        raise AlignmentError(
+            f"`y` must have one row for each of the {len(samples):,} samples, not shape "
+            f"{list(y.shape)}. A Series or DataFrame is matched by sample name instead."
+        )
+    return pd.Series(y) if y.ndim == 1 else pd.DataFrame(y), np.arange(len(samples))
+
+
+def _is_blank(column: pd.Series) -> NDArray[np.bool_]:
+    if column.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return ~np.isfinite(column.to_numpy(np.float32, na_value=np.nan))
+    blank = column.isna().to_numpy(bool)
+    if column.dtype.kind in "biu":
+        return blank
+    return blank | np.array([isinstance(v, str) and not v.strip() for v in column.tolist()], bool)
+
+
+def _own_classes(column: pd.Series) -> Classes:
+    """Taken from all of ``y``, so that tables which share it share their codes."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return tuple(column.cat.categories.tolist())
+    found = column[~_is_blank(column)].tolist()
+    if odd := [value for value in found if not isinstance(value, str)]:
+        raise Kpnn2Error(
+            f"Labels must be all numbers, all text or categorical, but hold {preview(odd)}. "
+            "Convert them with .astype(...), or list the `classes`.",
+            odd,
+        )
+    return tuple(sorted(set(map(str, found))))
+
+
+def _given_classes(classes: Any) -> Classes:
+    if not is_ordered(classes):
+        raise Kpnn2Error(
+            "`classes` must be an ordered list, such as another dataset's .classes, not "
+            f"{type(classes).__name__}."
+        )
+    listed = tuple(classes.tolist() if hasattr(classes, "tolist") else classes)
+    if twice := repeated(listed):
+        raise Kpnn2Error(f"`classes` repeats {preview(twice)}. Name each class once.", twice)
+    return listed
