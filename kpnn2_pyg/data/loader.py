@@ -1,0 +1,141 @@
+"""PyG's loader, without a copy of the graph for each sample or batch."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch.utils.data import Subset
+from torch_geometric import loader
+from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
+from torch_geometric.loader.dataloader import Collater
+
+from kpnn2_pyg.data.dataset import Block, PriorDataset, Request
+from kpnn2_pyg.data.structure import Structure
+from kpnn2_pyg.errors import AlignmentError
+from kpnn2_pyg.graph import check_graph
+from kpnn2_pyg.pyg_private import assemble_batch
+
+
+class DataLoader(loader.DataLoader):
+    """PyG's ``DataLoader``, with its arguments and its batches, for graphs of one prior.
+
+    Batches of a `PriorDataset` share their ``edge_index``, ``n_id``, ``batch``, ``ptr`` and further
+    graphs: clone those before changing them in place. Under a transform or ``follow_batch``, and
+    for other datasets, PyG collates the items; mixed priors and moved nodes are refused.
+
+    Parameters
+    ----------
+    device
+        Where to deliver batches. Unlike ``batch.to(device)``, it moves the graph only once.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+    >>> dataset = kp.PriorDataset(spec, pd.DataFrame({"a": [1.0, 2.0], "b": 0.0}))
+    >>> batch = next(iter(kp.DataLoader(dataset, batch_size=2)))
+    >>> batch.x.shape, batch.sample_id
+    (torch.Size([6, 1]), ['0', '1'])
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        follow_batch: list[str] | None = None,
+        exclude_keys: list[str] | None = None,
+        *,
+        device: torch.device | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(dataset, batch_size, shuffle, follow_batch, exclude_keys, **kwargs)
+        self.device = None if device is None else torch.device(device)
+        self.collate_fn = _Collater(dataset, follow_batch, exclude_keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Batches(self, super().__iter__())
+
+    def _finish(self, loaded: Any) -> Any:
+        """Runs in the main process, so that workers never send the graph."""
+        if not isinstance(loaded, Block):
+            return loaded if self.device is None else _move(loaded, self.device, self.pin_memory)
+        structure = _structure(self.dataset)
+        assert structure is not None
+        return _assemble(loaded, structure, set(self.exclude_keys or ()), self.device)
+
+
+class _Collater(Collater):
+    def __call__(self, batch: Any) -> Any:
+        if (
+            isinstance(batch, Request)
+            and batch.is_plain
+            and not self.follow_batch
+            and batch.dataset.structure is _structure(self.dataset)
+        ):
+            return batch.dataset.read(batch.rows)
+        items = list(batch)
+        # Item by item, as PyG drops a key that the first lacks, or that is excluded.
+        if isinstance(items[0], BaseData) and len({check_graph(item)[0] for item in items}) > 1:
+            raise AlignmentError("The batch mixes priors. Load samples of one prior only.")
+        return super().__call__(items)
+
+
+class _Batches(Iterator[Any]):
+    def __init__(self, owner: DataLoader, loaded: Any) -> None:
+        self.owner, self.loaded = owner, loaded
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self.loaded)
+
+    def __next__(self) -> Any:
+        return self.owner._finish(next(self.loaded))
+
+
+def _structure(dataset: Any) -> Structure | None:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return dataset.structure if isinstance(dataset, PriorDataset) else None
+
+
+def _move(value: Any, device: torch.device, non_blocking: bool) -> Any:
+    if isinstance(value, BaseData | torch.Tensor):
+        return value.to(device, non_blocking=non_blocking)
+    if isinstance(value, dict):
+        return {key: _move(item, device, non_blocking) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_move(item, device, non_blocking) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def _assemble(
+    block: Block, structure: Structure, excluded: set[str], device: torch.device | None
+) -> Batch:
+    size, nodes, _ = block.x.shape
+    pinned = block.x.is_pinned()
+    device = block.x.device if device is None else device
+    pin_graph = pinned and device.type == "cpu"
+    steps = torch.arange(size + 1, device="cpu")
+    zeros, offsets = torch.zeros_like(steps[1:]), steps[:-1] * nodes
+
+    # Per attribute: its value, each sample's length, and what was added to each sample's values.
+    parts: dict[str, tuple[Any, int, Any]] = {
+        "x": (block.x.flatten(0, 1).to(device, non_blocking=pinned), nodes, zeros),
+        "registry": ([structure.registry] * size, 1, None),
+        "sample_id": (list(block.sample_id), 1, None),
+    }
+    if block.y is not None:
+        parts["y"] = block.y.to(device, non_blocking=pinned), 1, zeros
+    for key, single in structure.tensors.items():
+        if key not in excluded:
+            added = offsets if key.endswith("_index") else zeros
+            parts[key] = structure.batched(key, size, device, pin_graph), single.shape[-1], added
+    parts = {key: part for key, part in parts.items() if key not in excluded}
+    attributes = {key: part[0] for key, part in parts.items()}
+    attributes |= {key: structure.batched(key, size, device, pin_graph) for key in ("batch", "ptr")}
+    slices = {key: steps * part[1] for key, part in parts.items()}
+    return assemble_batch(attributes, slices, {key: part[2] for key, part in parts.items()}, size)
