@@ -15,6 +15,11 @@ from torch_geometric.data import Batch, Data, Dataset
 
 import kpnn2_pyg as kp
 
+# Raised inside anndata 0.12 under pandas 3.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The .(future.infer_string|mode.chained_assignment). option is deprecated"
+)
+
 SPEC = small_spec()
 SPECS = {
     "layered": SPEC,
