@@ -4,13 +4,28 @@ from kpnn2_pyg import datasets
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec, save_checkpoint
 from kpnn2_pyg.checkpoint.transfer import TransferReport, transfer_weights
 from kpnn2_pyg.data.align import align_inputs
-from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, PriorError
+from kpnn2_pyg.data.dataset import PriorDataset
+from kpnn2_pyg.data.edges import align_edges
+from kpnn2_pyg.data.loader import DataLoader
+from kpnn2_pyg.errors import (
+    AlignmentError,
+    CheckpointError,
+    ConvergenceError,
+    Kpnn2Error,
+    PriorError,
+)
 from kpnn2_pyg.explain.aggregation import aggregate_node_attributions, list_aggregation_methods
+from kpnn2_pyg.explain.attribution import node_attributions
+from kpnn2_pyg.explain.explainer import Explainer
+from kpnn2_pyg.explain.explanation import NamedExplanation
 from kpnn2_pyg.explain.labels import map_node_attributions
+from kpnn2_pyg.nn.attention import PackedMultiheadAttention
+from kpnn2_pyg.nn.conv import HopConv
 from kpnn2_pyg.nn.masked import MaskedLinear
 from kpnn2_pyg.nn.packed import PackedLinear
 from kpnn2_pyg.nn.routing import gather_hop_inputs, gather_outputs, scatter_hop_outputs
 from kpnn2_pyg.nn.stack import HopStack
+from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.nn.weights import weight_table
 from kpnn2_pyg.prior.adjacency import AdjacencySpec, parse_adjacency
 from kpnn2_pyg.prior.hop import Hop, Skip
@@ -23,19 +38,28 @@ __all__ = [
     "AdjacencySpec",
     "AlignmentError",
     "CheckpointError",
+    "ConvergenceError",
+    "DataLoader",
+    "Explainer",
     "Hop",
+    "HopConv",
     "HopStack",
     "Kpnn2Error",
     "LayeredSpec",
     "MaskedLinear",
     "NameRegistry",
+    "NamedExplanation",
     "PackedLinear",
+    "PackedMultiheadAttention",
+    "PriorDataset",
     "PriorError",
     "PruneReport",
     "Skip",
+    "SteadyState",
     "TransferReport",
     "__version__",
     "aggregate_node_attributions",
+    "align_edges",
     "align_inputs",
     "datasets",
     "gather_hop_inputs",
@@ -44,6 +68,7 @@ __all__ = [
     "load_checkpoint",
     "load_spec",
     "map_node_attributions",
+    "node_attributions",
     "parse_adjacency",
     "parse_layered",
     "prune",

@@ -63,8 +63,10 @@ def name_list(names: Any, argument: str) -> list[str]:
 
 
 def name_collection(names: Any, argument: str) -> list[str]:
-    """As `name_list`, but a set is taken too, sorted."""
-    return sorted(map(str, names)) if isinstance(names, Set) else name_list(names, argument)
+    """As `name_list`, but a set is taken too, sorted, and a dict's keys, in order."""
+    if isinstance(names, set | frozenset):
+        return sorted(map(str, names))
+    return name_list(list(names) if isinstance(names, Set) else names, argument)
 
 
 def repeated(items: Iterable[T]) -> list[T]:

@@ -27,6 +27,10 @@ class CheckpointError(Kpnn2Error):
     """A checkpoint is unreadable or belongs to another model."""
 
 
+class ConvergenceError(Kpnn2Error):
+    """An iteration did not settle. ``offenders`` are the nodes that were still moving."""
+
+
 def brief(item: Any) -> str:
     """A name, a value or a ``(source, target)`` pair, short enough for a message."""
     if isinstance(item, tuple) and len(item) == 2 and all(isinstance(n, str) for n in item):

@@ -78,6 +78,11 @@ def count_graphs(x: Tensor, registry: NameRegistry) -> int:
     return x.shape[0] // registry.num_nodes
 
 
+def graphs_in(edge_index: Tensor, registry: NameRegistry) -> int:
+    """How many samples an ``edge_index`` spans."""
+    return int(edge_index.max()) // registry.num_nodes + 1 if edge_index.numel() else 1
+
+
 class _Places(NamedTuple):
     positions: Tensor | None
     complete: bool

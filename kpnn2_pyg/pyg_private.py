@@ -17,6 +17,7 @@ class Explainable(MessagePassing):
     """
 
     propagate: Callable[..., Tensor]
+    aggr_module: Callable[..., Tensor]
     _edge_mask: Tensor | None
     _explain: bool | None
 
@@ -43,20 +44,13 @@ class Explainable(MessagePassing):
 
 
 def has_edge_mask(layer: Any) -> bool:
-    return layer._edge_mask is not None
+    return layer.__dict__.get("_edge_mask") is not None
 
 
 def edge_mask(layer: Any) -> Tensor | None:
     """The factor for each edge of the explained graph, if an explainer has set one."""
     mask = layer._edge_mask
     return mask.sigmoid() if mask is not None and layer._apply_sigmoid else mask
-
-
-def forget_mask_parameter(layer: Any) -> None:
-    """GNNExplainer leaves its mask registered, which cuts the gradient of every later mask."""
-    if "_edge_mask" in layer._parameters:
-        del layer._edge_mask
-        layer._edge_mask = None
 
 
 def stored_attention(layer: Any) -> Tensor | None:

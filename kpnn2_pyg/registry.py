@@ -89,6 +89,11 @@ class NameRegistry(Immutable):
         body = b"".join(column.tobytes() for column in columns)
         return _restore_registry(_fingerprint(header, body), header, body)
 
+    @staticmethod
+    def in_use(fingerprint: str) -> "NameRegistry":
+        """The registry with this fingerprint, which something must still hold."""
+        return _interned[fingerprint]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore_registry, (self.fingerprint, *self._encoded)
 

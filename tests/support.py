@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import nn
+from torch_geometric.data import Batch, Data
 
 import kpnn2_pyg as kp
 
@@ -106,3 +107,48 @@ class LoopNet(nn.Module):
             saved[layer] = self.act(sums[layer])
         places = map(self.spec.node_units, self.spec.output_nodes)
         return torch.cat([sums[layer][..., units] for layer, units in places], dim=-1)
+
+
+def narrow_spec(seed):
+    return kp.parse_layered(random_dag(seed, nodes=24, density=0.25)[0])
+
+
+def cyclic_spec():
+    """Signed loops, a wide node, an input with a parent, and an output with a child."""
+    edges = prior(
+        "L>A M>B A>B B>C C>A C>C C>L B>Y Y>A C>Z", effect=[1, -1, 1, 0, -1, 0, 1, 1, 0, 1]
+    )
+    options = {"inputs": ["M", "L"], "outputs": ["Z", "Y"], "widths": {"B": 2, "Z": 2}}
+    return kp.parse_adjacency(edges, sign="effect", **options)
+
+
+def graphs(spec, x):
+    """``[samples, inputs]`` or ``[samples, inputs, channels]`` as a Batch, by PyG's collation."""
+    registry, items = spec.registry, []
+    for number, features in enumerate(x.reshape(*x.shape[:2], -1)):
+        rows = features.new_zeros(registry.num_nodes, features.shape[1])
+        rows[registry.inputs.tolist()] = features
+        edges = torch.tensor(np.stack([registry.sources, registry.targets]))
+        n_id = torch.arange(len(rows))
+        items.append(Data(rows, edges, n_id=n_id, registry=registry, sample_id=f"s{number}"))
+    return Batch.from_data_list(items)
+
+
+class ConvNet(nn.Module):
+    """Hops in graph form, with one of PyG's layers after the first. It reads the last node."""
+
+    def __init__(self, spec, gnn=None, channels=4, outputs=2):
+        super().__init__()
+        self.nodes = spec.registry.num_nodes
+        self.embed = nn.Linear(1, channels, bias=False)
+        self.hops = nn.ModuleList(kp.HopConv(hop, channels, act="tanh") for hop in spec.hops)
+        self.gnn = gnn and gnn(channels, channels)
+        self.head = nn.Linear(channels, outputs)
+
+    def forward(self, x, edge_index):
+        x = self.hops[0](self.embed(x), edge_index)
+        if self.gnn:
+            x = x + self.gnn(x, edge_index)
+        for hop in self.hops[1:]:
+            x = hop(x, edge_index)
+        return self.head(x[self.nodes - 1 :: self.nodes])

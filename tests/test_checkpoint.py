@@ -107,6 +107,7 @@ def test_any_failure_leaves_the_model_untouched(path):
         (model_on(head=5), "shapes differ for '2.weight'"),
         (model_on(norm="batch"), "it lacks"),
         (model_on(bias=False), "the model lacks"),
+        (model_on(act="relu"), r"activation 'Tanh\(\)'"),
         (hooked, None),
     ]:
         before = snapshot(model)

@@ -223,3 +223,24 @@ def test_a_new_process_finds_the_kernels_on_disk():
     kp.HopStack(TINY)(torch.ones(len(TINY.input_nodes)))
     code = "from kpnn2_pyg.kernels import cpu; print(cpu._kernel(True, 4).cache_hits)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "1"
+
+
+def test_an_unused_nan_activation_spoils_no_gradient():
+    stack = kp.HopStack(kp.parse_layered(prior("z>Q Q>Y a>P Q>P")))
+    x = torch.tensor([[torch.nan, 1.0]], requires_grad=True)
+    stack(x)[:, 1].sum().backward()
+    assert x.grad.isfinite().all()
+
+
+def test_lazily_negated_input():
+    stack, x = kp.HopStack(TINY), torch.randn(3, len(TINY.input_nodes))
+    torch.testing.assert_close(stack(torch.complex(x, x).conj().imag), stack(-x))
+
+
+def test_many_models_share_one_compilation():
+    torch.compiler.reset()
+    x, names = torch.randn(2, len(TINY.input_nodes)), TINY.hidden_nodes
+    for stack in (kp.HopStack(TINY) for _ in range(10)):
+        compiled = torch.compile(stack, fullgraph=True, backend="eager")
+        found, expected = (run(x, return_activations=names) for run in (compiled, stack))
+        torch.testing.assert_close(found, expected)

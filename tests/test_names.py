@@ -158,10 +158,25 @@ def test_nan_stays_visible():
         ({"method": "class_difference"}, "give `labels`"),
         ({"labels": [0]}, "each of 2"),
         ({"labels": [0, None]}, "blank"),
-        ({"labels": pd.Series([0, 1], index=["x", "y"])}, "no entry"),
+        ({"labels": pd.Series([0, 1], index=[1, 0])}, "only numbered"),
         ({"labels": pd.Series([0, 1], index=[0, 0])}, "repeats"),
     ],
 )
 def test_bad_aggregation_is_refused(options, message):
     with pytest.raises(kp.Kpnn2Error, match=message):
         kp.aggregate_node_attributions(labelled(torch.ones(2, 3)), **options)
+
+
+def test_a_repeated_node_is_not_counted_twice():
+    scores = kp.map_node_attributions(torch.ones(2), WIDE, nodes=["Q", "Q"])
+    with pytest.raises(kp.AlignmentError, match="repeats 'Q'"):
+        kp.aggregate_node_attributions(scores)
+
+
+def test_labels_of_wide_specs_join_and_align():
+    sizes = enumerate(WIDE.layer_dims)
+    layers = [kp.map_node_attributions(torch.ones(size), WIDE, layer) for layer, size in sizes]
+    assert "".join(xr.concat(layers, "node").node.values) == "azHHQY"
+    named = kp.map_node_attributions(torch.arange(6.0), WIDE, axis="nodes")
+    factors = xr.DataArray([10, 20], coords={"node": ["z", "a"]})
+    assert (named.sel(node=["a", "z"]) * factors).to_series().to_dict() == {"a": 0, "z": 10}

@@ -73,3 +73,10 @@ def test_the_root_is_fed_by_declared_outputs_and_isolated_nodes_are_reported():
 def test_hopeless_requests_are_explained(options, message):
     with pytest.raises(kp.Kpnn2Error, match=message):
         kp.prune(prior("a>P b>Q"), **options)
+
+
+def test_signs_that_agree_merge_and_integers_stay_exact():
+    edges = prior("a>Y a>Y a>Y", effect=["+", "", "activation"], pmid=2**53 + 1, direct=True)
+    pruned, _ = kp.prune(edges, root="out")
+    assert kp.parse_layered(pruned, sign="effect").registry.signs.tolist() == [1, 0]
+    assert (pruned.pmid[0], pruned.direct[0]) == (2**53 + 1, True)

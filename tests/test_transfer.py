@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import LoopNet, prior, random_dag, snapshot
 from torch import nn
+from torch.nn.utils import prune
 
 import kpnn2_pyg as kp
 
@@ -71,3 +72,21 @@ def test_towers_and_decoders_are_kept_apart():
     torch.testing.assert_close(new.state_dict(), snapshot(old))
     with pytest.raises(kp.CheckpointError, match="3 named networks"):
         kp.transfer_weights(old, new[0])
+
+
+def test_networks_are_paired_by_name_and_narrowing_is_reported():
+    def build(names, width):
+        spec = kp.parse_layered(prior("a>Y"), widths={"Y": width})
+        return nn.ModuleDict({name: kp.HopStack(spec) for name in names})
+
+    old, new = build(["mean", "sd"], 2), build(["sd", "mean"], 1)
+    report = kp.transfer_weights(old, new)
+    assert new["mean"].hops[0].weight == old["mean"].hops[0].weight[0]
+    assert (len(report.kept), len(report.resized)) == (0, 2)
+
+
+def test_weights_under_torchs_prune_are_current():
+    stack = kp.HopStack(kp.parse_layered(prior("a>Y b>Y")))
+    prune.custom_from_mask(stack.hops[0], "weight", torch.tensor([1.0, 0.0]))
+    stack.hops[0].weight_orig.data.fill_(7)
+    assert weights(stack).tolist() == [7, 0]

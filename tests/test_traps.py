@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -126,6 +127,7 @@ def test_a_stateless_constraint_is_recorded_with_its_settings():
             return weight * self.factor
 
     kinds = [None, nn.Softplus(), nn.Softplus(2), Scaled(2), Scaled(3), Scaled(torch.ones(1))]
+    kinds += [Scaled(np.float32(4)), Scaled(np.float32(5))]
     layers = [kp.PackedLinear([0], [0], 1, 1, constraint=kind) for kind in kinds]
     for saved in layers:
         saved.load_state_dict(saved.state_dict())

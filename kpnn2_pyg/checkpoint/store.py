@@ -11,7 +11,11 @@ from torch.nn.parameter import is_lazy
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.archive import FilePath, read_archive, write_archive
 from kpnn2_pyg.errors import CheckpointError, preview
+from kpnn2_pyg.nn.constraints import describe
+from kpnn2_pyg.nn.conv import HopConv
 from kpnn2_pyg.nn.guard import Guarded, check_guards
+from kpnn2_pyg.nn.stack import HopStack
+from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec
@@ -50,6 +54,7 @@ def save_checkpoint(path: FilePath, model: nn.Module, *, spec: Spec | None = Non
         "written_by": __version__,
         "specs": {fingerprint: found.to_dict() for fingerprint, found in specs.items()},
         "layers": {name: found.fingerprint for name, found in layers.items()},
+        "activations": _activations(model),
         "extra_state": extra,
         "module_versions": getattr(state, "_metadata", {}),
     }
@@ -66,7 +71,8 @@ def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
     if len(chosen) != 1:
         examples = list({fingerprint: name for name, fingerprint in layers.items()}.values())
         raise CheckpointError(
-            f"'{path}' holds {len(specs)} specs. Pick one with `layer=`: {preview(examples)}.",
+            f"'{path}' holds {len(specs)} specs, and `layer={layer!r}` does not pick one. Name one "
+            f"of its layers, such as {preview(examples)}.",
             examples,
         )
     payload = specs[chosen.pop()]
@@ -88,6 +94,13 @@ def load_checkpoint(path: FilePath, model: nn.Module) -> None:
             "the spec from load_spec(path).",
             others,
         )
+    for name, found in _activations(model).items():
+        if (expected := manifest["activations"].get(name, found)) != found:
+            raise CheckpointError(
+                f"The checkpoint was saved with activation {preview(expected)} in "
+                f"'{name or type(model).__name__}', not {preview(found)}. Use that `act`.",
+                [name],
+            )
     current = model.state_dict()
     _check_entries(state, current)
     backup = copy.deepcopy(current)
@@ -140,6 +153,15 @@ def _layer_specs(model: nn.Module) -> dict[str, Spec]:
         name: module.slots.spec
         for name, module in model.named_modules()
         if isinstance(module, Guarded) and module.slots is not None
+    }
+
+
+def _activations(model: nn.Module) -> dict[str, list[str]]:
+    """The kinds of activation in each of our modules that has its own."""
+    return {
+        name: list(dict.fromkeys(map(describe, [m.act] if isinstance(m, HopConv) else m.acts)))
+        for name, m in model.named_modules()
+        if isinstance(m, HopStack | SteadyState | HopConv)
     }
 
 

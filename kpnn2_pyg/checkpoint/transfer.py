@@ -29,8 +29,8 @@ class TransferReport:
     ----------
     kept, new, resized, dropped : DataFrame
         ``source`` and ``target`` of the edges whose weights were all copied, not copied, partly
-        copied (a node got wider), and left behind. An edge whose sign or constraint rules out its
-        old weight is both dropped and new.
+        copied (a node's width changed), and left behind. An edge whose sign or constraint rules
+        out its old weight is both dropped and new.
     untouched : tuple of str
         The new model's other parameters, such as heads. Their positions have no names, so they
         were not copied.
@@ -51,6 +51,7 @@ class TransferReport:
 
 
 class _Part(NamedTuple):
+    name: str
     layer: SparseLinear
     slots: Slots
     norm: nn.Module | None
@@ -66,8 +67,8 @@ class _Part(NamedTuple):
 def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferReport:
     """Copy each edge's weight and each node's bias and batch norm, wherever they now sit.
 
-    New edges and nodes keep their initial values. Models with several networks are paired in the
-    order in which they hold them.
+    New edges and nodes keep their initial values. Models with several networks are paired by
+    module name if the names agree, and otherwise in order.
     """
     old_networks, new_networks = _networks(old_model), _networks(new_model)
     if len(old_networks) != len(new_networks):
@@ -75,10 +76,12 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
             f"The old model has {len(old_networks)} named networks and the new one "
             f"{len(new_networks)}. Transfer between the submodules that correspond."
         )
+    if len(old_networks) > 1 and old_networks.keys() == new_networks.keys():
+        old_networks = {name: old_networks[name] for name in new_networks}
     writes: list[tuple[nn.Module, str, Tensor]] = []
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
     with torch.no_grad():
-        for old, new in zip(old_networks, new_networks, strict=True):
+        for old, new in zip(old_networks.values(), new_networks.values(), strict=True):
             old_registry, new_registry = old[0].slots.spec.registry, new[0].slots.spec.registry
             moved = _unit_map(old_registry, new_registry)
             used, filled = _plan_weights(old, new, moved, writes)
@@ -94,8 +97,11 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
     )
 
 
-def _networks(model: nn.Module) -> list[list[_Part]]:
-    """The model's layers, grouped so that each group holds a hop of one prior at most once."""
+def _networks(model: nn.Module) -> dict[str, list[_Part]]:
+    """The model's layers, grouped so that each group holds a hop of one prior at most once.
+
+    A group goes by the name of its first layer.
+    """
     layers = list(named_layers(model))
     norms = {
         hop: norm
@@ -106,12 +112,13 @@ def _networks(model: nn.Module) -> list[list[_Part]]:
     }
     seen: Counter[Any] = Counter()
     networks = defaultdict(list)
-    for _, layer, slots in layers:
+    for name, layer, slots in layers:
         family = slots.spec.fingerprint, slots.transposed
         hop = family, (slots.source_axis if slots.transposed else slots.target_axis)[0]
-        networks[family, seen[hop]].append(_Part(layer, slots, norms.get(layer)))
+        networks[family, seen[hop]].append(_Part(name, layer, slots, norms.get(layer)))
         seen[hop] += 1
-    return sorted(networks.values(), key=lambda parts: parts[0].slots.transposed)
+    groups = sorted(networks.values(), key=lambda parts: parts[0].slots.transposed)
+    return {parts[0].name: parts for parts in groups}
 
 
 def _unit_map(old: NameRegistry, new: NameRegistry) -> Indices:
@@ -214,10 +221,12 @@ def _edge_tables(
 ) -> dict[str, pd.DataFrame]:
     old_edges, old_share = _share_by_edge(old, used)
     new_edges, new_share = _share_by_edge(new, filled)
+    narrowed = pd.MultiIndex.from_frame(old_edges[old_share < 1])
+    whole = (new_share == 1) & ~pd.MultiIndex.from_frame(new_edges).isin(narrowed)
     return {
-        "kept": new_edges[new_share == 1],
+        "kept": new_edges[whole],
         "new": new_edges[new_share == 0],
-        "resized": new_edges[(new_share > 0) & (new_share < 1)],
+        "resized": new_edges[(new_share > 0) & ~whole],
         "dropped": old_edges[old_share == 0],
     }
 

@@ -124,6 +124,13 @@ def _node_scores(attributions: xr.DataArray, labels: Any, method: _Method) -> xr
     """Fold observations and units."""
     attributions = attributions.transpose("observation", ..., "node")
     codes, names = pd.factorize(attributions["node"].values)
+    numbers = attributions["unit"].values if "unit" in attributions.coords else 0 * codes
+    if twice := names[codes[pd.MultiIndex.from_arrays([codes, numbers]).duplicated()]].tolist():
+        raise AlignmentError(
+            f"The node axis repeats {preview(twice)}, which would count twice. Keep each unit "
+            "once; the units of a wide node need a 'unit' coordinate.",
+            twice,
+        )
     order = np.argsort(codes, kind="stable")
     starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
 
@@ -138,13 +145,14 @@ def _node_scores(attributions: xr.DataArray, labels: Any, method: _Method) -> xr
     membership, classes = pd.factorize(_aligned(labels, attributions), sort=True)
     if "class" in attributions.dims:
         known = attributions.get_index("class")
-        if unknown := classes[~classes.isin(known)].tolist():
+        places = {name: place for place, name in enumerate(known)}
+        if unknown := [name for name in classes.tolist() if name not in places]:
             raise AlignmentError(
                 f"`labels` holds {preview(unknown)}, but the 'class' dim has "
                 f"{preview(known.tolist())}. Name it with coords={{'class': ...}}.",
                 unknown,
             )
-        parts = [attributions.sel({"class": name}, drop=True) for name in classes]
+        parts = [attributions.isel({"class": places[name]}, drop=True) for name in classes]
     else:
         parts = [attributions.drop_vars("class", errors="ignore")] * len(classes)
     scores = [fold(part, membership == code) for code, part in enumerate(parts)]
@@ -159,6 +167,12 @@ def _aligned(labels: Any, attributions: xr.DataArray) -> pd.Series:
         if not labels.index.is_unique:
             twice = repeated(labels.index)
             raise AlignmentError(f"`labels` repeats {preview(twice)}. Keep one of each.", twice)
+        counted = observations.equals(pd.RangeIndex(len(observations)))
+        if counted and not labels.index.equals(observations):
+            raise AlignmentError(
+                "The observations are only numbered, and `labels` has another index. Name them "
+                "with coords={'observation': ...}, or pass labels.to_numpy() to match by position."
+            )
         if missing := observations[~observations.isin(labels.index)].tolist():
             raise AlignmentError(
                 f"`labels` has no entry for observation {preview(missing)}. Name the observations "

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
@@ -83,10 +84,26 @@ def label_units(
     coords = {**coords, "node": registry.names_at(owners)}
     if registry.layout == "layered":
         coords["layer"] = "node", registry.layers[owners]
-    if not numbers.any():
-        return xr.DataArray(values, dims=dims, coords=coords)
-    labelled = xr.DataArray(values, dims=dims, coords={**coords, "unit": ("node", numbers)})
+    if registry.num_units > registry.num_nodes:
+        coords["unit"] = "node", numbers
+    labelled = xr.DataArray(values, dims=dims, coords=coords)
+    if labelled.get_index("node").is_unique:
+        return labelled
     return labelled.drop_indexes("node").set_xindex("node", NodeIndex)
+
+
+def scored_nodes(registry: NameRegistry) -> Indices:
+    """The positions of the input and hidden nodes."""
+    return np.setdiff1d(np.arange(registry.num_nodes), registry.outputs)
+
+
+def label_scored_nodes(scores: Tensor, registry: NameRegistry, observations: Any) -> xr.DataArray:
+    """From ``[samples, nodes]``, the input and hidden nodes by name."""
+    nodes = scored_nodes(registry)
+    values, coords = _as_array(scores)[:, nodes], {"observation": np.asarray(observations)}
+    return label_units(
+        values, ["observation", "node"], registry, registry.offsets[nodes], coords
+    ).drop_vars("unit", errors="ignore")
 
 
 def _selected_units(registry: NameRegistry, given: dict[str, Any]) -> Indices:
@@ -161,7 +178,9 @@ def _other_labels(coords: Any, sizes: dict[str, int]) -> dict[str, Any]:
             values = values.detach().cpu().numpy()
         if not is_ordered(values):
             raise Kpnn2Error(f"coords[{dim!r}] must be a list of labels, not {brief(values)}.")
-        labels[dim] = np.array(values) if hasattr(values, "__array__") else list(values)
+        labels[dim] = pd.Index(
+            values if hasattr(values, "__array__") else list(values), tupleize_cols=False
+        ).to_numpy(copy=True)
         if len(labels[dim]) != sizes[dim]:
             raise AlignmentError(
                 f"coords[{dim!r}] has {len(labels[dim]):,} labels for {sizes[dim]:,} entries."

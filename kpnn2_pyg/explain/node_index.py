@@ -19,3 +19,10 @@ class NodeIndex(PandasIndex):
         if len(missing):
             raise KeyError(f"no node named {names[missing][:5].tolist()}")
         return xr.IndexSelResult({self.dim: positions})
+
+    def isel(self, indexers: Any) -> Any:
+        """Once names are unique again, a plain index, which aligns with any other."""
+        found = super().isel(indexers)
+        if found is None or not found.index.is_unique:
+            return found
+        return PandasIndex(found.index, found.dim, found.coord_dtype)

@@ -25,7 +25,7 @@ def has_kernel(x: Tensor) -> bool:
         return False
     if is_compiling():
         return not is_exporting()
-    return type(x) in PLAIN and forward_ad._current_level < 0 and not _is_tracing()
+    return is_plain(x) and forward_ad._current_level < 0 and not _is_tracing()
 
 
 def run_walk(
@@ -100,8 +100,10 @@ _apply_walk = direct_apply(_Walk)
 
 
 def is_plain(tensor: Tensor | None) -> bool:
-    """False for tensors without memory of their own, such as the batched gradients of ``vmap``."""
-    return tensor is None or (type(tensor) in PLAIN and _has_storage(tensor))
+    """False for tensors whose values are not in their memory, such as those of ``vmap``."""
+    return tensor is None or (
+        type(tensor) in PLAIN and _has_storage(tensor) and not tensor.is_neg()
+    )
 
 
 def differentiate(

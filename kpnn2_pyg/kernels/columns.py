@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import handle_torch_function, has_torch_function
 
 from kpnn2_pyg.kernels import pool
-from kpnn2_pyg.kernels.autograd import PLAIN, direct_apply, has_kernel, is_plain
+from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel, is_plain
 from kpnn2_pyg.kernels.lanes import advance, pointer
 
 # Per tensor: distinct int64 columns, or None for all.
@@ -28,7 +29,9 @@ def join_columns(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
     first = tensors[0]
     if len(tensors) == 1 and columns[0] is None:
         return first
-    if is_compiling() or not has_kernel(first) or not PLAIN.issuperset(map(type, tensors)):
+    if not is_compiling() and has_torch_function(tensors):
+        return handle_torch_function(join_columns, tensors, tensors, columns)
+    if is_compiling() or not has_kernel(first) or not all(map(is_plain, tensors)):
         pieces = [
             tensor if chosen is None else tensor.gather(-1, _index(chosen, tensor))
             for tensor, chosen in zip(tensors, columns, strict=True)

@@ -12,6 +12,7 @@ from kpnn2_pyg.kernels.activations import activate, backpropagate
 from kpnn2_pyg.kernels.lanes import (
     LANES,
     advance,
+    copysign,
     dots,
     fma,
     if_at_most,
@@ -73,7 +74,7 @@ def _rows(address: int, first: int, stride: int, zero: Any) -> Any:
 @njit(forceinline=True)
 def _gated(value: Any, gate: Any) -> Any:
     """``value * gate``, but a closed gate gives 0 whatever the value."""
-    return if_at_most(gate * gate, 0.0, 0.0, value * gate)
+    return if_at_most(copysign(gate, 1.0), 0.0, 0.0, value * gate)
 
 
 @njit(error_model="numpy")
@@ -162,7 +163,9 @@ def backward(job: Any, part: int, zero: Any) -> None:
                     store(gates, row, after * value)
                     sent, after = _gated(value, gate_value), _gated(after, gate_value)
                 store(state, inputs + row, sent)
-                total = total + backpropagate(code, slope, value, after)
+                # A value that nothing used passes no gradient, even if it is NaN.
+                passed = backpropagate(code, slope, value, after)
+                total = total + if_at_most(copysign(after, 1.0), 0.0, 0.0, passed)
                 store(sums, row, total)
             _push(gradient, sources, weight, total, pushed[row], starts[row + 1])
 

@@ -1,10 +1,11 @@
 """Constraints map a stored weight to the weight that acts. Signs are applied after them."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -54,7 +55,7 @@ def solve(constraint: Callable[[Tensor], Tensor], wanted: Tensor, fallback: Tens
 
 
 def describe(constraint: nn.Module | None) -> str:
-    """A constraint's classes and settings: all that its ``state_dict`` leaves out."""
+    """A module's classes and settings: all that its ``state_dict`` leaves out."""
     if constraint is None:
         return ""
     unsaved = {
@@ -76,6 +77,12 @@ def describe(constraint: nn.Module | None) -> str:
 def _setting(value: Any) -> str:
     if isinstance(value, nn.Module):
         return describe(value)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, np.ndarray):
+        value = torch.tensor(value.astype(float)) if value.dtype.kind in "biuf" else value.tolist()
+    if isinstance(value, Mapping | Set):
+        value = sorted(map(_setting, value.items() if isinstance(value, Mapping) else value))
     if isinstance(value, str | bool):
         return repr(value)
     if isinstance(value, int | float):

@@ -13,7 +13,7 @@ from kpnn2_pyg.prior.slots import Slots
 
 _MEANINGS = {
     "identity": "comes from another prior, or was given another `identity`",
-    "index_digest": "has other edges or signs",
+    "index_digest": "has other edges, signs or sizes",
     "mask_digest": "has another mask",
     "constraint_kind": "has another constraint",
 }

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 
 from kpnn2_pyg.arguments import optional, require
 from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.graph import graphs_in
 from kpnn2_pyg.nn.constraints import checked, describe, evaluating, hold_signs, solve
-from kpnn2_pyg.nn.guard import Guarded
+from kpnn2_pyg.nn.named import NamedLayer
 
 _NOTHING = nullcontext()
 
 
-class SparseLinear(Guarded):
+class SparseLinear(NamedLayer):
     """A linear map with one live weight per slot."""
 
     in_features: int
@@ -69,7 +71,26 @@ class SparseLinear(Guarded):
 
     def effective_weight(self) -> Tensor:
         """The weights that act: ``weight`` after the constraint and the prior's signs."""
+        if "weight_orig" in self._parameters:  # torch's prune refreshes `weight` only in a call.
+            return self.constrain(stored(self, "weight") * self.get_buffer("weight_mask"))
         return self.constrain(self.weight)
+
+    def mask_for(self, x: Tensor, edge_index: Tensor | None) -> Tensor | None:
+        """An explainer's mask for ``x`` ``[samples, ..., in_features]``: ``[slots]`` if shared."""
+        if self.slots is None:
+            return None
+        graphs = 1
+        if edge_index is not None and not is_compiling():
+            graphs = graphs_in(edge_index, self.slots.spec.registry)
+        mask = self.slot_mask(edge_index, graphs)
+        if mask is None or len(mask) == 1:
+            return mask if mask is None else mask[0]
+        if x.dim() < 2 or len(x) != len(mask):
+            raise Kpnn2Error(
+                f"The edge mask is for {len(mask)} samples, but the layer's input has shape "
+                f"{list(x.shape)}. Put samples on the first axis."
+            )
+        return mask.view(len(mask), *[1] * (x.dim() - 2), -1)
 
     def _unit_bounds(self) -> np.ndarray:
         degrees = np.bincount(self.slot_columns()[1], minlength=self.out_features)

@@ -71,6 +71,10 @@ class MaskedLinear(SparseLinear):
         targets, sources = np.divmod(live, self.in_features)
         return sources, targets
 
+    def slot_edges(self) -> np.ndarray:
+        assert self.slots is not None
+        return self.slots.edges_of(*self.slot_columns())
+
     def slot_values(self, weight: Tensor) -> Tensor:
         sources, targets = map(torch.from_numpy, self.slot_columns())
         return weight[targets, sources]
@@ -89,8 +93,14 @@ class MaskedLinear(SparseLinear):
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self.in_features, "MaskedLinear")
         weight = self.effective_weight()
+        x = x.to(weight.dtype)
         with autocast_off(x):
-            return nn.functional.linear(x.to(weight.dtype), weight, self.bias)
+            out = nn.functional.linear(x, weight, self.bias)
+        if self.is_masked() and (mask := self.mask_for(x, None)) is not None:
+            sources, targets = (torch.from_numpy(c).to(x.device) for c in self.slot_columns())
+            withheld = x.index_select(-1, sources) * self.slot_values(weight) * (1 - mask.to(x))
+            out = out.index_add(-1, targets, -withheld)
+        return out
 
     def guards(self) -> dict[str, str]:
         slots = self.slots

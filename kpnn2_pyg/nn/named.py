@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.nn.guard import Guarded
-from kpnn2_pyg.pyg_private import Explainable, edge_mask
+from kpnn2_pyg.pyg_private import Explainable, edge_mask, has_edge_mask
 from kpnn2_pyg.registry import Indices
 
 
@@ -17,7 +17,7 @@ class Probe(Protocol):
     """Set by `node_attributions` on the modules that compute nodes."""
 
     def __call__(self, values: Tensor, units: Indices) -> Tensor:
-        """The values to go on with. They are ``[samples, units]`` or ``[samples, units, channels]``."""
+        """The values to go on with: ``[samples, units]``, perhaps with channels after."""
 
     def gate(self, units: Indices) -> Tensor | None:
         """A factor ``[samples, units]``, if multiplying by it is all that this probe does."""
@@ -36,6 +36,9 @@ class NamedLayer(Guarded):
         """The registry's edge for each slot; -1 for a slot that is not in the prior."""
         assert self.slots is not None
         return self.slots.edges
+
+    def is_masked(self) -> bool:
+        return self.prior_mask is not None or has_edge_mask(self)
 
     def slot_mask(self, edge_index: Tensor | None, num_graphs: int) -> Tensor | None:
         """An explainer's factor per slot, ``[num_graphs or 1, slots]``, or None.

@@ -1,27 +1,25 @@
 """The sparse linear layer: one weight per edge."""
 
 import copy
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import OptTensor
 
 from kpnn2_pyg.arguments import optional, positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
 from kpnn2_pyg.nn.linear import SparseLinear, check_input
-from kpnn2_pyg.pyg_private import are_messages_hooked
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
+from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked
 
 
-class PackedLinear(SparseLinear, MessagePassing):
+class PackedLinear(SparseLinear, Explainable):
     """A linear layer ``[..., in_features] -> [..., out_features]`` with one weight per slot.
 
     Output ``i`` is its bias plus the sum of weight times source over the slots into ``i``.
@@ -46,7 +44,6 @@ class PackedLinear(SparseLinear, MessagePassing):
     """
 
     SUPPORTS_FUSED_EDGE_INDEX = True
-    propagate: Callable[..., Tensor]
 
     def __init__(
         self,
@@ -130,11 +127,18 @@ class PackedLinear(SparseLinear, MessagePassing):
     def slot_columns(self) -> tuple[np.ndarray, np.ndarray]:
         return self.wiring.sources, self.wiring.targets
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, edge_index: Tensor | None = None) -> Tensor:
+        """``edge_index`` is needed only for PyG's own explainers, to read their mask by."""
         check_input(x, self.in_features, "PackedLinear")
+        mask = self.mask_for(x, edge_index) if edge_index is not None or self.is_masked() else None
+        return self._masked_linear(x, mask)
+
+    def _masked_linear(self, x: Tensor, mask: Tensor | None) -> Tensor:
         weight = self.effective_weight()
         bias: Tensor | None = self.bias
         dtype = weight.dtype
+        if mask is not None:
+            weight = weight * mask.to(dtype)
         if x.dtype != dtype:
             x = x.to(dtype)
         if dtype.itemsize < 4:
@@ -143,11 +147,11 @@ class PackedLinear(SparseLinear, MessagePassing):
         return self.linear(x, weight, bias)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The layer's map with other effective weights, in slot order."""
+        """The map with other effective weights: ``[slots]``, or ``[..., slots]`` like ``x``."""
         wiring = self.wiring
         if wiring.order is not None:
-            weight = weight.index_select(0, wiring.order.to(weight.device))
-        if not (self.fuse and has_kernel(x)):
+            weight = weight.index_select(-1, wiring.order.to(weight.device))
+        if not (self.fuse and weight.dim() == 1 and has_kernel(x)):
             return self._pass_messages(x, weight, bias)
         if is_compiling():
             return self.message_and_aggregate(wiring.edge_index, x, weight, bias)
@@ -158,11 +162,14 @@ class PackedLinear(SparseLinear, MessagePassing):
 
     def _pass_messages(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         edge_index = self.wiring.edge_index.to(x.device)
-        out = self.propagate(edge_index, x=x, weight=weight, bias=bias, size=self.wiring.size)
-        return out if bias is None else out + bias
+        return self.propagate(edge_index, x=x, weight=weight, bias=bias, size=self.wiring.size)
 
     def message(self, x_j: Tensor, weight: Tensor) -> Tensor:
         return x_j * weight
+
+    def aggregate(self, inputs: Tensor, index: Tensor, bias: OptTensor) -> Tensor:
+        out = self.aggr_module(inputs, index, dim_size=self.out_features, dim=-1)
+        return out if bias is None else out + bias
 
     def message_and_aggregate(
         self, edge_index: Tensor, x: Tensor, weight: Tensor, bias: OptTensor

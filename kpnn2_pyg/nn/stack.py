@@ -8,32 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
-from torch_geometric.nn.resolver import activation_resolver
+from torch_geometric.data import Data
 
-from kpnn2_pyg.arguments import name_collection, name_list, probability, require
+from kpnn2_pyg.arguments import probability, require
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.kernels.activations import fused_form
 from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
 from kpnn2_pyg.kernels.dropout import dropout_gate
-from kpnn2_pyg.kernels.walk import Walk, index_tensor
+from kpnn2_pyg.kernels.walk import Walk
+from kpnn2_pyg.nn.activation import Activation, activate, gated, make_activation
 from kpnn2_pyg.nn.guard import check_guards
 from kpnn2_pyg.nn.linear import check_input
+from kpnn2_pyg.nn.named import Probe
 from kpnn2_pyg.nn.packed import PackedLinear
-from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked, is_hop_hooked
 from kpnn2_pyg.nn.routing import gather
+from kpnn2_pyg.nn.rows import NodeRows, input_matrix
+from kpnn2_pyg.nn.selection import Selections, silence
 from kpnn2_pyg.prior.layered import LayeredSpec
-
-Activation = str | Callable[[Tensor], Tensor] | None
-
-_AS_MODULES: dict[Any, type[nn.Module]] = {
-    None: nn.Identity,
-    torch.tanh: nn.Tanh,
-    torch.relu: nn.ReLU,
-    torch.sigmoid: nn.Sigmoid,
-    nn.functional.relu: nn.ReLU,
-}
-_REMEMBERED_SELECTIONS = 16
+from kpnn2_pyg.pyg_private import has_edge_mask, is_every_module_hooked, is_hooked, is_hop_hooked
 
 
 class HopStack(nn.Module):
@@ -63,6 +55,8 @@ class HopStack(nn.Module):
     torch.Size([8, 3])
     """
 
+    probe: Probe | None = None
+
     def __init__(
         self,
         spec: LayeredSpec,
@@ -84,11 +78,11 @@ class HopStack(nn.Module):
             for hop in spec.hops
         )
         self.norms = None if norm is None else _norms(norm, spec.layer_dims[1:])
-        activation = _activation(act)
-        self.acts = nn.ModuleList(copy.deepcopy(activation) for _ in spec.hops)
+        self.acts = nn.ModuleList(make_activation(act) for _ in spec.hops)
         self._walk = _whole_walk(spec)
         self._wirings = [hop.wiring for hop in self.hops]
-        self._selections: dict[tuple[str, ...], Tensor] = {}
+        self._selections = Selections(spec.registry)
+        self.rows = NodeRows(spec.registry)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         for hop in self.hops.children():
@@ -98,7 +92,8 @@ class HopStack(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | Data,
+        edge_index: Tensor | None = None,
         *,
         knockout: Iterable[Any] | None = None,
         return_activations: bool | Iterable[Any] = False,
@@ -108,7 +103,8 @@ class HopStack(nn.Module):
         Parameters
         ----------
         x
-            Columns in the order of ``spec.input_nodes``; see `align_inputs`.
+            Columns in the order of ``spec.input_nodes``; see `align_inputs`. Or a ``Data`` or
+            ``Batch``, or its ``x`` together with its ``edge_index``.
         knockout
             Names of nodes, inputs too, to hold at 0.
         return_activations
@@ -116,57 +112,50 @@ class HopStack(nn.Module):
             the value it sends on: one column per unit, differentiable.
         """
         walk = self._walk
+        if edge_index is not None or isinstance(x, Data):
+            x, edge_index = input_matrix(x, edge_index, self.spec.registry)
         check_input(x, walk.inputs, "HopStack")
         leading = x.shape[:-1]
         if len(leading) != 1:
             x = x.reshape(-1, walk.inputs)
-        taps = walk.taps
-        if return_activations is True:
-            taps = torch.arange(walk.inputs + walk.rows, dtype=torch.int32, device="cpu")
-        elif return_activations is not False:
-            taps = self._units(return_activations, name_list, "return_activations")
-        silenced = None if knockout is None else self._units(knockout, name_collection, "knockout")
-        closed = None
-        if silenced is not None:
-            closed = torch.zeros(walk.inputs + walk.rows, dtype=torch.bool, device="cpu")
-            closed[silenced.long()] = True
-        out, activations = self._run(x, taps, closed)
+        taps = self._selections.taps(return_activations)
+        closed = self._selections.closed(knockout)
+        if edge_index is not None and is_hooked(self.rows):
+            out, values = self._run(x, edge_index, self._selections.taps(True), closed)
+            activations = self.rows.show(values).index_select(1, taps.to(x.device))
+        else:
+            out, activations = self._run(x, edge_index, taps, closed)
         if closed is not None:
             out = out.masked_fill(closed[walk.inputs :][walk.emit].to(out.device), 0)
         if len(leading) != 1:
             out, activations = (t.view(*leading, t.shape[-1]) for t in (out, activations))
         return out if return_activations is False else (out, activations)
 
-    def _units(self, names: Any, read: Callable[[Any, str], list[str]], argument: str) -> Tensor:
-        if type(names) not in (list, tuple):
-            names = read(names, argument)
-        if is_compiling():
-            return torch.tensor(_constant_units(self, *names), dtype=torch.int32, device="cpu")
-        key = tuple(map(str, names))
-        units = self._selections.get(key)
-        if units is None:
-            if len(self._selections) >= _REMEMBERED_SELECTIONS:
-                self._selections = {}
-            with torch.inference_mode(False):
-                units = self._selections[key] = index_tensor(_constant_units(self, *key))
-        return units
-
-    def _run(self, x: Tensor, taps: Tensor, closed: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, x: Tensor, edge_index: Tensor | None, taps: Tensor, closed: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         hops: Any = list(self.hops)
-        walk, dtype = self._walk, hops[0].weight.dtype
+        walk, dtype, probe = self._walk, hops[0].weight.dtype, self.probe
         if x.dtype != dtype:
             x = x.to(dtype)
         wide = x.float() if dtype.itemsize < 4 else x
         gate = None
         if self.training and self.dropout > 0:
             gate = dropout_gate(wide, walk.rows, self.dropout)
-        form = self._fused_form(hops) if has_kernel(wide) else None
+        if probe is not None:
+            factor = probe.gate(np.arange(walk.inputs, walk.inputs + walk.rows))
+            if factor is not None:
+                factor, probe = factor.to(wide).expand(x.shape[0], -1), None
+                gate = factor if gate is None else gate * factor
+        form = self._fused_form(hops) if probe is None and has_kernel(wide) else None
         if form is not None:
             x = wide
         if closed is not None:
-            x, gate = _silence(x, gate, closed)
+            x, gate = silence(x, gate, closed)
         if form is None:
-            return self._hop_by_hop(hops, x, None if gate is None else gate.to(dtype), taps)
+            if edge_index is not None:
+                hops = [partial(h, edge_index=edge_index) if has_edge_mask(h) else h for h in hops]
+            return self._hop_by_hop(hops, x, None if gate is None else gate.to(dtype), taps, probe)
 
         weight, bias = _joined_parameters(hops)
         if wide.dtype != dtype:
@@ -191,6 +180,7 @@ class HopStack(nn.Module):
                 or not ("weight" in hop._parameters and "bias" in hop._parameters)
                 or not hop.fuse
                 or (hop._parameters["bias"] is None) != unbiased
+                or hop.is_masked()
                 or is_hop_hooked(hop)
                 or is_hooked(act)
                 or fused_form(act) != form
@@ -199,7 +189,7 @@ class HopStack(nn.Module):
         return form
 
     def _hop_by_hop(
-        self, hops: list[Any], x: Tensor, gate: Tensor | None, taps: Tensor
+        self, hops: list[Any], x: Tensor, gate: Tensor | None, taps: Tensor, probe: Probe | None
     ) -> tuple[Tensor, Tensor]:
         spec = self.spec
         gates = None if gate is None else gate.split(list(spec.layer_dims[1:]), dim=1)
@@ -208,8 +198,10 @@ class HopStack(nn.Module):
             value = sums[i + 1] = hop(gather(values, spec.hops[i].routes))
             if self.norms is not None:
                 value = self.norms[i](value)
-            value = act(value.clone() if getattr(act, "inplace", False) else value).to(x.dtype)
-            values[i + 1] = value if gates is None else _gated(value, gates[i])
+            value = activate(act, value).to(x.dtype)
+            if probe is not None:
+                value = probe(value, spec.hops[i].slots.target_axis)
+            values[i + 1] = value if gates is None else gated(value, gates[i])
         out = gather(sums, spec.output_routes)
         if len(taps) == 0:
             return out, x[:, :0]
@@ -226,7 +218,7 @@ class HopStack(nn.Module):
             partial(layer.linear, weight=w, bias=b)
             for layer, w, b in zip(layers, weights, biases, strict=True)
         ]
-        return self._hop_by_hop(hops, x, gate, taps)
+        return self._hop_by_hop(hops, x, gate, taps, None)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         check_guards(self, state, prefix)
@@ -234,12 +226,6 @@ class HopStack(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.spec}, dropout={self.dropout}"
-
-
-@torch.compiler.assume_constant_result
-def _constant_units(stack: HopStack, *names: Any) -> list[int]:
-    registry = stack.spec.registry
-    return registry.units(registry.positions(names)).tolist()
 
 
 def _joined_parameters(hops: list[Any]) -> tuple[Tensor, Tensor | None]:
@@ -262,48 +248,6 @@ def _whole_walk(spec: LayeredSpec) -> Walk:
         registry.num_units - inputs,
         emit=registry.units(registry.outputs) - inputs,
     )
-
-
-def _silence(x: Tensor, gate: Tensor | None, closed: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = x.shape[1]
-    if is_compiling() or closed[:inputs].any():
-        x = x.masked_fill(closed[:inputs].to(x.device), 0)
-    open_rows = (~closed[inputs:]).to(x)
-    return x, open_rows.expand(x.shape[0], -1) if gate is None else gate * open_rows
-
-
-def _gated(value: Tensor, gate: Tensor) -> Tensor:
-    return value.masked_fill(gate == 0, 0) * gate
-
-
-class _Function(nn.Module):
-    """A plain function as a module, so that hooks can reach it."""
-
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, x: Tensor) -> Tensor:
-        # The sums are also read out, and a function may work in place.
-        return self.function(x.clone())
-
-
-def _activation(act: Any) -> nn.Module:
-    if isinstance(act, str):
-        try:
-            act = None if act.lower() in ("identity", "linear") else activation_resolver(act)
-        except (ValueError, TypeError):
-            act = act.lower()
-    if isinstance(act, type):
-        act = act()
-    if isinstance(act, nn.Module):
-        return act
-    if act is not None and not callable(act):
-        raise Kpnn2Error(
-            f"`act` is {brief(act)}. Give the name of a torch.nn activation such as 'tanh' or "
-            "'leaky_relu', a module, a function, or None."
-        )
-    return _AS_MODULES[act]() if act in _AS_MODULES else _Function(act)
 
 
 def _norms(norm: Any, sizes: Iterable[int]) -> nn.ModuleList:

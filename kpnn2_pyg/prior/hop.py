@@ -37,6 +37,7 @@ class Route(NamedTuple):
         return self.width if self.columns is None else len(self.columns)
 
 
+@torch.inference_mode(False)
 def routes_to(units: Indices, layer_offsets: Indices) -> tuple[Route, ...]:
     """The routes whose columns, joined, are these units of the registry."""
     layers = np.searchsorted(layer_offsets, units, side="right") - 1

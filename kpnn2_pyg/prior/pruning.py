@@ -110,6 +110,9 @@ def prune(
     feeds, fed = edges.marks(edges.sources[keep]), edges.marks(edges.targets[keep])
     if root is not None:
         tops = fed & (~feeds if outputs is None else edges.marks(wanted))
+        exact = [name for name in table.columns[2:] if pruned[name].dtype.kind in "iub"]
+        # Nullable types, or the root's blank cells would turn these columns into floats.
+        pruned = pruned.astype({name: pruned[name].convert_dtypes().dtype for name in exact})
         pruned = pd.concat([pruned, _root_edges(edges, tops, root)], ignore_index=True)
 
     kept_inputs = edges.names[starts & feeds].tolist()
@@ -157,11 +160,11 @@ def _merge_repeats(table: pd.DataFrame, keys: pd.Index) -> pd.DataFrame:
         distinct = texts[~pd.MultiIndex.from_arrays([texts.index, texts]).duplicated()]
         joined = distinct[distinct.index.duplicated(keep=False)].groupby(level=0).agg("; ".join)
         known = values[~values.index.duplicated()]
-        column = merged[name].astype(object) if len(joined) else merged[name].copy()
-        column.update(known)
+        column = merged[name]
         if len(joined):
-            column.update(joined)
-        merged[name] = column
+            column, known = column.astype(object), known.astype(object)
+            known.loc[joined.index] = joined
+        merged[name] = column.mask(column.index.isin(known.index), known) if len(known) else column
     return merged.reset_index(drop=True)
 
 

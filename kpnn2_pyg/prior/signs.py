@@ -28,7 +28,7 @@ def read_signs(edges: Edges, column: Any) -> Indices:
         )
     values = edges.attributes[column]
     codes, spellings = values.astype(str).where(values.notna(), "").factorize()
-    meanings = [_SPELLINGS.get(text.strip().lower(), _UNREADABLE) for text in spellings]
+    meanings = list(map(_meaning, spellings))
     signs = np.array(meanings, dtype=np.int64)[codes]
     if pairs := edges.pairs(signs == _UNREADABLE):
         found = list(spellings[np.equal(meanings, _UNREADABLE)])
@@ -38,3 +38,9 @@ def read_signs(edges: Edges, column: Any) -> Indices:
             pairs,
         )
     return signs
+
+
+def _meaning(text: str) -> int:
+    """`prune` joins the values of repeated rows; those that are known must agree."""
+    signs = {_SPELLINGS.get(part.strip().lower(), _UNREADABLE) for part in text.split(";")} - {0}
+    return _UNREADABLE if len(signs) > 1 else sum(signs)

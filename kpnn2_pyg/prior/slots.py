@@ -54,6 +54,10 @@ class Slots(Immutable):
             transposed=False,
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached: pickled indices would forget their slots."""
+        return {name: value for name, value in vars(self).items() if not hasattr(Slots, name)}
+
     def transpose(self) -> "Slots":
         return Slots(
             spec=self.spec,
@@ -128,6 +132,17 @@ class SlotIndex(tuple[int, ...]):
     def from_(self, slots: Slots) -> "SlotIndex":
         self.slots = slots
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _as_tuple, (list(self),)
+
+
+def _as_tuple(values: list[int]) -> tuple[int, ...]:
+    """Stored indices call this function by name: it cannot move."""
+    return tuple(values)
+
+
+torch.serialization.add_safe_globals([_as_tuple])
 
 
 def slots_of_indices(source_index: Any, target_index: Any) -> Slots | None:

@@ -1,0 +1,217 @@
+"""Scores for every input and hidden node in one call."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor, nn
+
+from kpnn2_pyg.arguments import is_integer, positive_integer
+from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.explain.feed import Feed, borrowed
+from kpnn2_pyg.explain.labels import label_scored_nodes, scored_nodes
+from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
+from kpnn2_pyg.nn.stack import HopStack
+from kpnn2_pyg.nn.steady import SteadyState
+
+METHODS = ("conductance", "activation_x_gradient", "knockout")
+MAX_STEPS = 2000
+
+# Node values per call of the model. This bounds memory.
+_VALUES_PER_CALL = 2**22
+
+
+def node_attributions(
+    model: nn.Module,
+    x: Any,
+    edge_index: Tensor | None = None,
+    *,
+    method: str = "conductance",
+    target: Any = None,
+    baseline: float | Tensor = 0.0,
+    n_steps: int = 50,
+    **arguments: Any,
+) -> xr.DataArray:
+    """How much each input and hidden node adds to one output: ``(observation, node)``.
+
+    A node is scored where it is computed, so skip edges and heads that read it count. Its units
+    and channels are summed. The model runs in evaluation mode and is left as it was.
+
+    Parameters
+    ----------
+    x, edge_index
+        A matrix, a DataFrame (aligned by name), a ``Data`` or ``Batch``, or node rows with their
+        ``edge_index``. Further keywords go to the model.
+    method
+        ``"conductance"``: the node's share of the change from ``baseline`` to ``x``, along a
+        straight path of ``n_steps`` steps. ``"activation_x_gradient"``: the two multiplied, at
+        ``x``. ``"knockout"``: the output minus the output with the node held at 0.
+    target
+        The output column, or one per sample; for `HopStack` and `SteadyState` also an output
+        node's name. Needed if there are several.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> scores = kp.node_attributions(kp.HopStack(kp.parse_layered(edges)), torch.randn(5, 2))
+    >>> scores.node.values.tolist()
+    ['a', 'b', 'H']
+    """
+    if method not in METHODS:
+        raise Kpnn2Error(f"`method` must be one of {preview(METHODS)}, not {brief(method)}.")
+    if positive_integer(n_steps, "n_steps") > MAX_STEPS:
+        raise Kpnn2Error(f"`n_steps` is {n_steps:,}; the limit is {MAX_STEPS:,}.")
+    feed = Feed(model, x, edge_index, arguments)
+    features, registry = feed.features, feed.registry
+    baselines = _baselines(baseline, features)
+    columns = _target_columns(target, model, len(features))
+    size = max(1, len(features))
+    if feed.resizable:
+        size = max(1, _VALUES_PER_CALL // (registry.num_units * features.shape[2]))
+    dtype = torch.promote_types(features.dtype, torch.float32)
+    with torch.inference_mode(False), borrowed(model):
+        scores = torch.zeros(len(features), registry.num_nodes, dtype=dtype)
+        features, baselines = (t.clone() if t.is_inference() else t for t in (features, baselines))
+        columns = None if columns is None else columns.clone()
+        sites = Sites(model, feed)
+        for first in range(0, len(features), size):
+            part = slice(first, first + size)
+            scorer = _Scorer(model, feed, sites, None if columns is None else columns[part])
+            if method == "conductance":
+                scores[part] = scorer.conductance(features[part], baselines[part], n_steps)
+            elif method == "knockout":
+                scores[part] = scorer.knockout(features[part], size)
+            else:
+                scores[part] = scorer.activation_x_gradient(features[part])
+    result = label_scored_nodes(scores, registry, feed.observations)
+    result.attrs["method"] = method
+    if method == "conductance":
+        given = (
+            baseline.tolist() if isinstance(baseline, Tensor) and baseline.dim() < 2 else baseline
+        )
+        result.attrs["n_steps"] = n_steps
+        result.attrs["baseline"] = "per sample" if isinstance(given, Tensor) else given
+    return result
+
+
+class _Scorer:
+    """Scores ``[samples, nodes]`` for one chunk of samples."""
+
+    def __init__(self, model: nn.Module, feed: Feed, sites: Sites, columns: Tensor | None) -> None:
+        self.model, self.feed, self.sites, self.columns = model, feed, sites, columns
+        self.registry = feed.registry
+
+    def activation_x_gradient(self, features: Tensor) -> Tensor:
+        values, gradients, units = self._differentiate(features)
+        return self._by_node([v * g for v, g in zip(values, gradients, strict=True)], units)
+
+    def conductance(self, features: Tensor, baselines: Tensor, n_steps: int) -> Tensor:
+        """Hidden nodes by Captum's rule, gradient times next change; inputs by quadrature."""
+        points, weights = np.polynomial.legendre.leggauss(n_steps + 1)
+        change = features - baselines
+        totals: list[Tensor] = []
+        earlier = None
+        for point, weight in zip(points, weights, strict=True):
+            values, gradients, units = self._differentiate(baselines + (point + 1) / 2 * change)
+            totals = totals or [torch.zeros_like(value) for value in values]
+            totals[0].addcmul_(change, gradients[0], value=weight / 2)
+            if earlier is not None:
+                for total, value, before, slope in list(zip(totals, values, *earlier, strict=True))[
+                    1:
+                ]:
+                    total.addcmul_(value - before, slope)
+            earlier = values, gradients
+        return self._by_node(totals, units)
+
+    @torch.no_grad()
+    def knockout(self, features: Tensor, size: int) -> Tensor:
+        registry, samples = self.registry, len(features)
+        inputs = torch.tensor(registry.inputs, device=features.device)
+        scores = features.new_zeros(samples, registry.num_nodes)
+        reference = self._output(features)
+        nodes = torch.from_numpy(scored_nodes(registry)).to(features.device)
+        for group in nodes.split(max(1, size // samples)):
+            factors = features.new_ones(len(group), registry.num_nodes)
+            factors[torch.arange(len(group)), group] = 0
+            closed = (factors.index_select(1, inputs) == 0)[:, None, :, None]
+            copies = features.expand(len(group), -1, -1, -1)
+            copies = copies.masked_fill(closed, 0) if closed.any() else copies
+            gates = Gates(factors, registry, repeats=samples if len(group) > 1 else 1)
+            with self.sites.probed(gates):
+                out = self._output(copies.flatten(0, 1), len(group))
+            scores[:, group] = (reference - out.view(len(group), samples)).T.to(scores)
+        return scores
+
+    def _differentiate(self, features: Tensor) -> tuple[list[Tensor], list[Tensor], list[Any]]:
+        """The inputs and every computed value, their gradients, and their units."""
+        recorder = Recorder()
+        with torch.enable_grad():
+            features = recorder(features, self.registry.units(self.registry.inputs))
+            with self.sites.probed(recorder):
+                out = self._output(features)
+            gradients = torch.autograd.grad(out.sum(), recorder.values, materialize_grads=True)
+        return [value.detach() for value in recorder.values], list(gradients), recorder.units
+
+    def _by_node(self, scores: list[Tensor], units: list[Any]) -> Tensor:
+        registry = self.registry
+        dtype = torch.promote_types(scores[0].dtype, torch.float32)
+        total = scores[0].new_zeros(len(scores[0]), registry.num_nodes, dtype=dtype)
+        for number, (score, place) in enumerate(zip(scores, units, strict=True)):
+            nodes = registry.owners(place)[0]
+            # A state vector holds the inputs again; they are counted once, as features.
+            fresh = np.flatnonzero(~np.isin(nodes, registry.inputs) | (number == 0))
+            summed = score.to(dtype).reshape(*score.shape[:2], -1).sum(dim=2)[:, fresh]
+            total.index_add_(1, torch.from_numpy(nodes[fresh]).to(total.device), summed)
+        return total
+
+    def _output(self, features: Tensor, copies: int = 1) -> Tensor:
+        out = self.feed.call(self.model, features)
+        if out.dim() == 0 or len(out) != len(features):
+            raise Kpnn2Error(
+                f"The model returns {list(out.shape)} for {len(features)} samples. Wrap it in a "
+                "module that returns one row per sample."
+            )
+        out = out.reshape(len(out), -1)
+        if self.columns is None and out.shape[1] == 1:
+            return out[:, 0]
+        if self.columns is None or not 0 <= self.columns.min() <= self.columns.max() < out.shape[1]:
+            raise Kpnn2Error(
+                f"The model has {out.shape[1]} outputs, so `target` must be a column from 0 to "
+                f"{out.shape[1] - 1}, or one per sample, such as model(x).argmax(dim=1)."
+            )
+        return out.gather(1, self.columns.to(out.device).repeat(copies)[:, None])[:, 0]
+
+
+def _target_columns(target: Any, model: nn.Module, samples: int) -> Tensor | None:
+    if target is None:
+        return None
+    if isinstance(target, str) and isinstance(model, HopStack | SteadyState):
+        registry = model.spec.registry
+        owners = registry.names_at(registry.owners(registry.units(registry.outputs))[0])
+        if len(found := np.flatnonzero(owners == target)) == 1:
+            target = found[0]
+    if is_integer(target):
+        return torch.full((samples,), int(target))
+    columns = np.asarray(target.cpu() if isinstance(target, Tensor) else target)
+    if columns.dtype.kind not in "iu" or columns.shape not in ((), (samples,)):
+        raise Kpnn2Error(
+            f"`target` is {brief(target)}. Give an output column, one for each of the {samples} "
+            "samples, or the name of a HopStack's or SteadyState's output node of width 1."
+        )
+    return torch.tensor(columns, dtype=torch.long).expand(samples)
+
+
+def _baselines(baseline: Any, features: Tensor) -> Tensor:
+    samples, inputs, channels = features.shape
+    if isinstance(baseline, Tensor | float) or is_integer(baseline):
+        values = torch.as_tensor(baseline, dtype=features.dtype).detach().to(features.device)
+        if values.dim() and channels == 1 and values.shape[-1] == inputs and values.dim() < 3:
+            values = values.unsqueeze(-1)
+        if values.shape in ((), (inputs, channels), (1, inputs, channels), features.shape):
+            return values.expand(features.shape)
+    shape = [inputs] if channels == 1 else [inputs, channels]
+    raise Kpnn2Error(
+        f"`baseline` must be a number, or a tensor {shape} or {[samples, *shape]} in the order of "
+        "spec.input_nodes."
+    )

@@ -1,0 +1,152 @@
+"""PyG's ``Explainer`` for models built on a prior."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric import explain
+from torch_geometric.data import Data
+from torch_geometric.explain.algorithm import (
+    AttentionExplainer,
+    GraphMaskExplainer,
+    PGExplainer,
+)
+from torch_geometric.explain.config import ModelTaskLevel
+from torch_geometric.nn import MessagePassing
+
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.explain.explanation import NamedExplanation
+from kpnn2_pyg.explain.feed import Feed, borrowed
+from kpnn2_pyg.explain.proxy import Proxy
+from kpnn2_pyg.nn.rows import NodeRows
+from kpnn2_pyg.pyg_private import set_model_arguments
+
+
+class Explainer(explain.Explainer):
+    """PyG's ``Explainer``, with its arguments, that also scores hidden nodes and names results.
+
+    A node's mask scales an input's features, and a hidden node's value where it is computed. The
+    algorithm never touches the model itself, which is left as it was found.
+
+    Examples
+    --------
+    >>> from torch_geometric.explain import GNNExplainer
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> config = dict(mode="regression", task_level="graph", return_type="raw")
+    >>> model = kp.HopStack(kp.parse_layered(edges))
+    >>> explainer = kp.Explainer(model, GNNExplainer(epochs=5), "model", config, "object", "object")
+    >>> explainer(torch.randn(20, 2), cohort=True).node_scores().node.values.tolist()
+    ['a', 'b', 'H']
+    """
+
+    def __call__(
+        self,
+        x: Any,
+        edge_index: Tensor | None = None,
+        *,
+        target: Tensor | None = None,
+        index: int | Tensor | None = None,
+        cohort: bool = False,
+        **arguments: Any,
+    ) -> NamedExplanation:
+        """Explain a matrix, a DataFrame, a ``Data`` or ``Batch``, or ``x`` with ``edge_index``.
+
+        Each sample gets its own masks, or with ``cohort`` all share one. Further keywords go to
+        the model.
+        """
+        if isinstance(self.algorithm, GraphMaskExplainer):
+            raise Kpnn2Error("GraphMaskExplainer needs every layer to own every edge. Use another.")
+        with borrowed(self.model):
+            feed = Feed(self.model, x, edge_index, arguments)
+            proxy = self._proxy(feed, cohort)
+            inner = explain.Explainer(
+                proxy,
+                self.algorithm,
+                self.explanation_type,
+                self.model_config,
+                self.node_mask_type,
+                self.edge_mask_type,
+                self.threshold_config,
+            )
+            # GNNExplainer keeps these if it fails, and would use them in its next call.
+            for name in ("hard_node_mask", "hard_edge_mask"):
+                if hasattr(self.algorithm, name):
+                    setattr(self.algorithm, name, None)
+            found = inner(proxy.ones(), proxy.graph.edge_index, target=target, index=index)
+        return _named(found, proxy, cohort)
+
+    def fit(self, batches: Any, target: Tensor | None = None, cohort: bool = False) -> list[float]:
+        """Train a ``PGExplainer`` on one input or a loader. Returns each epoch's mean loss.
+
+        ``target`` defaults to each batch's ``y``.
+        """
+        if not isinstance(self.algorithm, PGExplainer):
+            raise Kpnn2Error("Only PGExplainer is trained beforehand; call the explainer directly.")
+        is_loader = isinstance(batches, torch.utils.data.DataLoader | list)
+        losses = []
+        with borrowed(self.model):
+            for epoch in range(self.algorithm.epochs):
+                found = [
+                    self._train(epoch, batch, target, cohort)
+                    for batch in (batches if is_loader else [batches])
+                ]
+                losses.append(sum(found) / len(found))
+        return losses
+
+    def _train(self, epoch: int, batch: Any, target: Tensor | None, cohort: bool) -> float:
+        if target is None and (not isinstance(batch, Data) or (target := batch.y) is None):
+            raise Kpnn2Error("PGExplainer needs labels: give `target`, or batches that have `y`.")
+        proxy = self._proxy(Feed(self.model, batch, None, {}), cohort)
+        with warnings.catch_warnings():
+            # PyG reads its loss with float().
+            warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")
+            return self.algorithm.train(
+                epoch, proxy, proxy.ones(), proxy.graph.edge_index, target=target
+            )
+
+    def get_prediction(self, x: Any, edge_index: Any = None, **arguments: Any) -> Tensor:
+        return self.get_masked_prediction(x, edge_index, **arguments)
+
+    @torch.no_grad()
+    def get_masked_prediction(
+        self,
+        x: Any,
+        edge_index: Any = None,
+        node_mask: Tensor | None = None,
+        edge_mask: Tensor | None = None,
+        *,
+        feed: Feed | None = None,
+        cohort: bool = False,
+        **arguments: Any,
+    ) -> Tensor:
+        """The output under these masks. PyG's metrics pass an explanation's ``feed`` back in."""
+        with borrowed(self.model):
+            feed = feed or Feed(self.model, x, edge_index, arguments)
+            proxy = Proxy(self.model, feed, cohort, self.node_mask_type)
+            return proxy.run(node_mask, edge_mask)
+
+    def _proxy(self, feed: Feed, cohort: bool) -> Proxy:
+        proxy = Proxy(self.model, feed, cohort, self.node_mask_type)
+        if isinstance(self.algorithm, PGExplainer):
+            proxy.embeddings = proxy.embed()
+        if isinstance(self.algorithm, AttentionExplainer):
+            proxy.reduce = self.algorithm.reduce
+        if self.model_config.task_level == ModelTaskLevel.node:
+            # PyG cuts a node's explanation to as many hops as there are layers.
+            layers = sum(isinstance(module, MessagePassing) for module in self.model.modules())
+            proxy.depth = nn.ModuleList(NodeRows(feed.registry) for _ in range(layers))
+        return proxy
+
+
+def _named(found: Any, proxy: Proxy, cohort: bool) -> NamedExplanation:
+    feed, graphs = proxy.feed, proxy.graph.graphs
+    rows = feed.all_rows(feed.features)
+    nodes = torch.arange(feed.registry.num_nodes, device=rows.device)
+    object.__setattr__(found, "__class__", NamedExplanation)
+    found.x = rows.mean(dim=0) if cohort else rows.flatten(0, 1)
+    found.n_id = nodes.repeat(graphs)
+    found.batch = torch.arange(graphs, device=rows.device).repeat_interleave(len(nodes))
+    found.registry, found.feed, found.cohort = feed.registry, feed, cohort
+    set_model_arguments(found, ["feed", "cohort"])
+    return found

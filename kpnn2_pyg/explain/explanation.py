@@ -1,0 +1,58 @@
+"""PyG's ``Explanation``, with its masks by name."""
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+from torch_geometric.explain import Explanation
+
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.explain.labels import label_scored_nodes
+
+
+class NamedExplanation(Explanation):
+    """What `Explainer` returns. A cohort's scores have no ``observation`` dim.
+
+    Names follow ``n_id``, so they survive ``threshold`` and ``get_explanation_subgraph``; what a
+    subgraph has lost is NaN.
+    """
+
+    def node_scores(self) -> xr.DataArray:
+        """``node_mask`` for the input and hidden nodes, summed over channels."""
+        mask, registry = self._mask("node_mask"), self.registry
+        if len(mask) != len(self.n_id):
+            raise Kpnn2Error("This mask is common to all nodes. Use node_mask_type='object'.")
+        scores = mask.new_full((len(self._observations()), registry.num_nodes), torch.nan)
+        scores[self.batch.cpu(), self.n_id.cpu()] = mask.sum(dim=1)
+        return self._finished(label_scored_nodes(scores, registry, self._observations()))
+
+    def edge_scores(self) -> xr.DataArray:
+        """``edge_mask`` along ``edge``, which is indexed by ``source`` and ``target``."""
+        mask, registry = self._mask("edge_mask").numpy(), self.registry
+        sources, targets = self.n_id[self.edge_index].cpu().numpy()
+        keys, columns = np.unique(targets * registry.num_nodes + sources, return_inverse=True)
+        places = self.batch[self.edge_index[0]].cpu().numpy(), columns
+        scores = np.full((len(self._observations()), len(keys)), np.nan, dtype=mask.dtype)
+        scores[places] = 0
+        np.add.at(scores, places, mask)
+        names = [registry.names_at(end) for end in np.divmod(keys, registry.num_nodes)[::-1]]
+        edges = pd.MultiIndex.from_arrays(names, names=["source", "target"])
+        labelled = xr.DataArray(
+            scores,
+            dims=["observation", "edge"],
+            coords=xr.Coordinates.from_pandas_multiindex(edges, "edge"),
+        )
+        return self._finished(labelled.assign_coords(observation=self._observations()))
+
+    def _mask(self, name: str) -> Tensor:
+        if self.get(name) is None:
+            raise Kpnn2Error(f"There is no {name}. Give the Explainer a `{name}_type`.")
+        mask = self[name].detach().cpu()
+        return mask.to(torch.promote_types(mask.dtype, torch.float32))
+
+    def _observations(self) -> np.ndarray:
+        return np.zeros(1) if self.cohort else np.asarray(self.feed.observations)
+
+    def _finished(self, scores: xr.DataArray) -> xr.DataArray:
+        return scores.isel(observation=0, drop=True) if self.cohort else scores

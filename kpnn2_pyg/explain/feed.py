@@ -1,0 +1,173 @@
+"""Calling any model on any form of input, with its features replaced."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import Batch, Data
+
+from kpnn2_pyg.arguments import require
+from kpnn2_pyg.data.align import align_inputs
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.graph import prior_edges, tile_edges
+from kpnn2_pyg.nn.constraints import evaluating
+from kpnn2_pyg.nn.named import NamedLayer
+from kpnn2_pyg.nn.rows import input_rows, node_rows
+from kpnn2_pyg.registry import NameRegistry
+
+_GRAPH_ARGUMENTS = ("data", "batch", "graph")
+
+
+class Feed:
+    """A model's input as ``features`` ``[samples, inputs, channels]``, and the rest of the call.
+
+    How the model is called follows from its ``forward``: ``(x, edge_index)``; ``(data)`` if the
+    argument is named or annotated so; otherwise with the matrix ``[samples, inputs]``.
+    """
+
+    def __init__(
+        self, model: nn.Module, x: Any, edge_index: Any, arguments: dict[str, Any]
+    ) -> None:
+        self.registry = registry = model_registry(model)
+        self.arguments = arguments
+        self.graph = x if isinstance(x, Data) else None
+        self.rows, self.edge_index, self.static = None, None, False
+        names = getattr(self.graph, "sample_id", None)
+        if isinstance(x, pd.DataFrame):
+            names, like = x.index, next(model.parameters())
+            values = x.iloc[:, align_inputs(x.columns, registry)].to_numpy(np.float64, copy=True)
+            x = torch.from_numpy(np.ascontiguousarray(values)).to(like)
+        if self.graph is not None or edge_index is not None:
+            self.static = isinstance(x, Tensor) and x.dim() == 3
+            rows, self.edge_index, _ = node_rows(x, edge_index, registry)
+            self.rows = rows.detach()
+            self.features = input_rows(self.rows, registry)
+        else:
+            self.features = _as_features(x, len(registry.inputs))
+        count = len(self.features)
+        self.observations = pd.Index(
+            [names] if isinstance(names, str) else names if names is not None else range(count)
+        )
+        self._tiled: Tensor | None = None
+
+    @property
+    def resizable(self) -> bool:
+        """Whether the model may be called with another number of samples."""
+        return self.rows is None and not self.arguments
+
+    def edges(self, samples: int) -> Tensor:
+        """The ``edge_index`` that the model gets."""
+        if self.edge_index is not None:
+            return self.edge_index
+        if self._tiled is None or self._tiled.shape[1] != samples * self.registry.num_edges:
+            own = prior_edges(self.registry).to(self.features.device)
+            self._tiled = tile_edges(own, self.registry.num_nodes, samples)
+        return self._tiled
+
+    def all_rows(self, features: Tensor) -> Tensor:
+        """``[samples, nodes, channels]`` with these inputs."""
+        shape = len(features), self.registry.num_nodes, features.shape[2]
+        rows = features.new_zeros(shape) if self.rows is None else self.rows
+        return rows.index_copy(1, torch.tensor(self.registry.inputs, device=rows.device), features)
+
+    def call(self, model: nn.Module, features: Tensor) -> Tensor:
+        first, *others = inspect.signature(model.forward).parameters.values()
+        required = [
+            other.name
+            for other in others
+            if other.default is other.empty
+            and other.kind in (other.POSITIONAL_OR_KEYWORD, other.KEYWORD_ONLY)
+            and other.name not in self.arguments
+        ]
+        takes_graph = first.name in _GRAPH_ARGUMENTS or first.annotation in (Data, Batch)
+        takes_edges = bool(others) and others[0].name == "edge_index" and self.rows is not None
+        if not (takes_graph or takes_edges or required):
+            out = model(features.squeeze(2), **self.arguments)
+        else:
+            graph = self._graph(features)
+            leading = [graph] if takes_graph else [graph.x, graph.edge_index]
+            rest = [name for name in required if takes_graph or name != others[0].name]
+            found = {name: graph[name] for name in rest if name in graph}
+            if "batch" in rest and "batch" not in graph:
+                found["batch"] = torch.zeros_like(graph.n_id)
+            out = model(*leading, **found, **self.arguments)
+        if not isinstance(out, Tensor):
+            raise Kpnn2Error(
+                f"The model returns {type(out).__name__}. Wrap it in a module that returns the one "
+                "tensor to explain."
+            )
+        return out
+
+    def _graph(self, features: Tensor) -> Data:
+        samples, nodes, device = len(features), self.registry.num_nodes, features.device
+        graph = copy.copy(self.graph)
+        if graph is None:
+            graph = Batch(
+                n_id=torch.arange(nodes, device=device).repeat(samples),
+                batch=torch.arange(samples, device=device).repeat_interleave(nodes),
+                ptr=torch.arange(samples + 1, device=device) * nodes,
+                registry=[self.registry] * samples,
+            )
+        rows = self.all_rows(features)
+        graph.x, graph.edge_index = rows if self.static else rows.flatten(0, 1), self.edges(samples)
+        return graph
+
+
+def model_registry(model: nn.Module) -> NameRegistry:
+    registries = {
+        module.slots.spec.registry
+        for module in require(model, nn.Module, "model").modules()
+        if isinstance(module, NamedLayer) and module.slots is not None
+    }
+    if len(registries) != 1:
+        raise Kpnn2Error(
+            f"Scores are named by one prior, but the model's layers come from {len(registries)}. "
+            "Build them from one spec, or explain the submodule that has one."
+        )
+    return registries.pop()
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """The model in evaluation mode with frozen parameters, and afterwards as it was."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with evaluating(model):
+        try:
+            for parameter in trained:
+                parameter.requires_grad_(False)
+            yield
+        finally:
+            for parameter in trained:
+                parameter.requires_grad_(True)
+
+
+@contextmanager
+def assigned(target: Any, name: str, value: Any) -> Iterator[None]:
+    """A plain attribute with another value for a while."""
+    attributes = vars(target)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def _as_features(x: Any, inputs: int) -> Tensor:
+    if (
+        not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() in (2, 3))
+        or x.shape[1] != inputs
+    ):
+        found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        raise Kpnn2Error(
+            f"`x` must be a float tensor [samples, {inputs}], a DataFrame, a Data or a Batch, or "
+            f"node rows together with their edge_index; got {found}."
+        )
+    return x.detach() if x.dim() == 3 else x.detach().unsqueeze(2)

@@ -1,0 +1,125 @@
+"""One edge mask over a model's layers, ours and PyG's, matched by each edge's two ends."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing
+
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.explain.feed import assigned
+from kpnn2_pyg.graph import locate_edges, match_edges, prior_edges, tile_edges
+from kpnn2_pyg.nn.named import NamedLayer
+from kpnn2_pyg.pyg_private import Explainable, stored_attention
+from kpnn2_pyg.registry import NameRegistry
+
+# (layer, the explained graph's position of each of its edges or -1, arguments, messages)
+MessageHook = Callable[[Any, Tensor, dict[str, Any], Tensor], Tensor | None]
+
+
+class ExplainedGraph:
+    """The ``edge_index`` that masks refer to: of all ``samples``, or of one that they share."""
+
+    def __init__(
+        self, edge_index: Tensor, registry: NameRegistry, samples: int, shared: bool
+    ) -> None:
+        self.edge_index, self.registry, self.samples = edge_index, registry, samples
+        self.graphs = 1 if shared else samples
+
+    @contextmanager
+    def masked(self, model: nn.Module, mask: Tensor) -> Iterator[None]:
+        """Scale each message by its edge's entry. Edges outside this graph are left alone."""
+        positions = locate_edges(self.edge_index, self.registry, self.graphs)
+        prior_mask = mask.view(self.graphs, -1) if positions is None else mask[positions]
+        padded = torch.cat([mask, mask.new_ones(1)])
+
+        def scale(layer: Any, places: Tensor, _: Any, messages: Tensor) -> Tensor:
+            trailing = messages.dim() - 1 - layer.node_dim % messages.dim()
+            return messages * padded[places].view(*places.shape, *[1] * trailing).to(messages)
+
+        with ExitStack() as stack:
+            for layer in _explained(model, NamedLayer):
+                stack.enter_context(assigned(layer, "prior_mask", prior_mask))
+            stack.enter_context(self._watching(model, scale))
+            yield
+
+    @contextmanager
+    def attention(self, model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """Collects each attention layer's edge positions and coefficients ``[edges, heads]``."""
+        found: list[tuple[Tensor, Tensor]] = []
+
+        def from_pyg(layer: Any, places: Tensor, arguments: Any, _: Tensor) -> None:
+            alpha = arguments.get("alpha", stored_attention(layer))
+            if alpha is not None:
+                found.append((places.flatten(), alpha.detach().reshape(places.numel(), -1)))
+
+        def from_ours(alpha: Tensor, edges: Any) -> None:
+            own = prior_edges(self.registry).to(alpha.device)[:, edges.clip(min=0)]
+            places = self._places(tile_edges(own, self.registry.num_nodes, self.samples))
+            added = torch.tensor(edges < 0, device=places.device).repeat(self.samples)
+            found.append((places.masked_fill(added, -1), alpha.flatten(0, 1)))
+
+        with ExitStack() as stack:
+            for layer in _explained(model, NamedLayer):
+                if layer.slots is not None:
+                    stack.enter_context(assigned(layer, "attention_sink", from_ours))
+            stack.enter_context(self._watching(model, from_pyg))
+            yield found
+
+    def _places(self, edges: Tensor) -> Tensor:
+        nodes = self.registry.num_nodes
+        if self.graphs == 1:
+            edges = edges % nodes
+        if torch.equal(edges, self.edge_index):
+            return torch.arange(edges.shape[1], device=edges.device)
+        return match_edges(edges, self.edge_index, self.graphs * nodes)
+
+    @contextmanager
+    def _watching(self, model: nn.Module, hook: MessageHook) -> Iterator[None]:
+        """Call ``hook`` on the messages of PyG's own layers, self-loops they add included."""
+        places: dict[Any, Tensor | None] = {}
+
+        def after_message(layer: Any, inputs: Any, messages: Tensor) -> Tensor | None:
+            found = places[layer]
+            return None if found is None else hook(layer, found, inputs[0], messages)
+
+        with ExitStack() as stack:
+            for layer in _explained(model, MessagePassing):
+                if not isinstance(layer, Explainable):
+                    locate = partial(self._before_propagate, places)
+                    stack.enter_context(assigned(layer, "fuse", False))
+                    stack.enter_context(layer.register_propagate_forward_pre_hook(locate))
+                    stack.enter_context(layer.register_message_forward_hook(after_message))
+            yield
+
+    def _before_propagate(self, places: dict[Any, Any], layer: Any, inputs: Any) -> None:
+        edges, _, arguments = inputs
+        if not isinstance(edges, Tensor) or edges.layout != torch.strided:
+            raise Kpnn2Error(
+                f"{type(layer).__name__} gets a sparse matrix, which cannot be masked. Give it an "
+                "edge_index, or set its `explain` to False."
+            )
+        edges = torch.stack([edges[0], edges[1]]).as_subclass(Tensor)
+        x = arguments.get("x", next(iter(arguments.values()), None))
+        x = x[0] if isinstance(x, tuple | list) else x
+        nodes = self.registry.num_nodes
+        rows = x.shape[layer.node_dim] if isinstance(x, Tensor) else self.samples * nodes
+        if rows == self.samples * nodes:
+            places[layer] = self._places(edges)
+        elif rows == nodes:
+            places[layer] = self._places(tile_edges(edges, nodes, self.graphs)).view(
+                self.graphs, -1
+            )
+        else:
+            places[layer] = None  # A pooled or unrelated graph.
+
+
+def _explained(model: nn.Module, kind: Any) -> list[Any]:
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, kind) and getattr(module, "explain", None) is not False
+    ]

@@ -1,0 +1,125 @@
+"""The stand-in that PyG's explainer algorithms work on, in place of the model."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.explain.config import MaskType
+from torch_geometric.nn import MessagePassing
+from torch_geometric.utils import scatter
+
+from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.explain.feed import Feed
+from kpnn2_pyg.explain.masking import ExplainedGraph
+from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
+from kpnn2_pyg.graph import tile_edges
+from kpnn2_pyg.nn.rows import NodeRows, input_rows
+from kpnn2_pyg.pyg_private import edge_mask
+
+
+class _Receiver(NodeRows):
+    """Takes an algorithm's edge mask, and shows it embeddings and attention."""
+
+    def show_attention(self, edge_index: Tensor, alpha: Tensor) -> None:
+        self.propagate(edge_index, alpha=alpha, size=(int(edge_index.max()) + 1,) * 2)
+
+    def message(self, alpha: Tensor) -> Tensor:
+        return alpha
+
+
+class Proxy(nn.Module):
+    """The model as an algorithm sees it: its ``x`` holds the node masks."""
+
+    model: nn.Module
+    embeddings: Tensor | None = None
+    reduce: str | None = None
+
+    def __init__(self, model: nn.Module, feed: Feed, cohort: bool, node_mask_type: Any) -> None:
+        super().__init__()
+        # Not a submodule, so that no algorithm finds its layers.
+        self.__dict__["model"] = model
+        self.feed, self.node_mask_type = feed, node_mask_type
+        self.sites = Sites(model, feed)
+        self.receiver = _Receiver(feed.registry)
+        samples, nodes = len(feed.features), feed.registry.num_nodes
+        if samples == 0:
+            raise Kpnn2Error("There are no samples to explain.")
+        edges = feed.edges(1 if cohort else samples)
+        if cohort:
+            edges = edges[:, edges[0] < nodes]
+        elif feed.static:
+            edges = tile_edges(edges, nodes, samples)
+        self.graph = ExplainedGraph(edges, feed.registry, samples, cohort)
+
+    def ones(self) -> Tensor:
+        channels = (
+            1 if self.node_mask_type in (None, MaskType.object) else self.feed.features.shape[2]
+        )
+        return self.feed.features.new_ones(
+            self.graph.graphs * self.feed.registry.num_nodes, channels
+        )
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        if self.embeddings is not None:
+            self.receiver(self.embeddings)
+        if self.reduce is not None:
+            return self._attend(self.reduce)
+        return self.run(None if self.node_mask_type is None else x, edge_mask(self.receiver))
+
+    def run(self, node_mask: Tensor | None, mask: Tensor | None) -> Tensor:
+        features, registry = self.feed.features, self.feed.registry
+        with ExitStack() as stack:
+            if node_mask is not None:
+                rows = node_mask.to(features).expand(self.graph.graphs * registry.num_nodes, -1)
+                rows = rows.reshape(self.graph.graphs, registry.num_nodes, -1)
+                features = features * input_rows(rows, registry)
+                if self.node_mask_type != MaskType.common_attributes:
+                    stack.enter_context(self.sites.probed(Gates(rows.mean(dim=2), registry)))
+            if mask is not None:
+                stack.enter_context(self.graph.masked(self.model, mask))
+            return self.feed.call(self.model, features)
+
+    @torch.no_grad()
+    def embed(self) -> Tensor:
+        """Node rows for ``PGExplainer``: the last layer's that has them, else the nodes' values."""
+        feed, registry = self.feed, self.feed.registry
+        samples, nodes = len(feed.features), registry.num_nodes
+        outputs: list[Any] = []
+        with ExitStack() as stack:
+            for layer in self.model.modules():
+                if isinstance(layer, MessagePassing):
+                    keep = layer.register_forward_hook(lambda _, __, out: outputs.append(out))
+                    stack.enter_context(keep)
+            recorder = Recorder()
+            with self.sites.probed(recorder):
+                feed.call(self.model, feed.features)
+        fitting = [
+            out
+            for out in outputs
+            if isinstance(out, Tensor) and out.shape[:-1] in ((samples * nodes,), (samples, nodes))
+        ]
+        if fitting:
+            rows = fitting[-1].reshape(samples, nodes, -1)
+        else:
+            rows = feed.all_rows(feed.features).sum(dim=2, keepdim=True)
+            for values, units in zip(recorder.values, recorder.units, strict=True):
+                summed = values.reshape(samples, len(units), -1).sum(dim=2, keepdim=True)
+                rows[:, registry.owners(units)[0]] = summed.to(rows)
+        return (rows.flatten(0, 1) if self.graph.graphs == samples else rows.mean(dim=0)).float()
+
+    def _attend(self, reduce: str) -> Tensor:
+        """Show each edge's attention, over heads and layers; a cohort's is the mean."""
+        with self.graph.attention(self.model) as found:
+            out = self.feed.call(self.model, self.feed.features)
+        edges, means, owned = self.graph.edge_index, [], []
+        for places, alpha in found:
+            inside = places >= 0
+            by_edge = scatter(alpha[inside], places[inside], 0, edges.shape[1], "mean")
+            by_edge = getattr(torch, reduce)(by_edge, dim=1)
+            owned.append(places[inside].unique())
+            means.append((by_edge[0] if isinstance(by_edge, tuple) else by_edge)[owned[-1]])
+        if found:
+            scores = scatter(torch.cat(means), torch.cat(owned), 0, edges.shape[1], reduce)
+            self.receiver.show_attention(edges, scores[:, None])
+        return out
