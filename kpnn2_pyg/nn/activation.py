@@ -52,8 +52,8 @@ def make_activation(act: Any) -> nn.Module:
 
 
 def activate(act: nn.Module, sums: Tensor) -> Tensor:
-    """``act(sums)``, leaving ``sums`` as it was."""
-    return act(sums.clone() if getattr(act, "inplace", False) else sums)
+    """``act(sums)``, on a tensor of its own: DeepLift overwrites the gradient of what it gets."""
+    return act(sums.clone() if getattr(act, "inplace", False) else sums.view_as(sums))
 
 
 def gated(values: Tensor, gate: Tensor) -> Tensor:
