@@ -1,5 +1,10 @@
 import re
 
+import torch
+from support import ConvNet
+from torch_geometric.explain import GNNExplainer
+from torch_geometric.nn import GATConv
+
 import kpnn2_pyg as kp
 from kpnn2_pyg.cli import main
 
@@ -20,3 +25,24 @@ def test_the_demo(tmp_path, capsys):
     assert float(re.search(r"Held-out accuracy: ([\d.]+)", printed)[1]) >= 0.78
     assert re.search(r"CD19\+ B\n(    .*\n)*?    .*BCR", printed)
     assert len(kp.load_spec(path).input_nodes) == 505
+
+
+def test_a_mixed_model_trains_from_a_loader_and_is_explained_by_name():
+    table, cell_types = kp.datasets.pbmc()
+    edges, _ = kp.prune(kp.datasets.reactome(), inputs=table.columns, outputs=["R-HSA-1280218"])
+    spec = kp.parse_layered(edges)
+    dataset = kp.PriorDataset(spec, table, (cell_types == "CD19+ B").astype(int)).shuffle()
+    model = ConvNet(spec, GATConv)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(8):
+        for batch in kp.DataLoader(dataset[:500], batch_size=50, shuffle=True):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(batch.x, batch.edge_index), batch.y).backward()
+            optimizer.step()
+    batch = next(iter(kp.DataLoader(dataset[500:], batch_size=200)))
+    predicted = model(batch.x, batch.edge_index).argmax(dim=1)
+    assert (predicted == batch.y).float().mean() > 0.95
+    config = {"mode": "multiclass_classification", "task_level": "graph", "return_type": "raw"}
+    explainer = kp.Explainer(model, GNNExplainer(30, lr=0.1), "model", config, "object")
+    scores = explainer(batch, cohort=True).node_scores().to_series()
+    assert {"CD79A", "CD79B"} & set(scores[list(spec.input_nodes)].nlargest(5).index)

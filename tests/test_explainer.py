@@ -254,3 +254,22 @@ def test_a_planted_pathway_comes_first(mixed):
     ]:
         scores = explainer(model, algorithm, nodes, None)(batch, cohort=True).node_scores()
         assert scores.sel(node=list(spec.hidden_nodes)).idxmax() == "P3"
+
+
+@pytest.mark.parametrize("cohort", [False, True])
+def test_our_attention_is_explained_by_name(cohort):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = kp.PackedMultiheadAttention.from_hop(SPEC.hops[0], 4, 2)
+
+        def forward(self, x, edge_index):
+            return self.attention(x, edge_index).view(-1, SPEC.registry.num_nodes, 4).sum(dim=1)
+
+    model, batch = Attending(), graphs(SPEC, torch.randn(3, len(SPEC.input_nodes), 4))
+    found = explainer(model, AttentionExplainer("mean"))(batch, cohort=cohort).edge_scores()
+    totals = found.groupby("target").sum()
+    first = totals.target.isin(SPEC.layer_nodes[1])
+    xr.testing.assert_allclose(totals, first.astype("f4").broadcast_like(totals), atol=1e-6)
+    scores = kp.node_attributions(model, batch, method="knockout", target=0)
+    assert (scores.sel(node=[n for n in SPEC.layer_nodes[1] if n in SPEC.hidden_nodes]) != 0).any()

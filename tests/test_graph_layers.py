@@ -133,3 +133,11 @@ def test_wrong_shapes_are_explained():
     ]:
         with pytest.raises(kp.Kpnn2Error, match=message):
             call()
+
+
+@pytest.mark.parametrize(("hop", "channels"), [(0, 1), (1, 1), (0, 2), (1, 2)])
+def test_hop_conv_derivatives(hop, channels):
+    conv = kp.HopConv(SPEC.hops[hop], channels, act="tanh", residual=True).double()
+    x = torch.randn(2 * SPEC.registry.num_nodes, channels, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(conv, x, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(conv, x, fast_mode=True)

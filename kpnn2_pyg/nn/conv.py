@@ -1,5 +1,6 @@
 """A hop in graph form, to sit among GNN layers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.kernels.columns import join_columns
+from kpnn2_pyg.kernels.rows import update_rows
 from kpnn2_pyg.nn.activation import Activation, activate, make_activation
 from kpnn2_pyg.nn.packed import PackedLinear
 from kpnn2_pyg.nn.rows import node_rows
@@ -98,23 +99,18 @@ class HopConv(PackedLinear):
         mask = self.slot_mask(edge_index, graphs)
         if mask is not None:
             mask = mask[0] if len(mask) == 1 else mask[:, None]
-        if channels == 1:
-            sources = join_columns([rows.squeeze(2)], [self._sources]).unsqueeze(1)
-        else:
-            chosen = rows.transpose(0, 1).index_select(0, self._sources.to(rows.device))
-            sources = chosen.permute(1, 2, 0)
-        values = self._masked_linear(sources, mask).transpose(1, 2)
-        first, end = self._targets
-        if self.mix is not None:
-            values = values @ self.mix
-        if self.residual:
-            values = values + rows[:, first:end]
-        values = activate(self.act, values)
-        if self.probe is not None and self.slots is not None:
-            values = self.probe(values, self.slots.target_axis)
-        out = rows.to(values.dtype).slice_scatter(values, 1, first, end)
+        out = update_rows(rows, self._sources, slice(*self._targets), partial(self._update, mask))
         batched = isinstance(x, Tensor) and x.dim() == 3
         return out if batched else out.reshape(samples * rows.shape[1], channels)
+
+    def _update(self, mask: Tensor | None, sources: Tensor, targets: Tensor) -> Tensor:
+        values = self._masked_linear(sources, mask).transpose(1, 2)
+        if self.mix is not None:
+            values = values @ self.mix
+        values = activate(self.act, values + targets if self.residual else values)
+        if self.probe is None or self.slots is None:
+            return values
+        return self.probe(values, self.slots.target_axis)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, channels={self.channels}, residual={self.residual}"
