@@ -1,7 +1,7 @@
 """Run a `Walk` forward and backward on CPU tensors."""
 
 import struct
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numba
@@ -66,7 +66,7 @@ def backward(
     if for_gate is not None and saved is None:
         for_gate.zero_()
     if per_part is not None and parts > 1:
-        per_part = per_part.view(parts, -1).sum(0)
+        per_part = reduce(torch.add, per_part.chunk(parts))
     return for_x, per_part, for_gate
 
 
