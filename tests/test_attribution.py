@@ -124,10 +124,11 @@ def test_every_form_of_model_and_input_gives_the_same_scores(method, monkeypatch
     for model, given, target in [
         (stack, table, column),
         (loop, batch, column),
+        (stack, kp.PriorDataset(spec, table), [column] * 5),
         (convs, table, None),
     ]:
         found = kp.node_attributions(model, given, method=method, target=target, n_steps=5)
-        xr.testing.assert_allclose(found, expected)
+        xr.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -8,6 +8,8 @@ import xarray as xr
 from torch import Tensor, nn
 
 from kpnn2_pyg.arguments import is_integer, positive_integer
+from kpnn2_pyg.data.dataset import PriorDataset
+from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.explain.feed import Feed, borrowed
 from kpnn2_pyg.explain.labels import label_scored_nodes, scored_nodes
@@ -20,6 +22,8 @@ MAX_STEPS = 2000
 
 # Node values per call of the model. This bounds memory.
 _VALUES_PER_CALL = 2**22
+# A batch also holds its graph, and GNN layers widen it.
+_BATCH_OVERHEAD = 8
 
 
 def node_attributions(
@@ -41,8 +45,8 @@ def node_attributions(
     Parameters
     ----------
     x, edge_index
-        A matrix, a DataFrame (aligned by name), a ``Data`` or ``Batch``, or node rows with their
-        ``edge_index``. Further keywords go to the model.
+        A matrix, a DataFrame (aligned by name), a `PriorDataset`, a ``Data`` or ``Batch``, or node
+        rows with their ``edge_index``. Further keywords go to the model.
     method
         ``"conductance"``: the node's share of the change from ``baseline`` to ``x``, along a
         straight path of ``n_steps`` steps. ``"activation_x_gradient"``: the two multiplied, at
@@ -62,6 +66,9 @@ def node_attributions(
         raise Kpnn2Error(f"`method` must be one of {preview(METHODS)}, not {brief(method)}.")
     if positive_integer(n_steps, "n_steps") > MAX_STEPS:
         raise Kpnn2Error(f"`n_steps` is {n_steps:,}; the limit is {MAX_STEPS:,}.")
+    if isinstance(x, PriorDataset):
+        options = {"method": method, "n_steps": n_steps, **arguments}
+        return _dataset_attributions(model, x, target, baseline, options)
     feed = Feed(model, x, edge_index, arguments)
     features, registry = feed.features, feed.registry
     baselines = _baselines(baseline, features)
@@ -85,14 +92,39 @@ def node_attributions(
             else:
                 scores[part] = scorer.activation_x_gradient(features[part])
     result = label_scored_nodes(scores, registry, feed.observations)
-    result.attrs["method"] = method
+    return _described(result, method, n_steps, baseline)
+
+
+def _dataset_attributions(
+    model: nn.Module, dataset: PriorDataset, target: Any, baseline: Any, options: dict[str, Any]
+) -> xr.DataArray:
+    if len(dataset) == 0:
+        raise Kpnn2Error("The dataset has no samples to explain.")
+    columns, rows = _target_columns(target, model, len(dataset)), dataset[0].x
+    shape = len(dataset), len(dataset.registry.inputs), rows.shape[1]
+    baselines = _baselines(baseline, rows.new_zeros(()).expand(shape))
+    size = max(1, _VALUES_PER_CALL // (_BATCH_OVERHEAD * rows.numel()))
+    loader = DataLoader(dataset, size, device=next(model.parameters()).device)
+    parts = []
+    for number, batch in enumerate(loader):
+        part = slice(number * size, (number + 1) * size)
+        own: dict[str, Any] = {
+            "target": None if columns is None else columns[part],
+            "baseline": baselines[part],
+        }
+        parts.append(node_attributions(model, batch, **own, **options))
+    return _described(
+        xr.concat(parts, "observation"), options["method"], options["n_steps"], baseline
+    )
+
+
+def _described(scores: xr.DataArray, method: str, n_steps: int, baseline: Any) -> xr.DataArray:
+    scores.attrs = {"method": method}
     if method == "conductance":
-        given = (
-            baseline.tolist() if isinstance(baseline, Tensor) and baseline.dim() < 2 else baseline
-        )
-        result.attrs["n_steps"] = n_steps
-        result.attrs["baseline"] = "per sample" if isinstance(given, Tensor) else given
-    return result
+        if isinstance(baseline, Tensor):
+            baseline = baseline.tolist() if baseline.dim() < 2 else "a matrix"
+        scores.attrs.update(n_steps=n_steps, baseline=baseline)
+    return scores
 
 
 class _Scorer:

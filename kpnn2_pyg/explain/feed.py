@@ -14,6 +14,8 @@ from torch_geometric.data import Batch, Data
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.data.align import align_inputs
+from kpnn2_pyg.data.dataset import PriorDataset
+from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import prior_edges, tile_edges
 from kpnn2_pyg.nn.constraints import evaluating
@@ -36,6 +38,8 @@ class Feed:
     ) -> None:
         self.registry = registry = model_registry(model)
         self.arguments = arguments
+        if isinstance(x, PriorDataset) and len(x):
+            x = next(iter(DataLoader(x, len(x), device=next(model.parameters()).device)))
         self.graph = x if isinstance(x, Data) else None
         self.rows, self.edge_index, self.static = None, None, False
         names = getattr(self.graph, "sample_id", None)

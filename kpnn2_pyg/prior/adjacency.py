@@ -6,10 +6,9 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import pandas as pd
-import torch
 
 from kpnn2_pyg.prior.build import build_registry
-from kpnn2_pyg.prior.slots import Slots
+from kpnn2_pyg.prior.slots import Slots, Wired
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import NameRegistry
 
@@ -43,7 +42,7 @@ def parse_adjacency(
     return AdjacencySpec(*build_registry("adjacency", edgelist, **options))
 
 
-class AdjacencySpec(Spec):
+class AdjacencySpec(Spec, Wired):
     """A prior as one state vector, from `parse_adjacency`.
 
     Attributes
@@ -62,7 +61,6 @@ class AdjacencySpec(Spec):
     state_dim: int
     input_index: tuple[int, ...]
     output_index: tuple[int, ...]
-    slots: Slots
 
     def __init__(self, registry: NameRegistry, attributes: pd.DataFrame) -> None:
         super().__init__(registry, attributes)
@@ -75,20 +73,6 @@ class AdjacencySpec(Spec):
             output_index=tuple(registry.units(registry.outputs).tolist()),
             slots=Slots.of_edges(self, slice(None), state, state),
         )
-
-    @property
-    def source_index(self) -> tuple[int, ...]:
-        """Per slot, the unit it reads."""
-        return self.slots.source_index
-
-    @property
-    def target_index(self) -> tuple[int, ...]:
-        """Per slot, the unit it feeds."""
-        return self.slots.target_index
-
-    def to_mask(self) -> torch.Tensor:
-        """A new square float32 0/1 tensor; rows are targets, columns sources."""
-        return self.slots.to_mask()
 
     def node_units(self, name: Any) -> slice:
         """A node's units in the state."""

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kpnn2_pyg.prior.slots import Slots
+from kpnn2_pyg.prior.slots import Slots, Wired
 from kpnn2_pyg.prior.spec import Spec
-from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
+from kpnn2_pyg.registry import Indices, NameRegistry
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def routes_to(units: Indices, layer_offsets: Indices) -> tuple[Route, ...]:
     return tuple(routes)
 
 
-class Hop(Immutable):
+class Hop(Wired):
     """All edges entering one layer, skip edges included.
 
     Its source axis holds, layer by layer, the nodes it reads from earlier layers and then, if it
@@ -75,7 +75,6 @@ class Hop(Immutable):
     in_features: int
     out_features: int
     routes: tuple[Route, ...]
-    slots: Slots
 
     def __init__(self, spec: Spec, target_layer: int, layer_offsets: Indices) -> None:
         registry = spec.registry
@@ -109,20 +108,6 @@ class Hop(Immutable):
         """The names on the source axis, once per node."""
         nodes = np.unique(self.registry.owners(self.slots.source_axis)[0])
         return tuple(self.registry.names_at(nodes))
-
-    @property
-    def source_index(self) -> tuple[int, ...]:
-        """Per slot, its column on the source axis."""
-        return self.slots.source_index
-
-    @property
-    def target_index(self) -> tuple[int, ...]:
-        """Per slot, its unit in the target layer."""
-        return self.slots.target_index
-
-    def to_mask(self) -> torch.Tensor:
-        """A new float32 0/1 tensor ``[out_features, in_features]``."""
-        return self.slots.to_mask()
 
     def __eq__(self, other: object) -> bool:
         return (

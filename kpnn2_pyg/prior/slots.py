@@ -124,6 +124,26 @@ class Slots(Immutable):
         return mask
 
 
+class Wired(Immutable):
+    """A hop or an adjacency spec: something that one layer can be built from."""
+
+    slots: Slots
+
+    @property
+    def source_index(self) -> tuple[int, ...]:
+        """Per slot, the input column that it reads."""
+        return self.slots.source_index
+
+    @property
+    def target_index(self) -> tuple[int, ...]:
+        """Per slot, the output column that it feeds."""
+        return self.slots.target_index
+
+    def to_mask(self) -> torch.Tensor:
+        """A new float32 0/1 tensor; rows are targets, columns sources."""
+        return self.slots.to_mask()
+
+
 class SlotIndex(tuple[int, ...]):
     """A tuple that remembers its slots, so that a layer built from it knows its prior."""
 

@@ -1,16 +1,13 @@
 """Attention over Reactome, forward and backward, beside kpnn2: time and step memory."""
 
 import argparse
-import ctypes
 import multiprocessing
-import os
-import platform
 from pathlib import Path
 
 import kpnn2
 import pandas as pd
 import torch
-from training_step import alternate, load_prior, resident_megabytes
+from measure import alternate, load_prior, peak_megabytes, start
 
 import kpnn2_pyg as kp
 
@@ -46,12 +43,7 @@ def step_memory(name, options):
     layer = build(name, options)
     attention_step(layer, 1)()
     step = attention_step(layer, options.batch)
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_megabytes("VmRSS")
-    for _ in range(3):
-        step()
-    return resident_megabytes("VmHWM") - before
+    return peak_megabytes(step)
 
 
 def main():
@@ -61,11 +53,7 @@ def main():
     parser.add_argument("--self-loops", action="store_true")
     parser.add_argument("--all", action="store_true", help="also the portable and chunked paths")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
-    tuning = {k: v for k, v in os.environ.items() if k.startswith(("MALLOC_", "GLIBC_TUNABLES"))}
-    print(f"{platform.machine()}, {options.threads} threads, torch {torch.__version__}")
-    print(f"Allocator: {tuning or 'defaults'}")
+    start(options.threads)
 
     names = list(CONTENDERS) if options.all else ["kpnn2_pyg", "kpnn2"]
     steps = {name: attention_step(build(name, options), options.batch) for name in names}

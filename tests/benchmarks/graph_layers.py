@@ -6,10 +6,10 @@ import time
 import kpnn2
 import torch
 from captum.attr import LayerConductance
+from measure import alternate, load_prior, start
 from networks import HopLoop
 from torch import nn
 from torch_geometric.nn import MessagePassing
-from training_step import alternate, load_prior
 
 import kpnn2_pyg as kp
 
@@ -63,10 +63,10 @@ def compare_conductance(edges, spec, samples):
     stack, peer = kp.HopStack(spec), HopLoop(kpnn2, kpnn2.parse_layered(edges))
     ours = alternate({"ours": lambda: kp.node_attributions(stack, x)}, 1, seconds=0)["ours"] / 1e3
     peer(x)
-    start = time.perf_counter()
+    began = time.perf_counter()
     for act in peer.acts[:-1]:
         LayerConductance(peer, act).attribute(x, target=0, internal_batch_size=4 * samples)
-    theirs = time.perf_counter() - start
+    theirs = time.perf_counter() - began
     print(
         f"Conductance: {ours:.2f} s against Captum on kpnn2's {theirs:.0f} ({theirs / ours:.0f}x)"
     )
@@ -77,7 +77,7 @@ def main():
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--only", choices=["hops", "conductance"])
     options = parser.parse_args()
-    torch.set_num_threads(2)
+    start(threads=2)
     edges, _ = load_prior()
     spec = kp.parse_layered(edges)
     if options.only != "conductance":

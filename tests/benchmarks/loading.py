@@ -2,13 +2,11 @@
 
 import argparse
 import copy
-import os
-import platform
 
 import pandas as pd
 import torch
+from measure import alternate, load_prior, start
 from torch_geometric.loader import DataLoader as StockLoader
-from training_step import alternate, load_prior
 
 import kpnn2_pyg as kp
 
@@ -50,11 +48,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
-    tuning = {k: v for k, v in os.environ.items() if k.startswith(("MALLOC_", "GLIBC_TUNABLES"))}
-    print(f"{platform.machine()}, {options.threads} threads, torch {torch.__version__}")
-    print(f"Allocator: {tuning or 'defaults'}")
+    start(options.threads)
 
     spec, size = kp.parse_layered(load_prior()[0]), options.batch
     x = torch.randn(options.steps * size, len(spec.input_nodes))

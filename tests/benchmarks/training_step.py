@@ -1,18 +1,13 @@
 """A training step on Reactome, beside kpnn2 and embedding_bag. See docs/performance.md."""
 
 import argparse
-import ctypes
 import multiprocessing
-import os
-import platform
-import re
-import statistics
-import time
 from pathlib import Path
 
 import kpnn2
 import pandas as pd
 import torch
+from measure import alternate, load_prior, peak_megabytes, start
 from networks import BagNetwork, HopLoop
 
 import kpnn2_pyg as kp
@@ -33,11 +28,6 @@ RATIOS = [
 ]
 
 
-def load_prior():
-    edges, report = kp.prune(kp.datasets.reactome(), root="output")
-    return edges, len(report.kept_inputs)
-
-
 def training_step(model, x, fused):
     optimizer = torch.optim.Adam(model.parameters(), fused=fused or None)
     y = torch.randn(len(x), 1)
@@ -50,25 +40,6 @@ def training_step(model, x, fused):
     return step
 
 
-def alternate(calls, rounds, seconds):
-    """Median milliseconds per call. Contenders take turns; the first round only warms up."""
-    times = {name: [] for name in calls}
-    for turn in range(rounds + 1):
-        for name, call in calls.items():
-            found, deadline = [], time.perf_counter() + seconds
-            while len(found) < 3 or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                call()
-                found.append(time.perf_counter() - start)
-            if turn:
-                times[name] += found[1:]
-    return {name: statistics.median(found) * 1e3 for name, found in times.items()}
-
-
-def resident_megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def step_memory(name, batch, threads):
     """How far three steps raise this process's peak resident memory, in MB."""
     torch.set_num_threads(threads)
@@ -76,12 +47,7 @@ def step_memory(name, batch, threads):
     model = BUILDERS[name](edges)
     training_step(model, torch.randn(1, inputs), False)()
     step = training_step(model, torch.randn(batch, inputs), False)
-    ctypes.CDLL(None).malloc_trim(0)  # Or memory freed after parsing would hide the step's.
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_megabytes("VmRSS")
-    for _ in range(3):
-        step()
-    return resident_megabytes("VmHWM") - before
+    return peak_megabytes(step)
 
 
 def main():
@@ -90,11 +56,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
-    tuning = {k: v for k, v in os.environ.items() if k.startswith(("MALLOC_", "GLIBC_TUNABLES"))}
-    print(f"{platform.machine()}, {options.threads} threads, torch {torch.__version__}")
-    print(f"Allocator: {tuning or 'defaults'}")
+    start(options.threads)
 
     edges, inputs = load_prior()
     models = {name: build(edges) for name, build in BUILDERS.items()}
