@@ -223,3 +223,43 @@ def test_the_model_is_left_as_it_was_even_under_inference_mode():
 def test_bad_requests_are_refused(options, message):
     with pytest.raises(kp.Kpnn2Error, match=message):
         kp.node_attributions(kp.HopStack(SPEC), inputs(SPEC), **options)
+
+
+@pytest.mark.parametrize("method", ["knockout", "activation_x_gradient"])
+def test_a_layer_read_only_by_a_head_is_scored_at_its_activation(method):
+    spec = kp.parse_layered(prior("a>P b>Q P>Y Q>Y"))
+
+    class Headed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hop, self.head = kp.PackedLinear.from_hop(spec.hops[0]), nn.Linear(2, 2)
+
+        def forward(self, x):
+            h = self.hop(x).sigmoid()
+            self.penalty = h.abs().mean()
+            return self.head(h).relu() * 0 + self.head(h)
+
+    model, x = Headed(), torch.randn(3, 2)
+    found = kp.node_attributions(model, x, method=method, target=0).sel(node=["P", "Q"])
+    expected = model.hop(x).sigmoid() * model.head.weight[0]
+    torch.testing.assert_close(found.values, expected.detach().numpy())
+
+
+def test_arguments_are_filled_by_name_and_targets_matched_by_name():
+    spec = narrow_spec(0)
+
+    class Reordered(ConvNet):
+        def forward(self, x, other_index, edge_index, scale=None):
+            assert other_index.shape[1] == 0 and scale is not None
+            return super().forward(x, edge_index)
+
+    model, plain, batch = Reordered(spec), ConvNet(spec), graphs(spec, inputs(spec, 3).float())
+    plain.load_state_dict(model.state_dict())
+    with pytest.raises(kp.Kpnn2Error, match="needs 'other_index'"):
+        kp.node_attributions(model, batch, target=0)
+    batch.other_index, batch.scale = batch.edge_index[:, :0], 1
+    target = pd.Series({"s2": 1, "s0": 0, "s1": 0})
+    xr.testing.assert_equal(
+        kp.node_attributions(model, batch, target=target, n_steps=2),
+        kp.node_attributions(plain, batch, target=[0, 0, 1], n_steps=2),
+    )

@@ -273,3 +273,15 @@ def test_our_attention_is_explained_by_name(cohort):
     xr.testing.assert_allclose(totals, first.astype("f4").broadcast_like(totals), atol=1e-6)
     scores = kp.node_attributions(model, batch, method="knockout", target=0)
     assert (scores.sel(node=[n for n in SPEC.layer_nodes[1] if n in SPEC.hidden_nodes]) != 0).any()
+
+
+def test_a_flat_regression_target_does_not_broadcast_and_caches_stay_empty():
+    model = ConvNet(SPEC, lambda a, b: GCNConv(a, b, cached=True), outputs=1)
+    batch, y, masks = sample(SPEC), torch.randn(3), []
+    for target in (y, y[:, None], y.tolist()):
+        torch.manual_seed(1)
+        config = {**CLASSES, "mode": "regression"}
+        ours = kp.Explainer(model, GNNExplainer(3), "phenomenon", config, "object")
+        masks.append(ours(batch, target=target).node_mask)
+    assert torch.equal(masks[0], masks[1]) and torch.equal(masks[0], masks[2])
+    assert model.gnn._cached_edge_index is None

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from kpnn2_pyg.arguments import is_integer, positive_integer
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.explain.feed import Feed, borrowed
+from kpnn2_pyg.explain.feed import Feed, borrowed, in_order
 from kpnn2_pyg.explain.labels import label_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.nn.stack import HopStack
@@ -72,7 +73,7 @@ def node_attributions(
     feed = Feed(model, x, edge_index, arguments)
     features, registry = feed.features, feed.registry
     baselines = _baselines(baseline, features)
-    columns = _target_columns(target, model, len(features))
+    columns = _target_columns(in_order(target, feed.names), model, len(features))
     size = max(1, len(features))
     if feed.resizable:
         size = max(1, _VALUES_PER_CALL // (registry.num_units * features.shape[2]))
@@ -100,6 +101,7 @@ def _dataset_attributions(
 ) -> xr.DataArray:
     if len(dataset) == 0:
         raise Kpnn2Error("The dataset has no samples to explain.")
+    target = in_order(target, pd.Index(dataset.samples))
     columns, rows = _target_columns(target, model, len(dataset)), dataset[0].x
     shape = len(dataset), len(dataset.registry.inputs), rows.shape[1]
     baselines = _baselines(baseline, rows.new_zeros(()).expand(shape))
@@ -225,7 +227,7 @@ def _target_columns(target: Any, model: nn.Module, samples: int) -> Tensor | Non
             target = found[0]
     if is_integer(target):
         return torch.full((samples,), int(target))
-    columns = np.asarray(target.cpu() if isinstance(target, Tensor) else target)
+    columns = np.array(target.tolist() if isinstance(target, Tensor) else target)
     if columns.dtype.kind not in "iu" or columns.shape not in ((), (samples,)):
         raise Kpnn2Error(
             f"`target` is {brief(target)}. Give an output column, one for each of the {samples} "

@@ -3,21 +3,21 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric import explain
-from torch_geometric.data import Data
 from torch_geometric.explain.algorithm import (
     AttentionExplainer,
     GraphMaskExplainer,
     PGExplainer,
 )
-from torch_geometric.explain.config import ModelTaskLevel
+from torch_geometric.explain.config import ModelMode, ModelTaskLevel
 from torch_geometric.nn import MessagePassing
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.explanation import NamedExplanation
-from kpnn2_pyg.explain.feed import Feed, borrowed
+from kpnn2_pyg.explain.feed import Feed, borrowed, in_order
 from kpnn2_pyg.explain.proxy import Proxy
 from kpnn2_pyg.nn.rows import NodeRows
 from kpnn2_pyg.pyg_private import set_model_arguments
@@ -45,7 +45,7 @@ class Explainer(explain.Explainer):
         x: Any,
         edge_index: Tensor | None = None,
         *,
-        target: Tensor | None = None,
+        target: Any = None,
         index: int | Tensor | None = None,
         cohort: bool = False,
         **arguments: Any,
@@ -60,6 +60,10 @@ class Explainer(explain.Explainer):
         with borrowed(self.model):
             feed = Feed(self.model, x, edge_index, arguments)
             proxy = self._proxy(feed, cohort)
+            target = self._target(proxy, target)
+            method = getattr(self.algorithm, "attribution_method_class", type(None)).__name__
+            if method == "ShapleyValueSampling" and len(feed.features) > 1 and index is None:
+                raise Kpnn2Error("Shapley sampling explains one output: pick it with `index=`.")
             inner = explain.Explainer(
                 proxy,
                 self.algorithm,
@@ -76,33 +80,38 @@ class Explainer(explain.Explainer):
             found = inner(proxy.ones(), proxy.graph.edge_index, target=target, index=index)
         return _named(found, proxy, cohort)
 
-    def fit(self, batches: Any, target: Tensor | None = None, cohort: bool = False) -> list[float]:
+    def fit(
+        self, batches: Any, target: Any = None, cohort: bool = False, index: int | None = None
+    ) -> list[float]:
         """Train a ``PGExplainer`` on one input or a loader. Returns each epoch's mean loss.
 
-        ``target`` defaults to each batch's ``y``.
+        ``target`` is for one input, and defaults to its ``y``. Node-level tasks need ``index``.
         """
         if not isinstance(self.algorithm, PGExplainer):
             raise Kpnn2Error("Only PGExplainer is trained beforehand; call the explainer directly.")
         is_loader = isinstance(batches, torch.utils.data.DataLoader | list)
+        if is_loader and target is not None:
+            raise Kpnn2Error("A loader's batches bring their own `y`; leave `target` out.")
         losses = []
         with borrowed(self.model):
             for epoch in range(self.algorithm.epochs):
                 found = [
-                    self._train(epoch, batch, target, cohort)
+                    self._train(epoch, batch, target, cohort, index)
                     for batch in (batches if is_loader else [batches])
                 ]
                 losses.append(sum(found) / len(found))
         return losses
 
-    def _train(self, epoch: int, batch: Any, target: Tensor | None, cohort: bool) -> float:
-        if target is None and (not isinstance(batch, Data) or (target := batch.y) is None):
-            raise Kpnn2Error("PGExplainer needs labels: give `target`, or batches that have `y`.")
+    def _train(self, epoch: int, batch: Any, target: Any, cohort: bool, index: Any) -> float:
         proxy = self._proxy(Feed(self.model, batch, None, {}), cohort)
+        if target is None and (target := getattr(proxy.feed.graph, "y", None)) is None:
+            raise Kpnn2Error("PGExplainer needs labels: give `target`, or batches that have `y`.")
+        target = self._target(proxy, target)
         with warnings.catch_warnings():
             # PyG reads its loss with float().
             warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")
             return self.algorithm.train(
-                epoch, proxy, proxy.ones(), proxy.graph.edge_index, target=target
+                epoch, proxy, proxy.ones(), proxy.graph.edge_index, target=target, index=index
             )
 
     def get_prediction(self, x: Any, edge_index: Any = None, **arguments: Any) -> Tensor:
@@ -125,6 +134,34 @@ class Explainer(explain.Explainer):
             feed = feed or Feed(self.model, x, edge_index, arguments)
             proxy = Proxy(self.model, feed, cohort, self.node_mask_type)
             return proxy.run(node_mask, edge_mask)
+
+    @torch.no_grad()
+    def _target(self, proxy: Proxy, target: Any) -> Tensor | None:
+        """``target`` with a row per row of the output, so that no loss broadcasts."""
+        out, samples = proxy.run(None, None), len(proxy.feed.features)
+        rows = len(out) if out.dim() else 1
+        if self.model_config.task_level == ModelTaskLevel.graph and rows != samples > 1:
+            raise Kpnn2Error(
+                f"At graph level the model must return a row per sample, not {list(out.shape)} "
+                f"for {samples} samples."
+            )
+        if target is None:
+            return None
+        if not isinstance(target, Tensor):
+            values = np.array(in_order(target, proxy.feed.names))
+            if values.dtype.kind not in "biuf":
+                raise Kpnn2Error("`target` must hold class codes or values, such as batch.y.")
+            target = torch.from_numpy(values)
+        regression = self.model_config.mode == ModelMode.regression
+        target = target.to(out) if regression else target.to(out.device)
+        shape = out.shape if regression else (rows,)
+        if target.dim() == 0:
+            return target.expand(shape)
+        if len(target) != rows or (regression and target.numel() != out.numel()):
+            raise Kpnn2Error(
+                f"`target` has shape {list(target.shape)}; the model's output needs {list(shape)}."
+            )
+        return target.reshape(shape) if regression else target
 
     def _proxy(self, feed: Feed, cohort: bool) -> Proxy:
         proxy = Proxy(self.model, feed, cohort, self.node_mask_type)

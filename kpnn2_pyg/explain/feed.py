@@ -16,7 +16,7 @@ from kpnn2_pyg.arguments import require
 from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
-from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.graph import prior_edges, tile_edges
 from kpnn2_pyg.nn.constraints import evaluating
 from kpnn2_pyg.nn.named import NamedLayer
@@ -58,6 +58,7 @@ class Feed:
         self.observations = pd.Index(
             [names] if isinstance(names, str) else names if names is not None else range(count)
         )
+        self.names = None if names is None else self.observations
         self._tiled: Tensor | None = None
 
     @property
@@ -81,26 +82,33 @@ class Feed:
         return rows.index_copy(1, torch.tensor(self.registry.inputs, device=rows.device), features)
 
     def call(self, model: nn.Module, features: Tensor) -> Tensor:
-        first, *others = inspect.signature(model.forward).parameters.values()
-        required = [
-            other.name
+        inner = getattr(model, "_orig_mod", model)
+        first, *others = inspect.signature(inner.forward).parameters.values()
+        others = [
+            other
             for other in others
-            if other.default is other.empty
-            and other.kind in (other.POSITIONAL_OR_KEYWORD, other.KEYWORD_ONLY)
+            if other.kind in (other.POSITIONAL_OR_KEYWORD, other.KEYWORD_ONLY)
             and other.name not in self.arguments
         ]
-        takes_graph = first.name in _GRAPH_ARGUMENTS or first.annotation in (Data, Batch)
-        takes_edges = bool(others) and others[0].name == "edge_index" and self.rows is not None
+        required = [other.name for other in others if other.default is other.empty]
+        named_graph = first.name in _GRAPH_ARGUMENTS and first.annotation is not Tensor
+        takes_graph = named_graph or first.annotation in (Data, Batch)
+        takes_edges = self.rows is not None and any(o.name == "edge_index" for o in others)
         if not (takes_graph or takes_edges or required):
             out = model(features.squeeze(2), **self.arguments)
         else:
             graph = self._graph(features)
-            leading = [graph] if takes_graph else [graph.x, graph.edge_index]
-            rest = [name for name in required if takes_graph or name != others[0].name]
-            found = {name: graph[name] for name in rest if name in graph}
-            if "batch" in rest and "batch" not in graph:
-                found["batch"] = torch.zeros_like(graph.n_id)
-            out = model(*leading, **found, **self.arguments)
+            wanted = [other.name for other in others if other.name != "y" or "y" in required]
+            found = {name: graph[name] for name in wanted if name in graph}
+            if "batch" in required:
+                found.setdefault("batch", torch.zeros_like(graph.n_id))
+            if missing := [name for name in required if name not in found]:
+                raise Kpnn2Error(
+                    f"The model needs {preview(missing)}. Give a Batch or PriorDataset that has "
+                    "them, or pass them as keywords. The prior's edges go to `edge_index`.",
+                    missing,
+                )
+            out = model(graph if takes_graph else graph.x, **found, **self.arguments)
         if not isinstance(out, Tensor):
             raise Kpnn2Error(
                 f"The model returns {type(out).__name__}. Wrap it in a module that returns the one "
@@ -123,6 +131,23 @@ class Feed:
         return graph
 
 
+def in_order(target: Any, names: pd.Index | None) -> Any:
+    """A Series as an array in the order of the samples' ``names``; anything else as it is."""
+    if not isinstance(target, pd.Series):
+        return target
+    if not target.index.equals(pd.RangeIndex(len(target)) if names is None else names):
+        target = target.rename(str)
+        if names is None or not (
+            target.index.is_unique and names.map(str).isin(target.index).all()
+        ):
+            raise AlignmentError(
+                "`target` is a Series, so it is matched by name, but its index does not name each "
+                "sample once. To match by position, pass target.to_numpy()."
+            )
+        target = target.loc[names.map(str)]
+    return target.to_numpy().copy()
+
+
 def model_registry(model: nn.Module) -> NameRegistry:
     registries = {
         module.slots.spec.registry
@@ -141,12 +166,16 @@ def model_registry(model: nn.Module) -> NameRegistry:
 def borrowed(model: nn.Module) -> Iterator[None]:
     """The model in evaluation mode with frozen parameters, and afterwards as it was."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # Calls fill caches, such as that of GCNConv(cached=True).
+    attributes = [(module, dict(vars(module))) for module in model.modules()]
     with evaluating(model):
         try:
             for parameter in trained:
                 parameter.requires_grad_(False)
             yield
         finally:
+            for module, before in attributes:
+                vars(module).update(before)
             for parameter in trained:
                 parameter.requires_grad_(True)
 

@@ -1,7 +1,10 @@
 """Reaching each node's value where the model computes it, so that every later use is covered."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +22,12 @@ from kpnn2_pyg.nn.named import NamedLayer, Probe
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.registry import Indices, NameRegistry
+
+# Operations after which a column is no longer the same node, even if the shape is.
+_MIXING = re.compile(
+    "linear|matmul|mm$|einsum|tensordot|conv|softmax|cumsum|^cat|sort|flip|roll|select|gather|getitem"
+    "|permute|transpose|^t$|__get__"
+)
 
 
 class Gates:
@@ -66,7 +75,8 @@ class Sites:
     """Where a model computes its nodes.
 
     `HopStack` and the like say so themselves. After a bare linear layer the activation is the
-    user's own code, so one trial call finds the tensor that is passed on to the next hop.
+    user's own code, so one trial call finds the tensor that is passed on to the next hop or, if
+    none is, to a head.
     """
 
     def __init__(self, model: nn.Module, feed: Feed) -> None:
@@ -84,11 +94,17 @@ class Sites:
             m for m in layers if isinstance(m, SparseLinear) and not isinstance(m, HopConv)
         ]
         self.own = whole + [layer for layer in layers if layer not in self.bare]
-        self.steps: dict[int, int] = {}
-        if self.bare:
-            with torch.no_grad(), _Follower(self.bare, {}, None).following() as trial:
-                feed.call(model, feed.features[:2] if feed.resizable else feed.features)
-            self.steps = {**trial.latest, **trial.passed_on}
+        self.steps = self._try(model, feed) if self.bare else {}
+
+    def _try(self, model: nn.Module, feed: Feed) -> dict[int, int]:
+        with torch.inference_mode(False), torch.enable_grad():
+            features = feed.features[:2] if feed.resizable else feed.features
+            with _Follower(self.bare, {}, None).following() as trial:
+                out = feed.call(model, features.clone().requires_grad_())
+            return {
+                call: trial.passed_on[call] if call in trial.passed_on else _bottleneck(chain, out)
+                for call, chain in trial.chains.items()
+            }
 
     @contextmanager
     def probed(self, probe: Probe) -> Iterator[None]:
@@ -98,6 +114,22 @@ class Sites:
             if self.bare:
                 stack.enter_context(_Follower(self.bare, self.steps, probe).following())
             yield
+
+
+def _bottleneck(chain: list[Tensor], out: Tensor) -> int:
+    """The last tensor of a chain through which all of the first one's effect on ``out`` passes."""
+    if not (out.requires_grad and chain[0].requires_grad):
+        return 0
+    gradient = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
+    direction = torch.linspace(1, 2, out.numel()).view(out.shape).to(out)
+    (total,) = gradient(out, chain[0], direction)
+    for step in range(len(chain) - 1, 0, -1):
+        if total is not None and chain[step].requires_grad:
+            (there,) = gradient(out, chain[step], direction)
+            (through,) = (None,) if there is None else gradient(chain[step], chain[0], there)
+            if through is not None and torch.allclose(through, total, 1e-4, 0, equal_nan=True):
+                return step
+    return 0
 
 
 class _Follower(TorchFunctionMode):
@@ -111,7 +143,7 @@ class _Follower(TorchFunctionMode):
         self.layers, self.steps, self.probe = layers, steps, probe
         self.units: list[Indices] = []
         self.places = WeakTensorKeyDictionary()
-        self.latest: dict[int, int] = {}
+        self.chains: dict[int, list[Tensor]] = defaultdict(list)
         self.passed_on: dict[int, int] = {}
         self.paused = False
 
@@ -148,7 +180,8 @@ class _Follower(TorchFunctionMode):
         return [self.places[tensor] for tensor in tensors if tensor in self.places]
 
     def _number(self, tensor: Tensor, call: int) -> Tensor:
-        step = self.latest[call] = self.latest.get(call, -1) + 1
+        step = len(self.chains[call])
+        self.chains[call].append(tensor)
         if self.probe is not None and self.steps.get(call) == step:
             # The probe wants units on axis 1; any axes between are channels.
             flat = tensor.reshape(len(tensor), -1, tensor.shape[-1]).transpose(1, 2)
@@ -162,6 +195,8 @@ class _Follower(TorchFunctionMode):
             return result
         if function is join_columns:
             self._note_use(args[0])
+            return result
+        if _MIXING.search(getattr(function, "__name__", "")):
             return result
         sources = self._known([*args, *(kwargs or {}).values()])
         calls = [call for call, _, shape in sources if shape == result.shape]
