@@ -130,12 +130,13 @@ def backward(job: Any, part: int, zero: Any) -> None:
     state, sums, gates, gradient, incoming = _scratch(job, part, zero)
     weight = pointer(job.weight, zero)
     gradients = _rows(job.gradients, part, blocks * LANES, zero)
-    if job.gradients:
+    tiles = _tiles(job, part)
+    if job.gradients and len(tiles) == 0:
         fill_tile(gradients, blocks, splat(zero))
     store(state, inputs + rows, splat(zero) + 1.0)
     skipped = 0 if wants_x else inputs
     pushed = starts if wants_x else inner_starts
-    for tile in _tiles(job, part):
+    for tile in tiles:
         first = tile * LANES
         count = min(LANES, job.batch - first)
         saved = _rows(job.saved, first, rows, zero)
@@ -178,7 +179,8 @@ def backward(job: Any, part: int, zero: Any) -> None:
         if job.gradients:
             x = _rows(job.x, first, job.x_stride, zero)
             read_tile(x, job.x_stride, job.x_step, count, inputs, state)
+            fresh = tile == tiles.start
             for block in range(blocks):
                 edge = block * LANES
                 found = dots(state, advance(sources, edge), sums, advance(targets, edge))
-                store(gradients, block, load(gradients, block) + found)
+                store(gradients, block, found if fresh else load(gradients, block) + found)
