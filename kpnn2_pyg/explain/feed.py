@@ -18,7 +18,6 @@ from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.graph import prior_edges, tile_edges
-from kpnn2_pyg.nn.constraints import evaluating
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.rows import input_rows, node_rows
 from kpnn2_pyg.registry import NameRegistry
@@ -54,12 +53,14 @@ class Feed:
             self.features = input_rows(self.rows, registry)
         else:
             self.features = _as_features(x, len(registry.inputs))
-        count = len(self.features)
-        self.observations = pd.Index(
-            [names] if isinstance(names, str) else names if names is not None else range(count)
-        )
-        self.names = None if names is None else self.observations
+        names = [names] if isinstance(names, str) else names
+        self.names = None if names is None else pd.Index(names)
         self._tiled: Tensor | None = None
+
+    @property
+    def observations(self) -> pd.Index:
+        """The samples' names, or else their numbers."""
+        return pd.RangeIndex(len(self.features)) if self.names is None else self.names
 
     @property
     def resizable(self) -> bool:
@@ -166,18 +167,18 @@ def model_registry(model: nn.Module) -> NameRegistry:
 def borrowed(model: nn.Module) -> Iterator[None]:
     """The model in evaluation mode with frozen parameters, and afterwards as it was."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    # Calls fill caches, such as that of GCNConv(cached=True).
+    # This holds each module's mode, and the caches that calls fill, as in GCNConv(cached=True).
     attributes = [(module, dict(vars(module))) for module in model.modules()]
-    with evaluating(model):
-        try:
-            for parameter in trained:
-                parameter.requires_grad_(False)
-            yield
-        finally:
-            for module, before in attributes:
-                vars(module).update(before)
-            for parameter in trained:
-                parameter.requires_grad_(True)
+    try:
+        model.eval()
+        for parameter in trained:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for module, before in attributes:
+            vars(module).update(before)
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 @contextmanager

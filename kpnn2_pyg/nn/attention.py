@@ -13,7 +13,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import is_integer, optional, positive_integer, probability, require
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
-from kpnn2_pyg.graph import check_graph, count_graphs, locate_edges
+from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.kernels.dropout import dropout_gate
 from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.nn import attention_axes as axes
@@ -22,6 +22,7 @@ from kpnn2_pyg.nn.attention_heads import any_parameter, project_in, project_out
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.nn.linear import assign, autocast_off, stored
 from kpnn2_pyg.nn.named import NamedLayer
+from kpnn2_pyg.nn.rows import node_rows
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
@@ -102,14 +103,13 @@ class PackedMultiheadAttention(NamedLayer, Attending):
         self.dropout = probability(dropout, "dropout")
         self.batch_first = require(batch_first, bool, "batch_first")
         self.slots = slots = given.slots
-        default = None if slots is None else slots.spec.fingerprint
-        self.identity = default if identity is None else require(identity, str, "identity")
+        self._set_identity(identity)
         named = () if slots is None else (slots.source_axis, slots.target_axis)
         self._digest = digest(wiring.sources, wiring.targets, (*size, width, num_heads), *named)
         self._edges = np.full(self.nnz, -1, dtype=np.int64)
         if slots is not None:
             self._edges[: len(slots.edges)] = slots.edges
-        self._rows = None if slots is None else _node_rows(slots)
+        self._rows = None if slots is None else _token_rows(slots)
         has_bias, device = require(bias, bool, "bias"), torch.get_default_device()
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
             nn.Linear(width, width, has_bias, "meta").to_empty(device=device) for _ in range(4)
@@ -234,21 +234,17 @@ class PackedMultiheadAttention(NamedLayer, Attending):
                 "A graph has one row per node, but this prior has wide nodes. Call "
                 "layer(query, key, value) with one token per unit, or parse without `widths`."
             )
-        if isinstance(x, Data):
-            check_graph(x, registry)
-            x, edge_index = x.x, x.edge_index if edge_index is None else edge_index
-        x = axes.check_tokens(x, "x", self.embed_dim).to(any_parameter(self).dtype)
-        stacked = x.dim() == 3 and x.shape[1] == registry.num_nodes
-        graphs = 1 if stacked else count_graphs(x, registry)
-        nodes = x if stacked else x.reshape(graphs, registry.num_nodes, self.embed_dim)
+        shape = axes.check_tokens(x.x if isinstance(x, Data) else x, "x", self.embed_dim).shape
+        nodes, edge_index, graphs = node_rows(x, edge_index, registry)
+        nodes, stacked = nodes.to(any_parameter(self).dtype), len(shape) == 3
         mask = self.slot_mask(edge_index, graphs)
         watched = not (stacked or is_compiling()) and are_messages_hooked(self)
         sources, targets = self._rows
         query, key = take(nodes, 1, targets), take(nodes, 1, sources)
         out, alpha = self._attend(query, key, key, mask, None, edge_index if watched else None)
         if targets is not None:
-            out = nodes.index_copy(1, targets.to(x.device), out)
-        return out.reshape(x.shape), alpha, nodes.shape[:1]
+            out = nodes.index_copy(1, targets.to(nodes.device), out)
+        return out.reshape(shape), alpha, nodes.shape[:1]
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Any, padded: Any, watched: Any
@@ -322,7 +318,7 @@ def _looped(wiring: Wiring) -> Wiring:
     return Wiring(sources, targets, wiring.size, None)
 
 
-def _node_rows(slots: Slots) -> tuple[Tensor | None, ...] | None:
+def _token_rows(slots: Slots) -> tuple[Tensor | None, ...] | None:
     """The graph's rows that are keys and that are queries (None for all), unless nodes are wide."""
     registry = slots.spec.registry
     if registry.num_units != registry.num_nodes:

@@ -8,15 +8,14 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from kpnn2_pyg.arguments import is_ordered, repeated
+from kpnn2_pyg.arguments import is_ordered, repeated, unless_dense_float
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.slots import Slots
 
 
 def check_tokens(x: Any, argument: str, embed_dim: int) -> Tensor:
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.layout != torch.strided:
-        found = f"a {x.layout} tensor of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+    if found := unless_dense_float(x):
         raise Kpnn2Error(
             f"`{argument}` must be a dense floating-point tensor, not {found}. Call "
             "layer(query, key, value), layer(x, edge_index) or layer(data)."

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 
-from kpnn2_pyg.arguments import optional, require
+from kpnn2_pyg.arguments import optional, require, unless_dense_float
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import graphs_in
 from kpnn2_pyg.nn.constraints import checked, describe, evaluating, hold_signs, solve
@@ -23,7 +23,6 @@ class SparseLinear(NamedLayer):
 
     in_features: int
     out_features: int
-    identity: str | None
     weight: nn.Parameter
     bias: nn.Parameter | None
     constraint: nn.Module | None
@@ -44,8 +43,7 @@ class SparseLinear(NamedLayer):
     def _create_parameters(
         self, shape: tuple[int, ...], bias: Any, identity: Any, constraint: Any
     ) -> None:
-        default = None if self.slots is None else self.slots.spec.fingerprint
-        self.identity = default if identity is None else require(identity, str, "identity")
+        self._set_identity(identity)
         self.weight = nn.Parameter(torch.zeros(shape))
         has_bias = require(bias, bool, "bias")
         self.register_parameter(
@@ -153,8 +151,7 @@ class SparseLinear(NamedLayer):
 
 
 def check_input(x: Any, width: int, layer: str) -> None:
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.layout != torch.strided:
-        found = f"a {x.layout} tensor of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+    if found := unless_dense_float(x):
         raise Kpnn2Error(
             f"{layer} takes a dense floating-point tensor, not {found}. Order a table's columns "
             "with align_inputs, then convert it with torch.tensor(..., dtype=torch.float32)."

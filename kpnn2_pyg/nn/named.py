@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.nn.guard import Guarded
@@ -29,8 +30,14 @@ class NamedLayer(Guarded):
     ``prior_mask`` is ``[samples or 1, edges]``, in the registry's edge order.
     """
 
+    identity: str | None
     prior_mask: Tensor | None = None
     probe: Probe | None = None
+
+    def _set_identity(self, identity: str | None) -> None:
+        """The given text, or else the fingerprint of the prior, if there is one."""
+        default = None if self.slots is None else self.slots.spec.fingerprint
+        self.identity = default if identity is None else require(identity, str, "identity")
 
     def slot_edges(self) -> Indices:
         """The registry's edge for each slot; -1 for a slot that is not in the prior."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -57,13 +58,10 @@ class NodeRows(Explainable):
     def forward(self, rows: Tensor) -> Tensor:
         return rows
 
-    def show(self, values: Tensor) -> Tensor:
+    def show(self, values: Tensor) -> None:
         """Call the module with ``values`` ``[samples, units]``, a node's units side by side."""
         registry = self.registry
-        nodes, numbers = map(
-            torch.from_numpy, registry.owners(torch.arange(values.shape[1]).numpy())
-        )
+        nodes, numbers = map(torch.from_numpy, registry.owners(np.arange(values.shape[1])))
         rows = values.new_zeros(len(values), registry.num_nodes, int(registry.widths.max()))
         rows[:, nodes, numbers] = values
         self(rows.flatten(0, 1))
-        return values

@@ -122,7 +122,8 @@ class HopStack(nn.Module):
         closed = self._selections.closed(knockout)
         if edge_index is not None and is_hooked(self.rows):
             out, values = self._run(x, edge_index, self._selections.taps(True), closed)
-            activations = self.rows.show(values).index_select(1, taps.to(x.device))
+            self.rows.show(values)
+            activations = values.index_select(1, taps.to(x.device))
         else:
             out, activations = self._run(x, edge_index, taps, closed)
         if closed is not None:
