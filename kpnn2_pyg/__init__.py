@@ -1,6 +1,7 @@
 """Knowledge-primed neural networks on PyTorch Geometric."""
 
 from kpnn2_pyg import datasets
+from kpnn2_pyg.analysis import *  # noqa: F403
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec, save_checkpoint
 from kpnn2_pyg.checkpoint.transfer import TransferReport, transfer_weights
 from kpnn2_pyg.data.align import align_inputs
@@ -31,7 +32,9 @@ from kpnn2_pyg.prior.adjacency import AdjacencySpec, parse_adjacency
 from kpnn2_pyg.prior.hop import Hop, Skip
 from kpnn2_pyg.prior.layered import LayeredSpec, parse_layered
 from kpnn2_pyg.prior.pruning import PruneReport, prune
+from kpnn2_pyg.prior.rewiring import rewire
 from kpnn2_pyg.registry import NameRegistry
+from kpnn2_pyg.simplicial import *  # noqa: F403
 from kpnn2_pyg.version import __version__
 
 __all__ = [
@@ -72,6 +75,7 @@ __all__ = [
     "parse_adjacency",
     "parse_layered",
     "prune",
+    "rewire",
     "save_checkpoint",
     "scatter_hop_outputs",
     "transfer_weights",

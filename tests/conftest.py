@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -10,6 +13,14 @@ def _seeded():
 @pytest.fixture
 def kpnn2():
     return pytest.importorskip("kpnn2", reason="oracle: pip install --no-deps kpnn2==0.3.0")
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The folder of published priors and data sets."""
+    if "KPNN2_PYG_DATA" not in os.environ:
+        pytest.skip("set KPNN2_PYG_DATA to the folder that holds real/")
+    return Path(os.environ["KPNN2_PYG_DATA"]) / "real"
 
 
 @pytest.fixture

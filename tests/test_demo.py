@@ -13,7 +13,7 @@ def test_the_example_data():
     edges, (table, cell_types) = kp.datasets.reactome(), kp.datasets.pbmc()
     spec = kp.parse_layered(edges)
     assert (len(edges), len(spec.input_nodes), len(spec.layer_dims)) == (49_384, 11_342, 13)
-    assert set(edges.target) <= set(kp.datasets.reactome_labels().index)
+    assert set(edges.target) <= set(edges.attrs["labels"])
     assert (table.shape, cell_types.nunique()) == ((700, 765), 10)
     assert len(kp.prune(edges, inputs=table.columns)[1].kept_inputs) == 505
 

@@ -99,7 +99,7 @@ def _train(model: PathwayClassifier, x: Tensor, y: Tensor, progress: tqdm) -> No
 
 def _print_top_pathways(contributions: xr.DataArray, cell_types: pd.Series) -> None:
     scores = kp.aggregate_node_attributions(contributions, cell_types, method="class_difference")
-    labels = kp.datasets.reactome_labels()
+    labels = scores["label"].to_series()
     print("\nTop pathways, by how much more they add to a type's logit in its own held-out cells")
     print("than in the others (descriptive scores, not significance tests):")
     for cell_type, row in scores["class_score"].to_pandas().iterrows():

@@ -8,17 +8,18 @@ from typing import Any
 
 import pandas as pd
 
-__all__ = ["pbmc", "reactome", "reactome_labels"]
+from kpnn2_pyg.prior.labels import with_labels
+
+__all__ = ["pbmc", "reactome"]
 
 
 def reactome() -> pd.DataFrame:
-    """49,384 edges, gene symbol -> pathway -> parent pathway (Reactome, January 2025, CC0)."""
-    return _read("reactome_edges.csv.gz")
+    """49,384 edges, gene symbol -> pathway -> parent pathway (Reactome, January 2025, CC0).
 
-
-def reactome_labels() -> pd.Series:
-    """The display name of each pathway ID. Names repeat, so IDs remain the key."""
-    return _read("reactome_labels.csv.gz", index_col="node")["label"]
+    Pathways are IDs; their names reach ``spec.labels``.
+    """
+    labels = _read("reactome_labels.csv.gz").to_numpy().tolist()
+    return with_labels(_read("reactome_edges.csv.gz"), dict(labels))
 
 
 def pbmc() -> tuple[pd.DataFrame, pd.Series]:

@@ -92,7 +92,7 @@ def node_attributions(
                 scores[part] = scorer.knockout(features[part], size)
             else:
                 scores[part] = scorer.activation_x_gradient(features[part])
-    result = label_scored_nodes(scores, registry, feed.observations)
+    result = label_scored_nodes(scores, feed.spec, feed.observations)
     return _described(result, method, n_steps, baseline)
 
 

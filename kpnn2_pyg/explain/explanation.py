@@ -25,7 +25,7 @@ class NamedExplanation(Explanation):
             raise Kpnn2Error("This mask is common to all nodes. Use node_mask_type='object'.")
         scores = mask.new_full((len(self._observations()), registry.num_nodes), torch.nan)
         scores[self.batch.cpu(), self.n_id.cpu()] = mask.sum(dim=1)
-        return self._finished(label_scored_nodes(scores, registry, self._observations()))
+        return self._finished(label_scored_nodes(scores, self.feed.spec, self._observations()))
 
     def edge_scores(self) -> xr.DataArray:
         """``edge_mask`` along ``edge``, which is indexed by ``source`` and ``target``."""
@@ -43,6 +43,9 @@ class NamedExplanation(Explanation):
             dims=["observation", "edge"],
             coords=xr.Coordinates.from_pandas_multiindex(edges, "edge"),
         )
+        if (labels := self.feed.spec.label_array) is not None:
+            labelled["source_label"] = "edge", labels[keys % registry.num_nodes]
+            labelled["target_label"] = "edge", labels[keys // registry.num_nodes]
         return self._finished(labelled.assign_coords(observation=self._observations()))
 
     def _mask(self, name: str) -> Tensor:

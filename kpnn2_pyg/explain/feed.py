@@ -20,7 +20,7 @@ from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.graph import prior_edges, tile_edges
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.rows import input_rows, node_rows
-from kpnn2_pyg.registry import NameRegistry
+from kpnn2_pyg.prior.spec import Spec
 
 _GRAPH_ARGUMENTS = ("data", "batch", "graph")
 
@@ -35,7 +35,8 @@ class Feed:
     def __init__(
         self, model: nn.Module, x: Any, edge_index: Any, arguments: dict[str, Any]
     ) -> None:
-        self.registry = registry = model_registry(model)
+        self.spec = model_spec(model)
+        self.registry = registry = self.spec.registry
         self.arguments = arguments
         if isinstance(x, PriorDataset) and len(x):
             x = next(iter(DataLoader(x, len(x), device=next(model.parameters()).device)))
@@ -149,18 +150,18 @@ def in_order(target: Any, names: pd.Index | None) -> Any:
     return target.to_numpy().copy()
 
 
-def model_registry(model: nn.Module) -> NameRegistry:
-    registries = {
-        module.slots.spec.registry
+def model_spec(model: nn.Module) -> Spec:
+    specs = {
+        module.slots.spec
         for module in require(model, nn.Module, "model").modules()
         if isinstance(module, NamedLayer) and module.slots is not None
     }
-    if len(registries) != 1:
+    if len(specs) != 1:
         raise Kpnn2Error(
-            f"Scores are named by one prior, but the model's layers come from {len(registries)}. "
+            f"Scores are named by one prior, but the model's layers come from {len(specs)}. "
             "Build them from one spec, or explain the submodule that has one."
         )
-    return registries.pop()
+    return specs.pop()
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from kpnn2_pyg.prior.layered import check_hop, check_layer
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
-_OWN_COORDINATES = ("node", "layer", "unit")
+_OWN_COORDINATES = ("node", "label", "layer", "unit")
 
 
 def map_node_attributions(
@@ -48,7 +48,8 @@ def map_node_attributions(
     Returns
     -------
     DataArray
-        ``node`` has one entry per unit, with its ``layer`` and, if nodes are wide, its ``unit``.
+        ``node`` has one entry per unit, with its ``layer``; its ``label``, if the spec has
+        labels; and its ``unit``, if nodes are wide.
 
     Examples
     --------
@@ -74,14 +75,17 @@ def map_node_attributions(
             f"The node axis has {sizes['node']:,} entries, but the selected axis of the prior has "
             f"{len(units):,} units. Select the layer, hop or axis that the tensor came from."
         )
-    return label_units(values, names, registry, units, _other_labels(coords, sizes))
+    return label_units(values, names, spec, units, _other_labels(coords, sizes))
 
 
 def label_units(
-    values: np.ndarray, dims: Sequence[str], registry: NameRegistry, units: Indices, coords: Any
+    values: np.ndarray, dims: Sequence[str], spec: Any, units: Indices, coords: Any
 ) -> xr.DataArray:
+    registry = registry_of(spec)
     owners, numbers = registry.owners(units)
     coords = {**coords, "node": registry.names_at(owners)}
+    if isinstance(spec, Spec) and spec.label_array is not None:
+        coords["label"] = "node", spec.label_array[owners]
     if registry.layout == "layered":
         coords["layer"] = "node", registry.layers[owners]
     if registry.num_units > registry.num_nodes:
@@ -97,12 +101,12 @@ def scored_nodes(registry: NameRegistry) -> Indices:
     return np.setdiff1d(np.arange(registry.num_nodes), registry.outputs)
 
 
-def label_scored_nodes(scores: Tensor, registry: NameRegistry, observations: Any) -> xr.DataArray:
+def label_scored_nodes(scores: Tensor, spec: Spec, observations: Any) -> xr.DataArray:
     """From ``[samples, nodes]``, the input and hidden nodes by name."""
-    nodes = scored_nodes(registry)
+    nodes = scored_nodes(spec.registry)
     values, coords = _as_array(scores)[:, nodes], {"observation": np.asarray(observations)}
     return label_units(
-        values, ["observation", "node"], registry, registry.offsets[nodes], coords
+        values, ["observation", "node"], spec, spec.registry.offsets[nodes], coords
     ).drop_vars("unit", errors="ignore")
 
 
@@ -162,7 +166,7 @@ def _dimensions(dims: Any, count: int, stacked: bool) -> list[str]:
     ):
         raise Kpnn2Error(
             f"`dims` must list {count} different names, one per axis, with 'node' among them and "
-            f"without 'layer' or 'unit'; got {brief(dims)}."
+            f"without 'label', 'layer' or 'unit'; got {brief(dims)}."
         )
     return names
 

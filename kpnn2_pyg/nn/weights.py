@@ -38,7 +38,8 @@ def weight_table(model: nn.Module) -> pd.DataFrame:
     """One row per weight of every named layer in ``model``.
 
     Columns: ``source``, ``target``; ``source_unit``, ``target_unit`` (within a wide node);
-    ``weight`` (as it acts, after constraint and sign); ``module`` (the layer's name in the model).
+    ``weight`` (as it acts, after constraint and sign); ``module`` (the layer's name in the model);
+    ``source_label``, ``target_label`` (if the prior has labels).
 
     Examples
     --------
@@ -61,5 +62,7 @@ def weight_table(model: nn.Module) -> pd.DataFrame:
             "weight": weights.to(torch.promote_types(weights.dtype, torch.float32)).numpy(),
             "module": name,
         }
+        if (labels := slots.spec.label_array) is not None:
+            columns.update(source_label=labels[source_nodes], target_label=labels[target_nodes])
         tables.append(pd.DataFrame(columns))
     return pd.concat(tables, ignore_index=True)

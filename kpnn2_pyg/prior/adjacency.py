@@ -20,12 +20,13 @@ def parse_adjacency(
     inputs: Iterable[Any] | None = None,
     outputs: Iterable[Any] | None = None,
     sign: str | None = None,
+    labels: Mapping[Any, str] | pd.Series | None = None,
 ) -> "AdjacencySpec":
     """Place all nodes of a prior in one state vector. Cycles and self-loops are allowed.
 
     Parameters
     ----------
-    edgelist, widths, sign
+    edgelist, widths, sign, labels
         As for `parse_layered`.
     inputs, outputs
         The nodes that take data and that are read out, in this order. By default the nodes
@@ -39,7 +40,7 @@ def parse_adjacency(
     (('A', 'B', 'L'), (2,), (1,))
     """
     options = {"widths": widths, "inputs": inputs, "outputs": outputs, "sign": sign}
-    return AdjacencySpec(*build_registry("adjacency", edgelist, **options))
+    return AdjacencySpec(*build_registry("adjacency", edgelist, labels=labels, **options))
 
 
 class AdjacencySpec(Spec, Wired):

@@ -9,6 +9,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_integer, name_collection
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.edges import Edges, Mask, isolated_nodes, read_edges
+from kpnn2_pyg.prior.labels import as_labels, with_labels
 from kpnn2_pyg.prior.signs import read_signs
 from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry
@@ -25,8 +26,9 @@ def build_registry(
     inputs: Any = None,
     outputs: Any = None,
     sign: Any = None,
+    labels: Any = None,
 ) -> tuple[NameRegistry, pd.DataFrame]:
-    """The prior's registry, and its other columns in the registry's edge order."""
+    """The prior's registry, and its other columns in the registry's edge order, with labels."""
     edges = read_edges(prior)
     if isolated := isolated_nodes(prior):
         raise PriorError(
@@ -34,12 +36,7 @@ def build_registry(
             "Connect them, or remove them with prune(graph).",
             isolated,
         )
-    if twice := edges.pairs(edges.keys().duplicated()):
-        raise PriorError(
-            f"The prior repeats {preview(twice)}. An edge has one weight: merge repeated rows "
-            "with `edges, report = prune(edges)`.",
-            twice,
-        )
+    refuse_repeats(edges)
     layered = layout == "layered"
     layers = _layers(edges, ranks) if layered else np.zeros(len(edges.names), dtype=np.int64)
     input_codes, output_codes = _roles(edges, inputs, outputs)
@@ -61,7 +58,18 @@ def build_registry(
         targets=targets[edge_order],
         signs=signs[edge_order],
     )
-    return registry, edges.attributes.iloc[edge_order].reset_index(drop=True)
+    attributes = edges.attributes.iloc[edge_order].reset_index(drop=True)
+    labels = edges.labels if labels is None else {**edges.labels, **as_labels(labels)}
+    return registry, with_labels(attributes, labels, registry.names)
+
+
+def refuse_repeats(edges: Edges) -> None:
+    if twice := edges.pairs(edges.keys().duplicated()):
+        raise PriorError(
+            f"The prior repeats {preview(twice)}. An edge has one weight: merge repeated rows "
+            "with `edges, report = prune(edges)`.",
+            twice,
+        )
 
 
 def _layers(edges: Edges, ranks: Any) -> Indices:

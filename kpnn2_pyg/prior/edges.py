@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.prior.labels import labels_of, with_labels
 from kpnn2_pyg.registry import Indices
 
 MAX_EDGES = 50_000_000
@@ -28,6 +29,14 @@ class Edges:
     sources: Indices
     targets: Indices
     attributes: pd.DataFrame
+    labels: dict[str, str]
+
+    def to_table(self) -> pd.DataFrame:
+        """``source`` and ``target`` as text, then the other columns."""
+        table = self.attributes.copy()
+        table.insert(0, "source", self.names[self.sources])
+        table.insert(1, "target", self.names[self.targets])
+        return with_labels(table, self.labels, self.names)
 
     def pairs(self, rows: Mask | Indices) -> list[tuple[str, str]]:
         """The distinct named edges among ``rows``."""
@@ -72,9 +81,9 @@ def read_edges(prior: Any) -> Edges:
     code = {name: i for i, name in enumerate(names)}
     codes = np.fromiter(map(code.__getitem__, ends), np.int64, len(ends))
     attributes = table.drop(columns=ENDS).reset_index(drop=True)
-    return Edges(
-        np.array(names, dtype=object), codes[: len(table)], codes[len(table) :], attributes
-    )
+    attributes.attrs = {}
+    sources, targets = codes[: len(table)], codes[len(table) :]
+    return Edges(np.array(names, dtype=object), sources, targets, attributes, labels_of(prior))
 
 
 def isolated_nodes(prior: Any) -> list[str]:

@@ -25,6 +25,7 @@ def parse_layered(
     ranks: Mapping[Any, int] | None = None,
     outputs: Iterable[Any] | None = None,
     sign: str | None = None,
+    labels: Mapping[Any, str] | pd.Series | None = None,
 ) -> "LayeredSpec":
     """Sort an acyclic prior into layers.
 
@@ -41,6 +42,8 @@ def parse_layered(
         The nodes to read out, in this order. By default the sinks, sorted.
     sign
         A column of 1, -1 and 0 (free). Layers hold each weight to its edge's sign.
+    labels
+        Display labels by node ID, beside those that a reader attached to ``edgelist``.
 
     Examples
     --------
@@ -49,7 +52,7 @@ def parse_layered(
     (('a', 'b'), ('H',), ('Y',))
     """
     options = {"widths": widths, "ranks": ranks, "outputs": outputs, "sign": sign}
-    return LayeredSpec(*build_registry("layered", edgelist, **options))
+    return LayeredSpec(*build_registry("layered", edgelist, labels=labels, **options))
 
 
 class LayeredSpec(Spec):

@@ -10,6 +10,7 @@ from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import PriorError, brief
 from kpnn2_pyg.prior.build import build_registry
 from kpnn2_pyg.prior.edges import ENDS
+from kpnn2_pyg.prior.labels import labels_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 FORMAT = 1
@@ -50,6 +51,8 @@ def write_payload(registry: NameRegistry, attributes: pd.DataFrame) -> dict[str,
             str(name): list(map(_plain, column.iloc[order].tolist()))
             for name, column in attributes.items()
         }
+    if labels := labels_of(attributes):
+        payload["labels"] = dict(labels)
     return payload
 
 
@@ -91,6 +94,7 @@ def read_payload(payload: Any, layout: str) -> tuple[NameRegistry, pd.DataFrame]
         inputs=payload.get("inputs") if layout == "adjacency" else None,
         outputs=payload.get("outputs"),
         sign=_SIGN_COLUMN if signed else None,
+        labels=payload.get("labels"),
     )
     return registry, attributes.drop(columns=_SIGN_COLUMN, errors="ignore")
 

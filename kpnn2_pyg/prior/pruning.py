@@ -11,6 +11,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import name_collection, require
 from kpnn2_pyg.errors import PriorError, brief, preview
 from kpnn2_pyg.prior.edges import Edges, Mask, isolated_nodes, read_edges
+from kpnn2_pyg.prior.labels import with_labels
 from kpnn2_pyg.prior.topology import interior_graph, nodes_on_cycles, reachable
 
 
@@ -103,9 +104,7 @@ def prune(
         )
 
     repeats = edges.keys().duplicated()
-    table = edges.attributes.copy()
-    table.insert(0, "source", edges.names[edges.sources])
-    table.insert(1, "target", edges.names[edges.targets])
+    table = edges.to_table()
     pruned = _merge_repeats(table[keep], edges.keys()[keep])
     feeds, fed = edges.marks(edges.sources[keep]), edges.marks(edges.targets[keep])
     if root is not None:
@@ -117,7 +116,7 @@ def prune(
 
     kept_inputs = edges.names[starts & feeds].tolist()
     used, gone = set(kept_inputs), ~(feeds | fed)
-    return pruned, PruneReport(
+    return with_labels(pruned, edges.labels), PruneReport(
         kept_inputs=tuple(kept_inputs),
         unmeasured_inputs=tuple(edges.names[parentless & ~starts]),
         unused_features=tuple(name for name in features if name not in used),

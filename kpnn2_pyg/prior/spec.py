@@ -1,5 +1,6 @@
 """What the layered and the adjacency spec share."""
 
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.graph import check_graph
+from kpnn2_pyg.prior.labels import labels_of
 from kpnn2_pyg.prior.payload import edges_by_name, read_payload, write_payload
 from kpnn2_pyg.prior.topology import count_ancestors
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
@@ -53,6 +55,22 @@ class Spec(Immutable):
             f"edges={self.registry.num_edges})"
         )
 
+    @property
+    def labels(self) -> pd.Series:
+        """Each node's display label, by ID. A node without one shows its ID."""
+        names = self.registry.names
+        shown = names if self.label_array is None else self.label_array.copy()
+        return pd.Series(shown, index=pd.Index(names, name="node"), name="label")
+
+    @cached_property
+    def label_array(self) -> np.ndarray | None:
+        """`labels` by node position, or None if the prior has no labels."""
+        if not (labels := labels_of(self._attributes)):
+            return None
+        shown = np.array([labels.get(name, name) for name in self.registry.names], dtype=object)
+        shown.flags.writeable = False
+        return shown
+
     def to_dict(self) -> dict[str, Any]:
         """The whole spec in plain values, fit for JSON and ``torch.load(weights_only=True)``."""
         return write_payload(self.registry, self._attributes)
@@ -85,6 +103,8 @@ class Spec(Immutable):
             "n_descendants": count_ancestors(targets, sources, everyone),
             "n_input_ancestors": count_ancestors(sources, targets, is_input),
         }
+        if self.label_array is not None:
+            columns["label"] = self.label_array
         return pd.DataFrame(columns, index=pd.Index(registry.names, name="node"))
 
     def _node(self, name: Any) -> int:

@@ -1,0 +1,1 @@
+"""Named simplicial complexes and Simplicial Attention Networks."""
