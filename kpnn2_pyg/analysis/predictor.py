@@ -1,0 +1,174 @@
+"""A network with everything that it needs to predict from a named table."""
+
+from collections.abc import Callable
+from os import PathLike
+from typing import Any, Self
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from kpnn2_pyg.analysis.samples import Inputs, read_inputs
+from kpnn2_pyg.arguments import require
+from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec
+from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief
+from kpnn2_pyg.nn.stack import HopStack
+from kpnn2_pyg.nn.steady import SteadyState
+from kpnn2_pyg.prior.layered import LayeredSpec
+from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.registry import Indices
+
+FORMAT = 1
+
+Factory = Callable[[Any], nn.Module]
+
+_LARGEST_INPUT = 6.0
+_EXTRA_STEPS = 3
+
+
+class Predictor(nn.Module):
+    """Scaling, a network, and a linear head on all non-input nodes. `fit_predictor` trains one.
+
+    Called on unscaled ``[samples, inputs]``, it gives ``[samples, targets]``: log-odds for two
+    classes, logits for more, or the standardised outcome.
+
+    Attributes
+    ----------
+    network : nn.Module
+        A `HopStack`, a `SteadyState`, or what the ``model`` factory returned.
+    nodes : tuple of str
+        The nodes whose units the head reads, in order.
+    classes : tuple of str, or None for a continuous outcome
+    targets : tuple of str
+        What each output column stands for.
+    """
+
+    mean: Tensor
+    gain: Tensor
+
+    def __init__(self, spec: Spec, targets: int | None = None, model: Factory | None = None):
+        super().__init__()
+        self.spec = require(spec, Spec, "spec")
+        self.nodes = computed_nodes(spec)
+        self.classes: tuple[str, ...] | None = None
+        self.targets: tuple[str, ...] = ()
+        self.offset, self.spread = 0.0, 1.0
+        self.custom = model is not None
+        self.network = _network(spec, model)
+        self.units = spec.registry.num_units - len(spec.input_nodes)
+        self.head = nn.LazyLinear(1) if targets is None else nn.Linear(self.units, targets)
+        self.register_buffer("mean", torch.zeros(len(spec.input_nodes)))
+        self.register_buffer("gain", torch.ones(len(spec.input_nodes)))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *, model: Factory | None = None) -> Self:
+        """The predictor that `save_checkpoint` wrote. Give ``model`` if training was given it."""
+        with torch.random.fork_rng(devices=[]):
+            predictor = cls(load_spec(path), model=model)
+        try:
+            load_checkpoint(path, predictor)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"'{path}' does not hold a Predictor of this release and this `model` factory. "
+                f"{str(error)[:600]}",
+                error.offenders,
+            ) from None
+        predictor.head.out_features, predictor.head.in_features = predictor.head.weight.shape
+        return predictor.eval()
+
+    def scaled(self, x: Tensor) -> Tensor:
+        return standardised(x.to(self.mean), self.mean, self.gain)
+
+    def activities(self, scaled: Tensor, **options: Any) -> Tensor:
+        """``[samples, units]``: the value of each of ``nodes``."""
+        found = self.network(scaled, return_activations=self.nodes, **options)
+        if not isinstance(found, tuple) or found[1].shape != (len(scaled), self.units):
+            raise Kpnn2Error(
+                "Called with `return_activations=names`, the module from `model` must return "
+                "(outputs, activations), with a column per unit of those nodes, as HopStack does."
+            )
+        return found[1]
+
+    def forward(self, x: Tensor, **options: Any) -> Tensor:
+        out = self.head(self.activities(self.scaled(x), **options))
+        return out if out.shape[1] == 1 else out - out.mean(dim=1, keepdim=True)
+
+    def predict(self, data: Any, **table_options: Any) -> pd.DataFrame:
+        """Per sample, ``prediction`` and, for classes, a column ``probability_<class>`` each.
+
+        ``data`` and ``table_options`` are as for `rank_nodes`; columns are matched by name.
+        """
+        inputs = read_inputs(self.spec, data, table_options)
+        values = self.estimates(inputs, np.arange(len(inputs)))
+        index = pd.Index(inputs.samples, name="sample")
+        if self.classes is None:
+            return pd.DataFrame(values, index, ["prediction"])
+        table = pd.DataFrame(values, index, [f"probability_{name}" for name in self.classes])
+        table.insert(0, "prediction", np.array(self.classes)[values.argmax(axis=1)])
+        return table
+
+    @torch.no_grad()
+    def estimates(self, inputs: Inputs, rows: Indices) -> np.ndarray:
+        """A probability per class, or one column of the outcome in its own units."""
+        training = self.training
+        self.eval()
+        try:
+            out = torch.cat([self(inputs[part]).cpu() for part in inputs.parts(rows)]).double()
+        finally:
+            self.train(training)
+        if self.classes is None:
+            return (out * self.spread + self.offset).numpy()
+        return class_logits(out).softmax(dim=1).numpy()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "classes": None if self.classes is None else list(self.classes),
+            "targets": list(self.targets),
+            "offset": self.offset,
+            "spread": self.spread,
+            "custom": self.custom,
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if (found := state.get("format")) != FORMAT:
+            raise CheckpointError(f"It has format {brief(found)}, not {FORMAT}. Upgrade kpnn2_pyg.")
+        if state["custom"] and not self.custom:
+            raise CheckpointError("It was trained with a `model` factory. Pass the same one.")
+        self.classes = None if state["classes"] is None else tuple(state["classes"])
+        self.targets = tuple(state["targets"])
+        self.offset, self.spread = state["offset"], state["spread"]
+
+
+def standardised(x: Tensor, mean: Tensor, gain: Tensor) -> Tensor:
+    """Missing values become the mean, and outliers are clipped."""
+    return ((x - mean) * gain).nan_to_num(0, 0, 0).clamp(-_LARGEST_INPUT, _LARGEST_INPUT)
+
+
+def class_logits(out: Tensor) -> Tensor:
+    """A logit per class, also where the model gives the log-odds of the second of two."""
+    return nn.functional.pad(out, (1, 0)) if out.shape[1] == 1 else out
+
+
+def computed_nodes(spec: Spec) -> tuple[str, ...]:
+    inputs = set(spec.input_nodes)
+    return tuple(name for name in spec.registry.names if name not in inputs)
+
+
+def _network(spec: Any, model: Factory | None) -> nn.Module:
+    if model is None and isinstance(spec, LayeredSpec):
+        return HopStack(spec)
+    if model is None:
+        # A fixed number of steps, since training may leave the loops without a fixed point.
+        graph = nx.from_pandas_edgelist(spec.to_edgelist(), create_using=nx.DiGraph)
+        depth = sum(1 for _ in nx.bfs_layers(graph, list(spec.input_nodes)))
+        return SteadyState(spec, steps=depth + _EXTRA_STEPS)
+    network = None if isinstance(model, nn.Module) or not callable(model) else model(spec)
+    if not isinstance(network, nn.Module):
+        raise Kpnn2Error(
+            "`model` must be a function that builds a new module from a spec, such as "
+            "lambda spec: kp.HopStack(spec, act='relu')."
+        )
+    return network

@@ -1,0 +1,199 @@
+"""A table, its outcome and its groups, as the arrays that training reads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kpnn2_pyg.data.dataset import PriorDataset
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.registry import Indices
+
+TASKS = ("classification", "regression")
+MAX_CLASSES = 200
+
+# PriorDataset hands out finite values only, so this one stands for those that are missing.
+_MISSING = float(np.finfo(np.float32).min)
+_VALUES_PER_READ = 2**22
+_DENSE_VALUES = 2**25
+_POOL = 0.0
+
+
+class Inputs:
+    """``[samples, inputs]`` in the order of ``spec.input_nodes``, with NaN where missing.
+
+    A large table of mostly zeros is held as a sparse matrix.
+    """
+
+    def __init__(self, dataset: PriorDataset) -> None:
+        if len(dataset.channels) > 1:
+            raise Kpnn2Error(
+                f"The data have channels {preview(dataset.channels)}, but this model reads one "
+                "value per input. Choose a channel, or give each its own input nodes in the prior."
+            )
+        if absent := dataset.missing[dataset.channels[0]]:
+            raise AlignmentError(
+                f"The data lack {len(absent):,} of the prior's inputs: {preview(absent)}. Cut the "
+                "prior with prune(edges, inputs=names) before training. For a trained model, add "
+                "them as columns of NaN, which it reads as their training mean.",
+                absent,
+            )
+        if len(dataset) == 0:
+            raise Kpnn2Error("The data have no samples. Give at least one row.")
+        from scipy import sparse
+
+        self.samples = dataset.samples
+        self._step = max(1, _VALUES_PER_READ // dataset.registry.num_nodes)
+        columns = dataset.registry.inputs
+        packed, blocks = len(dataset) * len(columns) > _DENSE_VALUES, []
+        for rows in self.parts(np.arange(len(dataset))):
+            block = dataset.read(rows).x.numpy()[:, :, 0].take(columns, axis=1)
+            block[block == _MISSING] = np.nan
+            packed = packed and (bool(blocks) or np.count_nonzero(block) < block.size / 3)
+            blocks.append(sparse.csr_array(block) if packed else block)
+        self._matrix = sparse.vstack(blocks, format="csr") if packed else np.concatenate(blocks)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, rows: Indices) -> Tensor:
+        block = self._matrix[rows]
+        return torch.from_numpy(block if isinstance(block, np.ndarray) else block.toarray())
+
+    def parts(self, rows: Indices) -> Iterator[Indices]:
+        """``rows``, in runs that are small enough to read at once."""
+        return (rows[first : first + self._step] for first in range(0, len(rows), self._step))
+
+    def scaling(self, rows: Indices) -> tuple[Tensor, Tensor]:
+        """Each input's mean over its known values, and its gain: 0 if it does not vary."""
+        count: Any = 0
+        mean: Any = 0
+        squares: Any = 0
+        for part in self.parts(rows):
+            block = self[part].double()
+            known, own = (~block.isnan()).sum(dim=0), block.nanmean(dim=0).nan_to_num(0)
+            count = count + known
+            shift, share = own - mean, known.double() / count.clamp(min=1)
+            squares += (block - own).square().nansum(dim=0) + shift**2 * (count - known) * share
+            mean = mean + shift * share
+        variance = squares / count.clamp(min=1)
+        gain = (variance * (1 - _POOL) + _POOL * variance.sqrt().mean() ** 2).rsqrt()
+        return mean.float(), torch.where(variance > 0, gain, 0).float()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Codes into ``classes``, or numbers if there are no classes."""
+
+    values: NDArray[Any]
+    classes: tuple[str, ...] | None
+    name: str
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """What each column of the model's output stands for. Two classes need one column."""
+        if self.classes is None:
+            return (self.name,)
+        return self.classes[1:] if len(self.classes) == 2 else self.classes
+
+    def columns(self) -> NDArray[np.float64]:
+        """``[samples, targets]``: 1 for members of a class, or the number itself."""
+        if self.classes is None:
+            return self.values[:, None].astype(np.float64)
+        return np.eye(len(self.classes))[:, -len(self.targets) :][self.values]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """``order`` sorts the rows by name, so that their order in the table changes nothing."""
+
+    inputs: Inputs
+    outcome: Outcome
+    groups: Indices
+    order: Indices
+
+
+def read_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
+    return Inputs(_dataset(spec, data, None, options))
+
+
+def read_samples(
+    spec: Spec, data: Any, y: Any, groups: Any, task: str | None, options: dict[str, Any]
+) -> Samples:
+    """Join everything by name. Without ``groups``, each sample is its own."""
+    if task is not None and task not in TASKS:
+        raise Kpnn2Error(f"`task` must be one of {preview(TASKS)}, not {brief(task)}.")
+    if y is None:
+        raise Kpnn2Error("`y` is None. Give each sample's class or value, as a Series.")
+    dataset = _dataset(spec, data, y, options)
+    inputs = Inputs(dataset)
+    order = np.argsort(np.array(inputs.samples), kind="stable")
+    outcome = _outcome(dataset, y, task)
+    members = np.argsort(order)
+    if groups is not None:
+        try:
+            found = _one_column(_dataset(spec, data, groups, options))
+        except Kpnn2Error as error:
+            message = str(error).replace("`y`", "`groups`").replace("The label", "The group")
+            raise type(error)(message.replace(" y.", " groups."), error.offenders) from None
+        members = pd.factorize(found[order])[0][members]
+    return Samples(inputs, outcome, members, order)
+
+
+def _dataset(spec: Spec, data: Any, y: Any, options: dict[str, Any]) -> PriorDataset:
+    known = ("layer", "use_raw", "sample_dim", "feature_dim")
+    if unknown := [name for name in options if name not in known]:
+        raise Kpnn2Error(
+            f"There is no argument {preview(unknown)}. Those for the table are {preview(known)}."
+        )
+    return PriorDataset(spec, data, y, fill=_MISSING, **options)
+
+
+def _one_column(dataset: PriorDataset) -> NDArray[Any]:
+    values = np.asarray(dataset.y)
+    if values.size != len(values):
+        raise Kpnn2Error(f"`y` has {values.shape[1]} columns. Give one at a time.")
+    return values.ravel()
+
+
+def _outcome(dataset: PriorDataset, y: Any, task: str | None) -> Outcome:
+    values, name = _one_column(dataset), y if isinstance(y, str) else getattr(y, "name", None)
+    if isinstance(y, pd.DataFrame):
+        name = y.columns[0]
+    name = "y" if name is None else str(name)
+    levels, codes = np.unique(values, return_inverse=True)
+    whole = bool((levels == levels.round()).all())
+    if dataset.classes is not None:
+        classes = [str(dataset.classes[level]) for level in levels]
+    elif np.asarray(y).dtype == bool:
+        classes = [str(bool(level)) for level in levels]
+    else:
+        classes = [str(int(level) if whole else level) for level in levels[: MAX_CLASSES + 1]]
+    if len(levels) < 2:
+        raise Kpnn2Error(f"`y` is {brief(classes[0])} for every sample. It has to vary.")
+    if dataset.classes is not None and task == "regression":
+        raise Kpnn2Error(
+            f"`y` holds categories ({preview(classes)}), but task='regression' needs numbers. "
+            "Convert it with pd.to_numeric, or leave out `task`."
+        )
+    if task is None and dataset.classes is None and len(levels) > 2:
+        if whole:
+            raise Kpnn2Error(
+                f"`y` holds {len(levels):,} different whole numbers, which could be classes or "
+                "quantities. Say which: task='classification' or task='regression'."
+            )
+        task = "regression"
+    if task == "regression":
+        return Outcome(values.astype(np.float64), None, name)
+    if len(levels) > MAX_CLASSES:
+        raise Kpnn2Error(
+            f"`y` has {len(levels):,} classes; the limit is {MAX_CLASSES}. Merge them or, if they "
+            "are quantities, convert them with pd.to_numeric and pass task='regression'."
+        )
+    return Outcome(codes, tuple(classes), name)
