@@ -8,12 +8,16 @@ from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.edges import align_edges
 from kpnn2_pyg.data.loader import DataLoader
+from kpnn2_pyg.data.readers.labels import read_labels
+from kpnn2_pyg.data.readers.matrix import read_table
+from kpnn2_pyg.data.restoring import restore_names
 from kpnn2_pyg.errors import (
     AlignmentError,
     CheckpointError,
     ConvergenceError,
     Kpnn2Error,
     PriorError,
+    ReadError,
 )
 from kpnn2_pyg.explain.aggregation import aggregate_node_attributions, list_aggregation_methods
 from kpnn2_pyg.explain.attribution import node_attributions
@@ -30,9 +34,18 @@ from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.nn.weights import weight_table
 from kpnn2_pyg.prior.adjacency import AdjacencySpec, parse_adjacency
 from kpnn2_pyg.prior.hop import Hop, Skip
+from kpnn2_pyg.prior.inspection import PriorCheck, check_prior
 from kpnn2_pyg.prior.layered import LayeredSpec, parse_layered
 from kpnn2_pyg.prior.pruning import PruneReport, prune
+from kpnn2_pyg.prior.readers.edgelist import read_edgelist
+from kpnn2_pyg.prior.readers.gmt import read_gmt
+from kpnn2_pyg.prior.readers.graphml import read_graphml
+from kpnn2_pyg.prior.readers.ontology import read_gaf, read_obo
+from kpnn2_pyg.prior.readers.reactome import read_reactome
+from kpnn2_pyg.prior.readers.sif import read_sif
+from kpnn2_pyg.prior.renaming import map_ids, separate_nodes
 from kpnn2_pyg.prior.rewiring import rewire
+from kpnn2_pyg.prior.shaping import cut_depth, filter_sets, join_priors
 from kpnn2_pyg.registry import NameRegistry
 from kpnn2_pyg.simplicial import *  # noqa: F403
 from kpnn2_pyg.version import __version__
@@ -54,9 +67,11 @@ __all__ = [
     "NamedExplanation",
     "PackedLinear",
     "PackedMultiheadAttention",
+    "PriorCheck",
     "PriorDataset",
     "PriorError",
     "PruneReport",
+    "ReadError",
     "Skip",
     "SteadyState",
     "TransferReport",
@@ -64,20 +79,36 @@ __all__ = [
     "aggregate_node_attributions",
     "align_edges",
     "align_inputs",
+    "check_prior",
+    "cut_depth",
     "datasets",
+    "filter_sets",
     "gather_hop_inputs",
     "gather_outputs",
+    "join_priors",
     "list_aggregation_methods",
     "load_checkpoint",
     "load_spec",
+    "map_ids",
     "map_node_attributions",
     "node_attributions",
     "parse_adjacency",
     "parse_layered",
     "prune",
+    "read_edgelist",
+    "read_gaf",
+    "read_gmt",
+    "read_graphml",
+    "read_labels",
+    "read_obo",
+    "read_reactome",
+    "read_sif",
+    "read_table",
+    "restore_names",
     "rewire",
     "save_checkpoint",
     "scatter_hop_outputs",
+    "separate_nodes",
     "transfer_weights",
     "weight_table",
 ]

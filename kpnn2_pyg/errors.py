@@ -5,6 +5,7 @@ from typing import Any
 
 _SHOWN = 5
 _LONGEST_ITEM = 80
+_LONGEST_LIST = 170
 
 
 class Kpnn2Error(ValueError):
@@ -17,6 +18,10 @@ class Kpnn2Error(ValueError):
 
 class PriorError(Kpnn2Error):
     """The prior is malformed, or lacks a name that was asked for."""
+
+
+class ReadError(Kpnn2Error):
+    """A file is unreadable, malformed or ambiguous. The message names the file and the line."""
 
 
 class AlignmentError(Kpnn2Error):
@@ -41,5 +46,8 @@ def brief(item: Any) -> str:
 
 def preview(items: Sequence[Any]) -> str:
     """The first few items, and how many more there are."""
-    shown = ", ".join(brief(item) for item in items[:_SHOWN])
-    return shown if len(items) <= _SHOWN else f"{shown} and {len(items) - _SHOWN:,} more"
+    shown = [brief(item) for item in items[:_SHOWN]]
+    while len(shown) > 1 and sum(map(len, shown)) > _LONGEST_LIST:
+        shown.pop()
+    more = len(items) - len(shown)
+    return ", ".join(shown) + (f" and {more:,} more" if more else "")

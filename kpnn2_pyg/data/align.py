@@ -7,6 +7,7 @@ import numpy as np
 
 from kpnn2_pyg.arguments import name_list, repeated
 from kpnn2_pyg.errors import AlignmentError, preview
+from kpnn2_pyg.prior.mismatch import Mismatch
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
@@ -39,16 +40,20 @@ def align_inputs(names: Iterable[Any], spec: Spec | NameRegistry) -> Indices:
         faults.append(f"The data repeat {preview(twice)}: keep one column for each name.")
     if missing := registry.names_at(registry.inputs[index < 0]).tolist():
         offenders += missing
+        unused = [listed[i] for i in np.flatnonzero(~np.isin(nodes, registry.inputs))]
+        sinks = registry.names_at(registry.outputs)
+        hints = Mismatch(missing, unused, len(index) - len(missing), sinks).hints
+        seen = hints[0] if hints else f"Their own names are {preview(listed) or 'none'}."
         faults.append(
             f"The data lack {len(missing):,} of the prior's {len(index):,} inputs: "
-            f"{preview(missing)}. Their own names are {preview(listed) or 'none'}. Match the "
-            "spelling, or cut the prior with prune(edges, inputs=names)."
+            f"{preview(missing)}. {seen} If they were not measured, cut the prior with "
+            "prune(edges, inputs=names)."
         )
     if computed := registry.names_at(np.flatnonzero(columns[:-1] >= 0)).tolist():
         offenders += computed
         faults.append(
             f"The model computes {preview(computed)}, so data under those names would never be "
-            "read: drop those columns, or rename the nodes."
+            "read: drop those columns, or rename the nodes, as separate_nodes does."
         )
     if faults:
         raise AlignmentError(" ".join(faults), offenders)

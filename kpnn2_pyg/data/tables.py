@@ -12,6 +12,7 @@ import xarray as xr
 from kpnn2_pyg.arguments import name_list, repeated, require
 from kpnn2_pyg.data.backed import Backed
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.prior.mismatch import near_misses
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 _SAMPLE_DIMS = ("sample", "samples", "observation", "obs", "cell", "cells")
@@ -46,7 +47,7 @@ def read_tables(
         given = [(str(i), p) for i, p in enumerate(data)] if several else [(_ONLY_CHANNEL, data)]
     if require(use_raw, bool, "use_raw") and layer is not None:
         raise Kpnn2Error("`layer` and `use_raw` both choose the matrix. Pass one of them.")
-    if (use_raw or layer is not None) and not any(_is_anndata(part) for _, part in given):
+    if (use_raw or layer is not None) and not any(is_anndata(part) for _, part in given):
         raise Kpnn2Error("`layer` and `use_raw` apply to an AnnData only. Leave them out.")
     if (sample_dim, feature_dim) != (None, None) and not any(
         isinstance(part, xr.DataArray) for _, part in given
@@ -60,7 +61,7 @@ def read_tables(
         if isinstance(part, pd.DataFrame):
             names = name_list(part.index, "table.index"), name_list(part.columns, "table.columns")
             tables.append((name, Table(part, *names)))
-        elif _is_anndata(part):
+        elif is_anndata(part):
             tables.append((name, _from_anndata(part, layer, use_raw)))
         elif isinstance(part, xr.DataArray):
             for channel, table in _from_array(part, registry, sample_dim, feature_dim):
@@ -88,6 +89,8 @@ def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> 
         )
     positions = {name: position for position, name in enumerate(others)}
     if missing := [name for name in samples if name not in positions]:
+        if found := near_misses(missing, set(others).difference(samples)):
+            fix = str(found[0])
         raise AlignmentError(
             f"{len(missing):,} of {len(samples):,} samples are absent from {what}: "
             f"{preview(missing)}. Its own names are {preview(others) or 'none'}. {fix}",
@@ -101,7 +104,7 @@ def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> 
     return np.array([positions[name] for name in samples], dtype=np.int64)
 
 
-def _is_anndata(value: Any) -> bool:
+def is_anndata(value: Any) -> bool:
     module = sys.modules.get("anndata")
     return module is not None and isinstance(value, module.AnnData)
 

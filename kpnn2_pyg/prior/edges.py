@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import networkx as nx
@@ -31,12 +31,20 @@ class Edges:
     attributes: pd.DataFrame
     labels: dict[str, str]
 
+    def take(self, rows: Mask | Indices) -> "Edges":
+        """These rows, among the same names."""
+        attributes = self.attributes.iloc[rows].reset_index(drop=True)
+        return replace(
+            self, sources=self.sources[rows], targets=self.targets[rows], attributes=attributes
+        )
+
     def to_table(self) -> pd.DataFrame:
         """``source`` and ``target`` as text, then the other columns."""
         table = self.attributes.copy()
         table.insert(0, "source", self.names[self.sources])
         table.insert(1, "target", self.names[self.targets])
-        return with_labels(table, self.labels, self.names)
+        used = self.marks(self.sources) | self.marks(self.targets)
+        return with_labels(table, self.labels, self.names[used])
 
     def pairs(self, rows: Mask | Indices) -> list[tuple[str, str]]:
         """The distinct named edges among ``rows``."""
@@ -84,6 +92,16 @@ def read_edges(prior: Any) -> Edges:
     attributes.attrs = {}
     sources, targets = codes[: len(table)], codes[len(table) :]
     return Edges(np.array(names, dtype=object), sources, targets, attributes, labels_of(prior))
+
+
+def append_rows(*tables: pd.DataFrame) -> pd.DataFrame:
+    """The tables, one below another. Integers stay integers where another table lacks a column."""
+    parts = [table for table in tables if len(table)]
+    shared = set.intersection(*(set(table.columns) for table in parts))
+    for i, table in enumerate(parts):
+        exact = [name for name in table if name not in shared and table[name].dtype.kind in "iub"]
+        parts[i] = table.astype({name: table[name].convert_dtypes().dtype for name in exact})
+    return pd.concat(parts, ignore_index=True)
 
 
 def isolated_nodes(prior: Any) -> list[str]:

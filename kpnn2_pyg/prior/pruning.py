@@ -1,5 +1,6 @@
 """Cut a prior to what was measured and what is wanted."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,10 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, require
 from kpnn2_pyg.errors import PriorError, brief, preview
-from kpnn2_pyg.prior.edges import Edges, Mask, isolated_nodes, read_edges
+from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, isolated_nodes, read_edges
 from kpnn2_pyg.prior.labels import with_labels
+from kpnn2_pyg.prior.merging import merge_repeats
+from kpnn2_pyg.prior.mismatch import Mismatch
 from kpnn2_pyg.prior.topology import interior_graph, nodes_on_cycles, reachable
 
 
@@ -29,6 +32,8 @@ class PruneReport:
         Every node that went, and those of them that were in ``outputs``.
     dropped_edges, repeated_edges : DataFrame
         The edges that went, and the rows merged into an earlier row for the same edge.
+    hints : tuple of str
+        Why unused features may be unmeasured inputs under another spelling, with the fix.
     """
 
     kept_inputs: tuple[str, ...]
@@ -38,17 +43,24 @@ class PruneReport:
     dropped_outputs: tuple[str, ...]
     dropped_edges: pd.DataFrame
     repeated_edges: pd.DataFrame
+    hints: tuple[str, ...]
+
+    @property
+    def measured_share(self) -> float:
+        """The kept inputs, as a share of those and the unmeasured ones."""
+        return len(self.kept_inputs) / (len(self.kept_inputs) + len(self.unmeasured_inputs) or 1)
 
     def __repr__(self) -> str:
         text = (
-            f"Kept {len(self.kept_inputs):,} inputs; {len(self.unmeasured_inputs):,} were not "
-            f"measured, and {len(self.unused_features):,} features are unused. Dropped "
+            f"Kept {len(self.kept_inputs):,} inputs ({self.measured_share:.1%}); "
+            f"{len(self.unmeasured_inputs):,} were not measured, and "
+            f"{len(self.unused_features):,} features are unused. Dropped "
             f"{len(self.dropped_nodes):,} nodes, {len(self.dropped_edges):,} edges and "
             f"{len(self.repeated_edges):,} repeated rows."
         )
         if self.dropped_outputs:
             text += f" No input reaches the wanted outputs {preview(self.dropped_outputs)}."
-        return text
+        return " ".join([text, *self.hints])
 
 
 def prune(
@@ -62,7 +74,7 @@ def prune(
 
     A node that had parents never becomes an input: a pathway that loses all its genes goes too.
     Rows that repeat an edge become one; where another column differs among them, it holds all
-    their values, joined by ``"; "``.
+    their values, joined by ``"; "``. Opposite values in the column ``sign`` raise.
 
     Parameters
     ----------
@@ -87,10 +99,15 @@ def prune(
     graph = interior_graph(edges.sources, edges.targets)
     parentless = ~edges.marks(edges.targets)
     keep = np.ones(len(edges.sources), dtype=bool)
-    features, starts = [], parentless
+    features, starts, hints = [], parentless, []
     if inputs is not None:
         features = name_collection(inputs, "inputs")
-        starts = _measured_starts(edges, features, parentless, graph)
+        starts, mismatch = measure_overlap(edges, features, graph)
+        if mismatch.is_fatal:
+            raise PriorError(mismatch.summary(), mismatch.unused)
+        if mismatch.damage:
+            warnings.warn(f"Measured inputs are being dropped. {mismatch.damage[0]}", stacklevel=2)
+        hints = mismatch.hints
         fed = edges.marks(reachable(graph, edges.targets[starts[edges.sources]]))
         keep &= (starts | fed)[edges.sources]
     wanted = np.zeros(0, dtype=np.int64)
@@ -104,67 +121,38 @@ def prune(
         )
 
     repeats = edges.keys().duplicated()
-    table = edges.to_table()
-    pruned = _merge_repeats(table[keep], edges.keys()[keep])
+    pruned = merge_repeats(edges.take(keep)).to_table()
     feeds, fed = edges.marks(edges.sources[keep]), edges.marks(edges.targets[keep])
     if root is not None:
         tops = fed & (~feeds if outputs is None else edges.marks(wanted))
-        exact = [name for name in table.columns[2:] if pruned[name].dtype.kind in "iub"]
-        # Nullable types, or the root's blank cells would turn these columns into floats.
-        pruned = pruned.astype({name: pruned[name].convert_dtypes().dtype for name in exact})
-        pruned = pd.concat([pruned, _root_edges(edges, tops, root)], ignore_index=True)
+        pruned = append_rows(pruned, _root_edges(edges, tops, root))
+        with_labels(pruned, edges.labels)
 
     kept_inputs = edges.names[starts & feeds].tolist()
     used, gone = set(kept_inputs), ~(feeds | fed)
-    return with_labels(pruned, edges.labels), PruneReport(
+    return pruned, PruneReport(
         kept_inputs=tuple(kept_inputs),
         unmeasured_inputs=tuple(edges.names[parentless & ~starts]),
         unused_features=tuple(name for name in features if name not in used),
         dropped_nodes=tuple(sorted([*edges.names[gone], *isolated_nodes(edgelist)])),
         dropped_outputs=tuple(edges.names[gone & edges.marks(wanted)]),
-        dropped_edges=table[~keep & ~repeats].reset_index(drop=True),
-        repeated_edges=table[repeats].reset_index(drop=True),
+        dropped_edges=edges.take(~keep & ~repeats).to_table(),
+        repeated_edges=edges.take(repeats).to_table(),
+        hints=tuple(hints),
     )
 
 
-def _measured_starts(edges: Edges, features: list[str], parentless: Mask, graph: Any) -> Mask:
-    codes = edges.find(features)
+def measure_overlap(edges: Edges, features: list[str], graph: nx.DiGraph) -> tuple[Mask, Mismatch]:
+    """The measured nodes where paths start, and what the other names show."""
+    codes, parentless = edges.find(features), ~edges.marks(edges.targets)
     measured = edges.marks(codes[codes >= 0])
     starts = measured & parentless
     if (measured & ~parentless).any():
         starts |= measured & edges.marks(list(nodes_on_cycles(graph)))
-    if not starts.any():
-        advice = (
-            "Some are nodes with parents, so the prior may point the wrong way: edges must run "
-            "from what is measured to what is computed."
-            if measured.any()
-            else "Names are matched exactly, so both must use the same kind of ID and letter case."
-        )
-        raise PriorError(
-            f"None of `inputs` ({preview(features)}) is an input of the prior "
-            f"({preview(edges.names[parentless].tolist())}). {advice}",
-            features,
-        )
-    return starts
-
-
-def _merge_repeats(table: pd.DataFrame, keys: pd.Index) -> pd.DataFrame:
-    first = ~keys.duplicated()
-    merged = table[first].set_axis(keys[first])
-    shared = keys.duplicated(keep=False)
-    repeats = table[shared].set_axis(keys[shared])
-    for name in table.columns[2:]:
-        values = repeats[name].dropna()
-        texts = values.astype(str)
-        distinct = texts[~pd.MultiIndex.from_arrays([texts.index, texts]).duplicated()]
-        joined = distinct[distinct.index.duplicated(keep=False)].groupby(level=0).agg("; ".join)
-        known = values[~values.index.duplicated()]
-        column = merged[name]
-        if len(joined):
-            column, known = column.astype(object), known.astype(object)
-            known.loc[joined.index] = joined
-        merged[name] = column.mask(column.index.isin(known.index), known) if len(known) else column
-    return merged.reset_index(drop=True)
+    missing = edges.names[parentless & ~starts].tolist()
+    unused = [features[i] for i in np.flatnonzero((codes < 0) | ~starts[codes])]
+    sinks = edges.names[~edges.marks(edges.sources)]
+    return starts, Mismatch(missing, unused, int(starts.sum()), sinks)
 
 
 def _root_edges(edges: Edges, tops: Mask, root: str) -> pd.DataFrame:

@@ -8,12 +8,17 @@ from kpnn2_pyg.errors import PriorError, brief, preview
 from kpnn2_pyg.prior.edges import Edges
 from kpnn2_pyg.registry import Indices
 
+# The column in which readers put signs.
+SIGN = "sign"
+UNREADABLE = 2
+
+_UP = "1 1.0 +1 + -> activation activates activate stimulation stimulates positive"
+_DOWN = "-1 -1.0 - -| inhibition inhibits inhibit repression represses negative"
 _SPELLINGS = {
-    **dict.fromkeys(["1", "1.0", "+1", "+", "activation"], 1),
-    **dict.fromkeys(["-1", "-1.0", "-", "inhibition"], -1),
-    **dict.fromkeys(["0", "0.0", "-0.0", "", "unknown"], 0),
+    **dict.fromkeys(_UP.split(), 1),
+    **dict.fromkeys(_DOWN.split(), -1),
+    **dict.fromkeys(["0", "0.0", "-0.0", "", "unknown", "?", "na", "nan"], 0),
 }
-_UNREADABLE = 2
 
 
 def read_signs(edges: Edges, column: Any) -> Indices:
@@ -27,11 +32,14 @@ def read_signs(edges: Edges, column: Any) -> Indices:
             f"'target', the prior has {preview(columns) or 'no columns'}."
         )
     values = edges.attributes[column]
-    codes, spellings = values.astype(str).where(values.notna(), "").factorize()
-    meanings = list(map(_meaning, spellings))
+    if values.dtype.kind in "if":
+        codes, spellings = values.fillna(0).factorize()
+    else:
+        codes, spellings = values.astype(str).where(values.notna(), "").factorize()
+    meanings = [sign_of(str(text)) for text in spellings]
     signs = np.array(meanings, dtype=np.int64)[codes]
-    if pairs := edges.pairs(signs == _UNREADABLE):
-        found = list(spellings[np.equal(meanings, _UNREADABLE)])
+    if pairs := edges.pairs(signs == UNREADABLE):
+        found = list(map(str, spellings[np.equal(meanings, UNREADABLE)]))
         raise PriorError(
             f"Column {brief(column)} holds {preview(found)}, which is not one sign, for "
             f"{preview(pairs)}. Use 1 or '+', -1 or '-', and 0 or a blank for unknown.",
@@ -40,7 +48,8 @@ def read_signs(edges: Edges, column: Any) -> Indices:
     return signs
 
 
-def _meaning(text: str) -> int:
-    """`prune` joins the values of repeated rows; those that are known must agree."""
-    signs = {_SPELLINGS.get(part.strip().lower(), _UNREADABLE) for part in text.split(";")} - {0}
-    return _UNREADABLE if len(signs) > 1 else sum(signs)
+def sign_of(text: str) -> int:
+    """Merging joins the values of repeated rows; those that are known must agree."""
+    parts = text.lower().replace("\N{MINUS SIGN}", "-").split(";")
+    signs = {_SPELLINGS.get(part.strip(), UNREADABLE) for part in parts} - {0}
+    return UNREADABLE if len(signs) > 1 else sum(signs)

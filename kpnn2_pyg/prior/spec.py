@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 from torch_geometric.data import Data
@@ -10,6 +11,7 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.graph import check_graph
+from kpnn2_pyg.prior.edges import read_edges
 from kpnn2_pyg.prior.labels import labels_of
 from kpnn2_pyg.prior.payload import edges_by_name, read_payload, write_payload
 from kpnn2_pyg.prior.topology import count_ancestors
@@ -128,6 +130,22 @@ class Spec(Immutable):
                 absent,
             )
         return edges
+
+
+def node_names(prior: Any) -> list[str] | None:
+    """The names in a spec, an edge table or a graph; None for anything else."""
+    if isinstance(prior, Spec):
+        return list(prior.registry.names)
+    is_prior = isinstance(prior, pd.DataFrame | nx.Graph)
+    return read_edges(prior).names.tolist() if is_prior else None
+
+
+def input_names(prior: Any) -> list[str]:
+    """A spec's inputs; of other priors, the nodes without parents, or else all."""
+    if isinstance(prior, Spec):
+        return list(prior.input_nodes)
+    edges = read_edges(prior)
+    return edges.names[~edges.marks(edges.targets)].tolist() or edges.names.tolist()
 
 
 def registry_of(spec: Any) -> NameRegistry:

@@ -37,9 +37,13 @@ def longest_path_layers(edges: Edges) -> Indices:
     return layers
 
 
+def cycle_groups(graph: nx.DiGraph) -> list[set[int]]:
+    """The largest groups of several nodes that all reach each other."""
+    return [nodes for nodes in nx.strongly_connected_components(graph) if len(nodes) > 1]
+
+
 def nodes_on_cycles(graph: nx.DiGraph) -> set[int]:
-    loops = (nodes for nodes in nx.strongly_connected_components(graph) if len(nodes) > 1)
-    return set(nx.nodes_with_selfloops(graph)).union(*loops)
+    return set(nx.nodes_with_selfloops(graph)).union(*cycle_groups(graph))
 
 
 def reachable(graph: nx.DiGraph, starts: Indices) -> list[int]:
@@ -79,6 +83,7 @@ def _cycle_error(cycle: list[str]) -> PriorError:
         shown.append(f"({len(cycle) - _CYCLE_SHOWN:,} more)")
     return PriorError(
         f"The prior has a cycle, so it has no layers: {' -> '.join([*shown, shown[0]])}. "
-        "Remove one of these edges, or use parse_adjacency, which allows cycles.",
+        "Remove one of these edges; or use separate_nodes, if one name stands for a factor and a "
+        "gene; or use parse_adjacency, which allows cycles.",
         cycle,
     )

@@ -1,30 +1,35 @@
-"""The ``kpnn2-pyg`` command."""
+"""The commands, and how they end."""
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
-from kpnn2_pyg.analysis.demo import run_demo
+from kpnn2_pyg.cli import check, demo
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.version import __version__
+
+_COMMANDS = (check, demo)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kpnn2-pyg", description="Knowledge-primed networks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="train on the built-in Reactome and blood cell example")
-    demo.add_argument("--seed", type=int, default=0, help="for the split and the weights")
-    demo.add_argument("--checkpoint", type=Path, metavar="FILE", help="keep the trained model here")
+    for command in _COMMANDS:
+        command.add_parser(commands).set_defaults(run=command.run)
     options = parser.parse_args(arguments)
-    if not 0 <= options.seed < 2**32:
-        demo.error(f"--seed must be from 0 to {2**32 - 1}")
     try:
-        run_demo(options.seed, options.checkpoint)
-    except Kpnn2Error as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return options.run(options)
+    except (Kpnn2Error, OSError) as error:
         print(f"kpnn2-pyg: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"kpnn2-pyg: warning: {message}", file=sys.stderr)

@@ -1,0 +1,42 @@
+"""``kpnn2-pyg check``."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import kpnn2_pyg as kp
+from kpnn2_pyg.cli import inputs
+
+
+def add_parser(commands: Any) -> ArgumentParser:
+    about = "describe a prior and its overlap with data; the exit status is 1 if there is a problem"
+    parser = commands.add_parser(
+        "check", help=about, description=about, usage="%(prog)s PRIOR [--data FILE] [options]"
+    )
+    parser.add_argument("prior", metavar="PRIOR", help=f"a file, or '{inputs.BUILT_IN_PRIOR}'")
+    parser.add_argument("--data", metavar="FILE", help="a table of measurements")
+    parser.add_argument("--cyclic", action="store_true", help="cycles are intended")
+    inputs.add_prior_flags(parser)
+    inputs.add_data_flags(parser)
+    return parser
+
+
+def run(options: Namespace) -> int:
+    problems, features = [], None
+    try:
+        edges = inputs.read_prior(options)
+    except kp.PriorError as error:
+        # Without its signs, an edge list may show further problems.
+        try:
+            edges = inputs.read_prior(Namespace(**{**vars(options), "sign": False}))
+        except kp.Kpnn2Error:
+            raise error from None
+        problems.append(str(error))
+    if options.data is not None:
+        try:
+            features = inputs.feature_names(inputs.read_data(options, edges))
+        except kp.Kpnn2Error as error:
+            problems.append(str(error))
+    found = kp.check_prior(edges, features, cyclic=options.cyclic)
+    found.problems += problems
+    print(inputs.DATA.translate(str(found)))
+    return 1 if found.problems else 0

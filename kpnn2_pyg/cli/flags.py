@@ -1,0 +1,77 @@
+"""Flags that stand for a function's keyword arguments, also in its error messages."""
+
+import inspect
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kpnn2_pyg.errors import Kpnn2Error
+
+# Functions that messages recommend, and the flags that call them.
+_FUNCTIONS = {
+    "restore_names with `ignore_case=True`": "--ignore-case",
+    "restore_names": "--restore-names",
+    "separate_nodes": "--separate-nodes",
+    "map_ids": "--map-ids",
+    "`cyclic=True`": "--cyclic",
+}
+_KEYWORD = re.compile(r"`(\w+)=([^`]*)`")
+
+
+class Flags:
+    """``flags`` maps a keyword to its flag and the flag's argparse settings."""
+
+    def __init__(self, **flags: tuple[str, dict[str, Any]]) -> None:
+        self.flags = flags
+
+    def add_to(self, parser: Any) -> None:
+        for flag, settings in self.flags.values():
+            parser.add_argument(flag, default=None, **settings)
+
+    def call(self, function: Callable[..., Any], options: Namespace, *args: Any) -> Any:
+        """Call with the flags that were given."""
+        values = {key: vars(options)[f[2:].replace("-", "_")] for key, (f, _) in self.flags.items()}
+        given = {key: value for key, value in values.items() if value is not None}
+        accepted = inspect.signature(function).parameters
+        if others := [self.flags[key][0] for key in given if key not in accepted]:
+            raise Kpnn2Error(f"{others[0]} does not apply to this kind of file. Leave it out.")
+        with self.in_errors():
+            return function(*args, **given)
+
+    @contextmanager
+    def in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Kpnn2Error as error:
+            raise type(error)(self.translate(str(error)), error.offenders) from None
+
+    def translate(self, message: str) -> str:
+        """A message for the command line."""
+
+        def as_flag(match: re.Match[str]) -> str:
+            if match[1] not in self.flags:
+                return match[0]
+            flag, settings = self.flags[match[1]]
+            value = {"True": "yes", "False": "no"}.get(match[2], match[2])
+            return flag if settings.get("action") == "store_true" else f"{flag} {value}".strip()
+
+        for function, flag in _FUNCTIONS.items():
+            message = message.replace(function, flag)
+        return _KEYWORD.sub(as_flag, message)
+
+
+def column(text: str) -> str | int:
+    """Digits are a position from 0."""
+    return int(text) if text.isascii() and text.isdigit() else text
+
+
+def yes_or_no(text: str) -> bool:
+    if text.lower() not in ("yes", "no"):
+        raise ValueError(text)
+    return text.lower() == "yes"
+
+
+def separator(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text

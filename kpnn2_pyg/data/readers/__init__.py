@@ -1,0 +1,1 @@
+"""Readers for tables of measurements and of labels."""

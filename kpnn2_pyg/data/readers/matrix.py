@@ -1,0 +1,131 @@
+"""Tables of measurements."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kpnn2_pyg.arguments import name_list, repeated
+from kpnn2_pyg.data.readers.h5ad import read_h5ad
+from kpnn2_pyg.data.readers.layout import Layout, gct_layout, headerless_layout, named_layout
+from kpnn2_pyg.data.readers.orientation import Known, check_axis
+from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.files.numbers import read_numbers
+from kpnn2_pyg.files.source import FilePath, Source
+from kpnn2_pyg.files.tables import read_grid
+
+
+def read_table(
+    path: FilePath,
+    prior: Any = None,
+    *,
+    features_in: str | None = None,
+    index: str | int | None = None,
+    drop: Iterable[str | int] = (),
+    repeats: str | None = None,
+    features: Iterable[Any] | None = None,
+    samples: Iterable[Any] | None = None,
+    layer: str | None = None,
+    decimal: str | None = None,
+    sep: str | None = None,
+    sheet: str | int | None = None,
+) -> Any:
+    """Read measurements as samples x features: CSV, TSV, Excel, Parquet, GCT or h5ad.
+
+    Parameters
+    ----------
+    prior
+        An edge table, graph or spec. Its names tell whether features are in rows or columns.
+    features_in
+        ``"rows"`` or ``"columns"``. Without it and ``prior``: columns, except in GCT.
+    index
+        The column that names the rows, if not the obvious one. In h5ad, a column of ``var``.
+    drop
+        Columns that are not measurements. Those of text are left out in any case.
+    repeats
+        ``"mean"`` or ``"sum"``, to merge features of the same name.
+    features, samples
+        The names for a file of bare numbers.
+    layer
+        For h5ad: the layer to use as ``X``, or ``"raw"``.
+    decimal, sep, sheet
+        The decimal mark, the separator and the sheet, where the file leaves a doubt.
+
+    Returns
+    -------
+    DataFrame or AnnData
+        float32 with NaN for missing cells. An h5ad file gives an AnnData, and so stays sparse.
+    """
+    file, known = Source(path), Known(prior)
+    check_axis(features_in)
+    if repeats not in (None, "mean", "sum"):
+        raise Kpnn2Error(f"`repeats=` must be 'mean' or 'sum', not {brief(repeats)}.")
+    dropped = [drop] if isinstance(drop, str | int) else list(drop)
+    if file.format == ".h5ad":
+        if dropped or any(v is not None for v in (repeats, features, samples, decimal, sep, sheet)):
+            raise file.error("For h5ad, the options are `features_in=`, `index=` and `layer=`.")
+        return read_h5ad(file, known, features_in, index, layer)
+    if layer is not None:
+        raise file.error("Only an h5ad file has layers. Leave out `layer=`.")
+    grid = read_grid(file, sep, sheet)
+    if features is not None or samples is not None:
+        given = (None if v is None else name_list(v, "features") for v in (features, samples))
+        layout = headerless_layout(grid, features_in == "rows", *given)
+    elif file.format == ".gct" or grid.top[0][0] in ("#1.2", "#1.3"):
+        layout = gct_layout(grid, known, index)
+    else:
+        layout = named_layout(grid, known, features_in, index, dropped)
+
+    values = read_numbers(grid, layout.columns, layout.start, decimal)
+    rows = _Axis(layout.row_names, "line", grid.lines[layout.start :])
+    columns = _Axis(layout.column_names, "column", np.add(layout.columns, 1))
+    own, other = (rows, columns) if layout.features_in_rows else (columns, rows)
+    other.refuse_repeats(file, repeated(other.names), "sample", "Give each its own name.")
+    table = pd.DataFrame(
+        values if layout.features_in_rows else values.T, other.names, own.names, copy=False
+    )
+    return _distinct_features(file, table, own, known, repeats, layout)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The names along an axis, and where each stands in the file."""
+
+    names: list[str]
+    unit: str
+    places: np.ndarray
+
+    def refuse_repeats(self, file: Source, twice: Sequence[str], what: str, fix: str) -> None:
+        if twice:
+            places = self.places[np.array(self.names, dtype=object) == twice[0]].tolist()
+            raise file.error(
+                f"The {what} {preview(twice)} is repeated, first in {self.unit}s "
+                f"{preview(places)}. {fix}",
+                None,
+                twice,
+            )
+
+
+def _distinct_features(
+    file: Source, table: pd.DataFrame, axis: _Axis, known: Known, how: str | None, layout: Layout
+) -> pd.DataFrame:
+    """Repeated names that the prior lacks are numbered, as they do no harm."""
+    if layout.features_in_rows and "" in axis.names:
+        table = table.drop(columns="")
+    if table.columns.is_unique:
+        return table
+    if how is not None:
+        groups = table.T.groupby(level=0, sort=False)
+        return (groups.mean() if how == "mean" else groups.sum(min_count=1)).T
+    twice = [name for name in repeated(table.columns) if name in known.names or not known.names]
+    fix = "Keep one, or merge them with `repeats='mean'` or `repeats='sum'`."
+    axis.refuse_repeats(file, twice, "feature", fix)
+    seen: Counter[str] = Counter()
+    names = []
+    for name in table.columns:
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return table.set_axis(names, axis=1)

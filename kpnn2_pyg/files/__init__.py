@@ -1,0 +1,1 @@
+"""Files as bytes, lines and cells. Nothing here knows about priors."""

@@ -1,0 +1,196 @@
+"""CSV, TSV and the like.
+
+Python's ``csv`` reads the top of a file and defines the result. Arrow reads the rest, unless
+that has irregular rows.
+"""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.files.grid import Grid, flags, ragged_error
+from kpnn2_pyg.files.source import Source
+
+Row = tuple[int, list[str]]
+
+TOP_ROWS = 100
+_TOP_CHARACTERS = 100_000
+_FEWEST_TOP_ROWS = 8
+_CELLS_AT_ONCE = 2**20
+_NOT_A_ROW = re.compile(r'```.*|"?sep=.?"?')
+
+
+def read_delimited(source: Source, sep: str | None, spaces: bool) -> Grid:
+    """With ``spaces``, a file without any other separator is split at spaces."""
+    if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and sep not in '"\r\n'):
+        raise Kpnn2Error(f"`sep=` must be one character, such as ',' or '\\t', not {brief(sep)}.")
+    text = source.read_text()
+    sep = sep or _separator(source, text, spaces)
+    lines = _Lines(text)
+    rows = _rows(source, lines, sep)
+    top = list(_top(rows, lines))
+    width = table_width(top, source)
+    rest = _read_regular(text, lines, sep, width) or columns_of(rows, width, source)
+    return assemble(source, top, *rest, sep)
+
+
+class _Lines:
+    """The lines of a text, without a copy of it, and how far they have been read."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.offset, self.count = text, 0, 0
+
+    def __iter__(self) -> Iterator[str]:
+        while self.offset < len(self.text):
+            start = self.offset
+            self.offset = self.text.find("\n", start) + 1 or len(self.text)
+            self.count += 1
+            yield self.text[start : self.offset]
+
+
+def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
+    stripped = (line.strip(" \n") + "\n" if sep == " " else line for line in lines)
+    reader = csv.reader(stripped, delimiter=sep, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            if lines.count > line and _unclosed(lines, cells):
+                raise csv.Error("a quote is not closed")
+            cells = [cell.strip() for cell in cells]
+            if any(cells) and not (_NOT_A_ROW.fullmatch(cells[0]) and not any(cells[1:])):
+                yield line, cells
+            line = lines.count + 1
+    except csv.Error as cause:
+        raise source.error(
+            f"This row cannot be split into cells ({cause}). Close or remove its quote mark.", line
+        ) from None
+
+
+def _unclosed(lines: _Lines, cells: list[str]) -> bool:
+    """Whether a cell of several lines ran to the end of the file."""
+    return lines.offset == len(lines.text) and cells[-1].endswith(lines.text[-2:])
+
+
+def _top(rows: Iterator[Row], lines: _Lines) -> Iterator[Row]:
+    count = 0
+    for row in rows:
+        yield row
+        count += not row[1][0].startswith(("#", "!"))
+        if count >= (TOP_ROWS if lines.offset < _TOP_CHARACTERS else _FEWEST_TOP_ROWS):
+            return
+
+
+def _separator(source: Source, text: str, spaces: bool) -> str:
+    """The character that splits most of the first rows into the same number of cells."""
+    lines = _Lines(text)
+    sample = [
+        line.strip(" \n")
+        for _, (line,) in _top(((0, [line]) for line in lines if not line.isspace()), lines)
+    ]
+    sample = [line for line in sample if not line.startswith(("#", "!"))] or sample
+    sample = [re.sub(r'"[^"]*"', "x", line) if '"' in line else line for line in sample]
+    fits = {}
+    for sep in "\t,;|":
+        counts = Counter(n for line in sample if (n := line.count(sep)))
+        if counts:
+            fits[sep] = max((rows, cells) for cells, rows in counts.items())
+    # A title may hold any character, but only in a row or two.
+    fits = {sep: fit for sep, fit in fits.items() if sep in sample[-1] or 2 * fit[0] >= len(sample)}
+    if "\t" in fits:
+        return "\t"
+    if not fits:
+        return " " if spaces else "\t"
+    best = [sep for sep, fit in fits.items() if fit == max(fits.values())]
+    if best == [",", ";"] and all(re.search(r";.*\d,\d", line) for line in sample[1:]):
+        return ";"
+    if len(best) > 1 and best[1:] != ["|"]:
+        raise source.error(f"Both {best[0]!r} and {best[1]!r} split its rows. Choose with `sep=`.")
+    return best[0]
+
+
+def table_width(top: list[Row], source: Source) -> int:
+    """The usual length of the first rows. Lower rows count more, as titles come first."""
+    if not top:
+        raise source.error("The file has no rows. Fetch or export it again.")
+    votes: Counter[int] = Counter()
+    for row, (_, cells) in enumerate(top):
+        votes[len(cells)] += len(top) + row
+    return votes.most_common(1)[0][0]
+
+
+def _read_regular(text: str, lines: _Lines, sep: str, width: int) -> tuple[list[Any], Any] | None:
+    """The remaining rows, if each is one line of ``width`` cells."""
+    rest = text[lines.offset :].encode()
+    quoted = b'"' in rest
+    if not rest or sep == " " or not sep.isascii() or b"```" in rest[-100:]:
+        return None
+    if quoted and sep.encode() + b' "' in rest:
+        return None
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(rest),
+            pyarrow.csv.ReadOptions(
+                column_names=names, block_size=min(2**12 * width + 2**20, 2**28)
+            ),
+            pyarrow.csv.ParseOptions(delimiter=sep, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if quoted and len(table) != rest.count(b"\n") + (not rest.endswith(b"\n")):
+        return None
+    return table.columns, np.arange(len(table)) + lines.count + 1
+
+
+def columns_of(rows: Iterable[Row], width: int, source: Source) -> tuple[list[Any], Any]:
+    """Rows as Arrow columns, and their lines."""
+    rows, lines = iter(rows), []
+    chunks: list[list[Any]] = [[] for _ in range(width)]
+    while batch := list(islice(rows, _CELLS_AT_ONCE // width + 64)):
+        for line, cells in batch:
+            if len(cells) < width or any(cells[width:]):
+                raise ragged_error(source, line, cells, width)
+            lines.append(line)
+        for chunk, column in zip(
+            chunks, zip(*(row[1] for row in batch), strict=False), strict=False
+        ):
+            chunk.append(pa.array(column, pa.string()))
+    return [pa.chunked_array(chunk, pa.string()) for chunk in chunks], np.array(lines, np.int64)
+
+
+def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: str | None) -> Grid:
+    """A grid without blank rows, and without the blank columns at its sides."""
+    blank = np.arange(len(lines))
+    for column in body:
+        if len(blank):
+            cells = column if len(blank) == len(lines) else column.take(blank)
+            blank = blank[flags(pc.equal(pc.utf8_trim_whitespace(cells), ""))]
+    if len(blank):
+        keep = np.delete(np.arange(len(lines)), blank)
+        body, lines = [column.take(keep) for column in body], lines[keep]
+
+    def is_blank(column: int) -> bool:
+        above = (cells[column] for _, cells in top if len(cells) >= len(body))
+        return not any(above) and not any(map(str.strip, body[column].unique().to_pylist()))
+
+    first, last = 0, len(body)
+    while last - first > 1 and is_blank(last - 1):
+        last -= 1
+    while last - first > 1 and is_blank(first):
+        first += 1
+    rows = [
+        cells if any(cells[:first]) or any(cells[last:]) else cells[first:last] for _, cells in top
+    ]
+    return Grid(source, rows, body[first:last], np.r_[[line for line, _ in top], lines], sep)

@@ -1,0 +1,130 @@
+"""The cells of a table, whatever file it came from."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from kpnn2_pyg.arguments import is_integer
+from kpnn2_pyg.errors import ReadError, brief, preview
+from kpnn2_pyg.files.source import Source
+
+
+def flags(condition: Any) -> NDArray[np.bool_]:
+    """An Arrow condition as a NumPy mask; null is false."""
+    return np.array(condition.fill_null(False), dtype=bool)
+
+
+def header_key(name: str) -> str:
+    """A column's name without letter case, spacing or a leading ``#``."""
+    return re.sub(r"[\s._-]+", "_", name.lstrip("# ").strip().lower())
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table's rows that are not blank. Readers decide which is the header.
+
+    Attributes
+    ----------
+    top
+        The first rows as text, with titles, which may be shorter or longer than the table's rows.
+    body
+        The other rows, as one Arrow array per column.
+    lines
+        The line in the file of each row.
+    """
+
+    source: Source
+    top: list[list[str]]
+    body: list[Any]
+    lines: NDArray[np.int64]
+    separator: str | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.body)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def error(self, message: str, row: Any, offenders: Sequence[Any] = ()) -> ReadError:
+        return self.source.error(message, self.lines[row], offenders)
+
+    def first_row(self, filled: int) -> int:
+        """The first row that is no title or comment: one with this many filled cells."""
+        for row, cells in enumerate(self.top):
+            if sum(map(bool, cells)) >= filled and len(cells) <= self.width:
+                text = cells[0]
+                if not (text.startswith(("# ", "##", "!")) or (len(cells) < self.width - 1)):
+                    return row
+        return 0
+
+    def header(self, row: int) -> list[str]:
+        """A row as one name per column. R leaves out the name above the row names."""
+        cells = self.top[row]
+        return ["", *cells] if len(cells) == self.width - 1 else cells
+
+    def check_rows(self, start: int) -> None:
+        """Refuse a table that from ``start`` on is empty or has a row of another length."""
+        if start >= len(self):
+            raise self.source.error("There are no rows below the header. Export the file again.")
+        for row, cells in enumerate(self.top[start:], start):
+            if len(cells) != self.width:
+                raise ragged_error(self.source, self.lines[row], cells, self.width)
+
+    def text(self, column: int, start: int) -> Any:
+        """A column from row ``start`` on, as an Arrow array of trimmed text."""
+        top = pa.array([cells[column] for cells in self.top[start:]], pa.string())
+        try:
+            body = self.body[column].cast(pa.string()).fill_null("")
+        except pa.ArrowException:
+            texts = ["" if cell is None else str(cell) for cell in self.body[column].to_pylist()]
+            body = pa.chunked_array([texts], pa.string())
+        body = pc.utf8_trim_whitespace(body[max(0, start - len(self.top)) :])
+        return pa.chunked_array([top, *body.chunks], pa.string())
+
+    def position(self, column: Any, header: list[str] | None, argument: str) -> int:
+        """The column that an argument names, by its header or by its number from 0."""
+        if is_integer(column) and 0 <= column < self.width:
+            return int(column)
+        if isinstance(column, str) and header is not None:
+            found = [i for i, name in enumerate(header) if name == column] or [
+                i for i, name in enumerate(header) if header_key(name) == header_key(column)
+            ]
+            if len(found) == 1:
+                return found[0]
+            if found:
+                raise self.source.error(f"Several columns are named {brief(column)}. Keep one.")
+        known = f"one of {preview(header)}, or " if header else ""
+        raise self.source.error(
+            f"There is no column {brief(column)}. Give `{argument}=` {known}a number from 0 to "
+            f"{self.width - 1}."
+        )
+
+    def names(self, column: int, start: int, what: str) -> Any:
+        """As `text`, for a column in which every cell must be filled."""
+        values = self.text(column, start)
+        if len(rows := np.flatnonzero(flags(pc.equal(values, ""))) + start):
+            lines = self.lines[rows].tolist()
+            others = f" So it is in line {preview(lines[1:])}." if lines[1:] else ""
+            raise self.error(
+                f"The {what} is missing.{others} Fill it in, or delete rows that are not part of "
+                "the table, such as units and totals.",
+                rows[0],
+                lines,
+            )
+        return values
+
+
+def ragged_error(source: Source, line: Any, cells: list[str], width: int) -> ReadError:
+    return source.error(
+        f"This row has {len(cells):,} cells ({preview(cells)}), but the table's rows have "
+        f"{width:,}. Quote names and numbers that hold the separator, delete rows that are not "
+        "part of the table, or fetch the file again if it was cut short.",
+        line,
+    )

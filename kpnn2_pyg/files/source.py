@@ -1,0 +1,87 @@
+"""A file that a reader was given: its format, its contents, and errors that point into it."""
+
+import bz2
+import gzip
+import lzma
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+from kpnn2_pyg.errors import Kpnn2Error, ReadError, brief, preview
+
+FilePath = str | os.PathLike[str]
+
+MAX_BYTES = 2**32
+_CHUNK = 2**24
+
+
+def _open_zip(path: Path, mode: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = [n for n in archive.namelist() if not (n.endswith("/") or "__MACOSX" in n)]
+        if len(names) != 1:
+            raise zipfile.BadZipFile(f"it holds {preview(names) or 'nothing'}; unpack one file")
+        return archive.open(names[0])
+
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
+_DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
+
+
+class Source:
+    """``format`` is the extension in lower case, without that of the compression."""
+
+    def __init__(self, path: FilePath) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise Kpnn2Error(f"Expected the path of a file, not {type(path).__name__}.")
+        self.path = Path(path).expanduser()
+        self.name = brief(self.path.name)
+        if not os.path.exists(self.path) or self.path.is_dir():
+            raise ReadError(f"There is no file {brief(str(path))}. Check its name and folder.")
+        suffix = self.path.suffix.lower()
+        self._open = _OPENERS.get(suffix, open)
+        self.format = Path(self.path.stem).suffix.lower() if suffix in _OPENERS else suffix
+
+    def error(self, message: str, line: Any = None, offenders: Iterable[Any] = ()) -> ReadError:
+        place = self.name if line is None else f"{self.name}, line {line}"
+        return ReadError(f"{place}: {message}", offenders)
+
+    def damaged(self, cause: BaseException, expected: str) -> ReadError:
+        """For the exception of a library that could not read the file."""
+        reason = " ".join(str(cause).split())[:300]
+        return self.error(f"It cannot be read as {expected} ({reason}). Fetch or export it again.")
+
+    def read_bytes(self) -> bytes:
+        chunks, size = [], self.path.stat().st_size
+        try:
+            with self._open(self.path, "rb") as stream:
+                while size <= MAX_BYTES and (chunk := stream.read(_CHUNK)):
+                    chunks.append(chunk)
+                    size = len(chunks) * _CHUNK
+        except _DAMAGE as cause:
+            raise self.damaged(cause, f"a {self.path.suffix or 'text'} file") from None
+        if size > MAX_BYTES:
+            raise self.error(
+                f"It holds more than the limit of {MAX_BYTES // 2**30} GiB. Split it, or store "
+                "data as h5ad."
+            )
+        return b"".join(chunks)
+
+    def read_text(self) -> str:
+        """UTF-8, with every line end as ``\\n``."""
+        data = self.read_bytes()
+        try:
+            text = data.decode("utf-8-sig")
+            if "\0" in text:
+                raise UnicodeDecodeError("utf-8", data, data.index(0), 0, "")
+        except UnicodeDecodeError as cause:
+            raise self.error(
+                "This is not UTF-8 text. Save the file as UTF-8 (in Excel: 'CSV UTF-8'), or give "
+                "a compressed or binary file its usual extension.",
+                data.count(b"\n", 0, cause.start) + 1,
+            ) from None
+        if not text or text.isspace():
+            raise self.error("The file is empty. Fetch or export it again.")
+        return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

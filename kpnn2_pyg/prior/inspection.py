@@ -1,0 +1,144 @@
+"""Everything that is wrong with a prior, at once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+
+from kpnn2_pyg.arguments import name_collection, repeated
+from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.prior.edges import Edges, isolated_nodes, read_edges
+from kpnn2_pyg.prior.merging import merge_repeats
+from kpnn2_pyg.prior.mismatch import dates_hint, excel_dates
+from kpnn2_pyg.prior.pruning import measure_overlap
+from kpnn2_pyg.prior.signs import SIGN, read_signs
+from kpnn2_pyg.prior.topology import cycle_groups, interior_graph, longest_path_layers
+
+
+@dataclass(repr=False)
+class PriorCheck:
+    """What `check_prior` found. Printing it gives all of it.
+
+    Attributes
+    ----------
+    facts : dict
+        Counts by name: ``nodes``, ``edges``, ``layers`` and so on.
+    problems, notes : list of str
+        What would fail or lose data, and what is merely worth a look.
+    """
+
+    facts: dict[str, int | str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.facts), default=0) + 2
+        lines = [
+            f"{name + ':':{width}}{value:{',' if isinstance(value, int) else ''}}"
+            for name, value in self.facts.items()
+        ]
+        lines += [f"note: {note}" for note in self.notes]
+        lines += [f"problem: {problem}" for problem in self.problems] or ["No problem found."]
+        return "\n".join(lines)
+
+
+def check_prior(
+    edgelist: pd.DataFrame | nx.DiGraph,
+    features: Iterable[Any] | None = None,
+    *,
+    cyclic: bool = False,
+) -> PriorCheck:
+    """Describe a prior and its overlap with the data's ``features``, and list every problem.
+
+    Cycles are a problem unless the prior is meant to be ``cyclic``.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "P", "Q"], "target": ["P", "Q", "P"]})
+    >>> found = kp.check_prior(edges)
+    >>> found.facts["cycles"], len(found.problems)
+    (1, 1)
+    """
+    found, edges = PriorCheck(), read_edges(edgelist)
+    if isolated := isolated_nodes(edgelist):
+        found.problems.append(f"The nodes {preview(isolated)} have no edge; prune removes them.")
+    edges = _merged(edges, found)
+    graph = interior_graph(edges.sources, edges.targets)
+    _check_shape(edges, graph, cyclic, found)
+    names = edges.names.tolist()
+    if dates := excel_dates(names):
+        found.problems.append(dates_hint(dates, "prior"))
+    twice = set(repeated(map(str.casefold, names)))
+    if alike := sorted((name for name in names if name.casefold() in twice), key=str.casefold):
+        found.notes.append(f"{preview(alike)} differ only in letter case, and are separate nodes.")
+    if features is not None:
+        _check_overlap(edges, graph, name_collection(features, "features"), cyclic, found)
+    return found
+
+
+def _merged(edges: Edges, found: PriorCheck) -> Edges:
+    if pairs := edges.pairs(edges.keys().duplicated()):
+        found.problems.append(f"The prior repeats {preview(pairs)}; prune merges such rows.")
+    try:
+        merged = merge_repeats(edges)
+        read_signs(merged, SIGN if SIGN in merged.attributes else None)
+    except PriorError as error:
+        found.problems.append(str(error))
+        merged = edges.take(~edges.keys().duplicated())
+        del merged.attributes[SIGN]
+    return merged
+
+
+def _check_shape(edges: Edges, graph: nx.DiGraph, cyclic: bool, found: PriorCheck) -> None:
+    facts, groups = found.facts, cycle_groups(graph)
+    loops = edges.pairs(edges.sources == edges.targets)
+    facts["nodes"], facts["edges"] = len(edges.names), len(edges.sources)
+    facts["inputs"] = int((~edges.marks(edges.targets)).sum())
+    facts["outputs"] = int((~edges.marks(edges.sources)).sum())
+    if SIGN in edges.attributes:
+        down, free, up = np.bincount(read_signs(edges, SIGN) + 1, minlength=3)
+        facts["signs"] = f"{up:,} positive, {down:,} negative, {free:,} unknown"
+    facts["layers"] = facts["skip edges"] = "none, because of cycles"
+    if not (groups or loops):
+        layers = longest_path_layers(edges)
+        facts["layers"] = int(layers.max()) + 1
+        facts["skip edges"] = int((layers[edges.targets] - layers[edges.sources] > 1).sum())
+    facts["cycles"], facts["self-loops"] = len(groups), len(loops)
+    if groups:
+        facts["nodes on cycles"] = sum(map(len, groups))
+    fix = (
+        "Remove such edges; or use separate_nodes, if one name stands for a factor and a gene; or "
+        "pass `cyclic=True`, if the prior is for parse_adjacency."
+    )
+    if loops and not cyclic:
+        found.problems.append(f"The prior has self-loops: {preview(loops)}. {fix}")
+    if groups and not cyclic:
+        members = edges.names[sorted(max(groups, key=len))].tolist()
+        found.problems.append(f"The prior has cycles, for one among {preview(members)}. {fix}")
+
+
+def _check_overlap(
+    edges: Edges, graph: nx.DiGraph, features: list[str], cyclic: bool, found: PriorCheck
+) -> None:
+    starts, mismatch = measure_overlap(edges, features, graph)
+    parentless = ~edges.marks(edges.targets)
+    total, matched = int((parentless | starts).sum()), int(starts.sum())
+    found.facts["features"] = len(features)
+    found.facts["overlap"] = f"{matched:,} of {total:,} inputs ({matched / (total or 1):.1%})"
+    if twice := repeated(features):
+        found.problems.append(f"The data repeat {preview(twice)}. Keep one column for each name.")
+    if mismatch.is_fatal:
+        found.problems.append(mismatch.summary())
+        return
+    found.problems += mismatch.damage
+    found.notes += [hint for hint in mismatch.hints if hint not in mismatch.damage]
+    codes = edges.find(features)
+    computed = edges.names[edges.marks(codes[codes >= 0]) & ~parentless].tolist()
+    if computed and not cyclic:
+        found.problems.append(
+            f"The data have {preview(computed)}, which the model would compute and never read. "
+            "Drop those columns, or use separate_nodes."
+        )

@@ -1,0 +1,1 @@
+"""One reader per format of prior. Each gives an edge table with one row per edge."""

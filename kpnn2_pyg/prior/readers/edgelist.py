@@ -1,0 +1,169 @@
+"""Tables with one edge per row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from kpnn2_pyg.arguments import optional, repeated
+from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.files.grid import Grid, flags, header_key
+from kpnn2_pyg.files.numbers import typed
+from kpnn2_pyg.files.source import FilePath, Source
+from kpnn2_pyg.files.tables import read_grid
+from kpnn2_pyg.prior.edges import ENDS
+from kpnn2_pyg.prior.readers.result import edge_table
+from kpnn2_pyg.prior.readers.sign_columns import find_signs
+from kpnn2_pyg.prior.signs import SIGN
+
+Column = str | int
+
+# Pairs of headers that tell which way data flows.
+_DIRECTED_HEADERS = [
+    ("source", "target"),
+    ("from", "to"),
+    ("src", "dst"),
+    ("child", "parent"),
+    ("gene", "pathway"),
+    ("tf", "target"),
+    ("regulator", "target"),
+]
+_LABEL_SUFFIXES = ("_label", "_genesymbol")
+_DRUGCELL_KINDS = {"default", "gene"}
+
+
+def read_edgelist(
+    path: FilePath,
+    source: Column | None = None,
+    target: Column | None = None,
+    *,
+    sign: Column | Sequence[Column] | bool | None = None,
+    header: bool | None = None,
+    sep: str | None = None,
+    sheet: str | int | None = None,
+) -> pd.DataFrame:
+    """Read a table of edges: CSV, TSV, Excel or Parquet, compressed or not.
+
+    Parameters
+    ----------
+    source, target
+        The columns that data flows from and to, by name or by number from 0. Not needed if the
+        header says so, nor for DrugCell's format. For another parent-first file: ``1, 0``.
+    sign
+        A column of signs or of signed numbers, or a pair of 0/1 columns (activating,
+        inhibiting), which becomes the column ``sign``. Usual ones are found; False turns that off.
+    header
+        Whether the first row names the columns, if they are given by number.
+    sep, sheet
+        The separator and the sheet, where the file leaves a doubt.
+
+    Returns
+    -------
+    DataFrame
+        ``source``, ``target`` and the other columns, with repeated edges merged.
+    """
+    if (source is None) != (target is None):
+        raise Kpnn2Error("Give both `source=` and `target=`, or neither.")
+    grid = read_grid(Source(path), sep, sheet)
+    row, ends = _layout(grid, (source, target), optional(header, bool, "header"))
+    start = grid.first_row(2) if row is None else row + 1
+    grid.check_rows(start)
+    names = None if row is None else _header(grid, row)
+    first, second = (grid.position(end, names, what) for end, what in zip(ends, ENDS, strict=True))
+    if first == second:
+        raise Kpnn2Error("`source=` and `target=` are the same column. Name two different ones.")
+    sources, targets = grid.names(first, start, "source"), grid.names(second, start, "target")
+    if names is None and header is None and source is not None:
+        _refuse_possible_header(grid, start, sources, targets)
+    if names is not None:
+        _refuse_second_header(grid, start, sources, targets, names[first], names[second])
+
+    others = {i: grid.text(i, start) for i in range(grid.width) if i not in (first, second)}
+    labels: dict[str, str] = {}
+    for end, nodes in ((first, sources), (second, targets)):
+        wanted = [header_key(names[end]) + suffix for suffix in _LABEL_SUFFIXES] if names else []
+        for i in [i for i in others if names and header_key(names[i]) in wanted][:1]:
+            shown = others.pop(i).to_pylist()
+            labels.update(pair for pair in zip(nodes.to_pylist(), shown, strict=True) if pair[1])
+    signs = find_signs(grid, start, names, others, sign)
+    attributes = _attributes(grid, names, others)
+    if signs is not None:
+        attributes[SIGN] = signs
+    return edge_table(grid.source, sources, targets, attributes, labels, grid.lines[start:])
+
+
+def _layout(grid: Grid, ends: tuple[Any, Any], header: bool | None) -> tuple[int | None, Any]:
+    """The header's row, if there is one, and the columns of source and target."""
+    first = grid.first_row(2)
+    if grid.width < 2:
+        raise grid.error(
+            f"An edge needs two columns, but this row has one: {preview(grid.top[first])}. "
+            "Separate them with commas or tabs, or name the separator with `sep=`.",
+            first,
+        )
+    named = [end for end in ends if isinstance(end, str)]
+    if header is not False:
+        wanted: list[Any] = [named] if named else _DIRECTED_HEADERS
+        for row, cells in enumerate(grid.top):
+            keys = set(map(header_key, cells))
+            for pair in wanted:
+                if keys.issuperset(map(header_key, pair)):
+                    return row, pair if ends[0] is None else ends
+    if ends[0] is not None:
+        return first if header or (named and header is None) else None, ends
+    if grid.width == 3 and {cells[-1] for cells in grid.top[first:]} <= _DRUGCELL_KINDS:
+        return None, (1, 0)
+    raise grid.error(
+        f"No header says which way data flows; the first row is {preview(grid.top[first])}. Name "
+        "the columns 'source' and 'target', or choose them by name or number: `source=0` with "
+        "`target=1` if genes come first, `source=1` with `target=0` if parents do.",
+        first,
+    )
+
+
+def _header(grid: Grid, row: int) -> list[str]:
+    names = grid.header(row)
+    if len(grid.top[row]) != grid.width:
+        numbers = grid.text(0, row + 1)
+        if len(names) != grid.width or not flags(pc.ascii_is_decimal(numbers)).all():
+            raise grid.error(
+                f"The header has {len(grid.top[row])} names, but the rows have {grid.width} cells. "
+                "Name every column.",
+                row,
+            )
+    return names
+
+
+def _refuse_possible_header(grid: Grid, start: int, sources: Any, targets: Any) -> None:
+    """A first row whose names occur nowhere else may be a header."""
+    pair = sources[0].as_py(), targets[0].as_py()
+    if len(sources) > 1 and all(
+        pc.index(column[1:], name).as_py() < 0 for column in (sources, targets) for name in pair
+    ):
+        raise grid.error(
+            f"{brief(pair)} could be a header or an edge. Say which with `header=True` or "
+            "`header=False`.",
+            start,
+        )
+
+
+def _refuse_second_header(grid: Grid, start: int, sources: Any, targets: Any, *names: str) -> None:
+    again = flags(pc.and_(pc.equal(sources, names[0]), pc.equal(targets, names[1])))
+    if again.any():
+        raise grid.error("The header is repeated here. Delete this row.", start + again.argmax())
+
+
+def _attributes(grid: Grid, names: list[str] | None, others: dict[int, Any]) -> dict[str, Any]:
+    """The other columns by name. A first column without one holds row numbers."""
+    found = {}
+    for column, cells in others.items():
+        name = names[column] if names else ""
+        if name or not (names and column == 0):
+            key = header_key(name)
+            name = SIGN if key == SIGN else f"edge_{key}" if key in ENDS else name
+            found[column] = name or f"column_{column}", typed(cells)
+    if twice := repeated(name for name, _ in found.values()):
+        raise grid.source.error(f"Several columns are named {preview(twice)}. Keep one.")
+    return {name: np.asarray(values) for name, values in found.values()}

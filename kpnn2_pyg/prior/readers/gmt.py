@@ -1,0 +1,110 @@
+"""Gene sets in GMT: per line a name, a description and the members, separated by tabs."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kpnn2_pyg.arguments import positive_integer
+from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.files.grid import flags
+from kpnn2_pyg.files.ragged import Fields
+from kpnn2_pyg.files.source import FilePath, Source
+from kpnn2_pyg.prior.readers.result import edge_table
+
+_DATABASE_ID = re.compile(r"R-[A-Z]{3}-\d+|(GO|HP|MP|KEGG|WP|REAC|CORUM):\S+|WP\d+|[a-z]{3}\d{5}")
+_WEIGHT = r",-?\d+(\.\d+)?$"
+# In fewer sets than this, one gene may well come first in all.
+_MANY_SETS = 10
+
+
+def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame:
+    """Read gene sets as edges from each member to its set.
+
+    If one of the first two fields holds database IDs, as in Reactome's file, sets are named by
+    those and labelled by the other. A set named like a member becomes ``"NAME (set)"``.
+
+    Parameters
+    ----------
+    first_member
+        The number from 0 of the field where members start, if the file leaves a doubt.
+    """
+    file = Source(path)
+    fields = Fields.split(file.read_text(), "# ")
+    rows = fields.below_title()
+    if len(rows) == 0 or (rows.counts == 1).any():
+        raise file.error(
+            "A GMT line holds a name, a description and genes, separated by tabs, but this one "
+            "has no tab. Save the file as tab-separated text.",
+            rows.lines[rows.counts == 1][0] if len(rows) else next(iter(fields.lines), 1),
+        )
+    if first_member is None:
+        first_member = _first_member(file, rows[rows.counts > 2])
+    members, owners = rows.rest(positive_integer(first_member, "first_member"))
+    if len(members) and flags(pc.match_substring_regex(members[:100], _WEIGHT)).all():
+        members = pc.replace_substring_regex(members, _WEIGHT, "")
+
+    names, shown = rows.column(0).to_pylist(), rows.column(1).to_pylist()
+    if first_member == 1:
+        shown = names
+    elif not all(map(_DATABASE_ID.fullmatch, names)):
+        are_ids = all(map(_DATABASE_ID.fullmatch, shown)) and len(set(shown)) >= len(set(names))
+        names, shown = shown if are_ids else names, names
+    _check_names(file, rows, names, members, owners)
+    taken = flags(pc.is_in(pa.array(names), members))
+    names = [f"{name} (set)" if same else name for name, same in zip(names, taken, strict=True)]
+    labels = {
+        name: label
+        for name, label in zip(names, shown, strict=True)
+        if label.lower() not in ("", "na") and "://" not in label
+    }
+    return edge_table(file, members, pa.array(names).take(owners), labels=labels)
+
+
+def _first_member(file: Source, rows: Fields) -> int:
+    """2, unless the file has one more field, as P-NET's has."""
+    if len(rows) < 2:
+        return 2
+    third = rows.column(2).unique().to_pylist()
+    later = rows.rest(3)[0]
+    if len(third) == 1 and third[0] and len(later):
+        if " " in third[0] and flags(pc.match_substring(later[:1000], " ")).mean() < 0.5:
+            return 3
+        if len(rows) >= _MANY_SETS:
+            raise file.error(
+                f"Every set starts with {brief(third[0])}. If that is no gene, pass "
+                "`first_member=3`; if it is, `first_member=2`.",
+                rows.lines[0],
+            )
+    second = rows.column(1)
+    like_genes = flags(pc.is_in(second, later)) & flags(pc.not_equal(second, rows.column(0)))
+    if like_genes.mean() >= 0.5 and len(second.unique()) > 1:
+        raise file.error(
+            f"The second field should describe a set, but holds genes such as "
+            f"{preview(second.filter(like_genes).unique().to_pylist())}. If they are members, "
+            "pass `first_member=1`; if not, `first_member=2`.",
+            rows.lines[like_genes][0],
+        )
+    return 2
+
+
+def _check_names(
+    file: Source, rows: Fields, names: list[str], members: pa.Array, owners: np.ndarray
+) -> None:
+    """A name must be there, and may recur only with the same members."""
+    if "" in names:
+        raise file.error("The set has no name. Fill it in.", rows.lines[names.index("")])
+    counts, seen = Counter(names), {}  # type: ignore[var-annotated]
+    for row, name in enumerate(names):
+        if counts[name] > 1:
+            found = set(members[slice(*np.searchsorted(owners, [row, row + 1]))].to_pylist())
+            line, known = seen.setdefault(name, (rows.lines[row], found))
+            if known != found:
+                raise file.error(
+                    f"Line {line} has another set named {brief(name)}. Rename or delete one.",
+                    rows.lines[row],
+                    [name],
+                )
