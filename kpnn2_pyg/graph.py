@@ -42,6 +42,13 @@ def check_graph(data: Data, expected: NameRegistry | None = None) -> tuple[NameR
         raise AlignmentError(
             "The graph carries no registry, so its rows have no names. Make it with PriorDataset."
         )
+    # The rows of a lifted graph are simplices, and its `x` may hold many signals.
+    lifted = registry.layout == "simplicial"
+    if lifted and any(other is not (expected or registry) for other in registries):
+        raise AlignmentError(
+            "The graphs come from different complexes or ranks, or from another than the model, "
+            "so their rows have other names. Make them all with one cx.to_data(rank)."
+        )
     if any(other is not registry for other in registries):
         raise AlignmentError("The batch mixes priors. Batch samples of one PriorDataset only.")
     if expected is not None and registry is not expected:
@@ -58,8 +65,8 @@ def check_graph(data: Data, expected: NameRegistry | None = None) -> tuple[NameR
         )
     if (
         n_id.shape != (rows,)
-        or (data.x is not None and data.x.shape[0] != rows)
-        or not (is_compiling() or _remembered(n_id, size, lambda: _counts_up(n_id, size)))
+        or (data.x is not None and data.x.shape[int(lifted and data.x.dim() == 3)] != rows)
+        or not (is_compiling() or remembered(n_id, size, lambda: _counts_up(n_id, size)))
     ):
         raise AlignmentError(
             "The graph's nodes were dropped, added or reordered, so its rows no longer match the "
@@ -98,7 +105,7 @@ def locate_edges(
     if not isinstance(edge_index, Tensor) or edge_index.dim() != 2 or len(edge_index) != 2:
         raise AlignmentError("`edge_index` must be a tensor [2, edges], as in a PriorDataset.")
     key = registry.fingerprint, num_graphs
-    places = _remembered(edge_index, key, lambda: _search(edge_index, registry, num_graphs))
+    places = remembered(edge_index, key, lambda: _search(edge_index, registry, num_graphs))
     if not places.complete and places.positions is not None:
         absent = np.flatnonzero((places.positions < 0).any(dim=0).cpu().numpy())
         if len(absent := absent if needed is None else np.intersect1d(absent, needed)):
@@ -140,7 +147,8 @@ def _counts_up(n_id: Tensor, size: int) -> bool:
     return torch.equal(rows, torch.arange(rows.shape[1], device=n_id.device).expand_as(rows))
 
 
-def _remembered(tensor: Tensor, key: Any, compute: Callable[[], T]) -> T:
+def remembered(tensor: Tensor, key: Any, compute: Callable[[], T]) -> T:
+    """``compute()``, kept until ``tensor`` or ``key`` changes. It must not hold ``tensor``."""
     if tensor.is_inference():
         return compute()
     stamp = key, tensor._version

@@ -54,7 +54,8 @@ class NameRegistry(Immutable):
     fingerprint : str
         SHA-256 of everything below.
     layout : str
-        ``"layered"`` (nodes by layer, then name) or ``"adjacency"`` (nodes by name).
+        ``"layered"`` (nodes by layer, then name), ``"adjacency"`` (nodes by name) or
+        ``"simplicial"`` (the simplices of one rank of a complex, all of them inputs).
     names : tuple of str
         The node at each position.
     widths, layers : ndarray

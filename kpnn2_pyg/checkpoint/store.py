@@ -19,25 +19,29 @@ from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.simplicial import SAN, NamedComplex, SANConv
 from kpnn2_pyg.version import __version__
 
-_SPEC_TYPES: dict[str, Any] = {kind.layout: kind for kind in (LayeredSpec, AdjacencySpec)}
+_SPEC_TYPES: dict[str, Any] = {
+    kind.layout: kind for kind in (LayeredSpec, AdjacencySpec, NamedComplex)
+}
 
 
-def save_checkpoint(path: FilePath, model: nn.Module, *, spec: Spec | None = None) -> None:
+def save_checkpoint(
+    path: FilePath, model: nn.Module, *, spec: Spec | NamedComplex | None = None
+) -> None:
     """Write ``model``'s state and the spec of each of its layers to one file, atomically.
 
-    ``spec`` is needed only if no layer was built from one.
+    ``spec``, which may be a complex, is needed only if no layer was built from one.
     """
     model = _unwrapped(model)
     layers = _layer_specs(model)
     specs = {found.fingerprint: found for found in layers.values()}
     if spec is not None:
-        require(spec, Spec, "spec")
-        if specs and spec.fingerprint not in specs:
+        if _fingerprint(spec) not in specs and specs:
             raise CheckpointError("The model was not built from `spec`. Leave that argument out.")
         specs[spec.fingerprint] = spec
-    if not specs:
+    if not specs and not any(isinstance(module, SANConv) for module in model.modules()):
         raise CheckpointError(
             "No layer of the model knows its prior. Build layers with HopStack, from_hop or "
             "from_adjacency, or pass `spec=`."
@@ -65,6 +69,8 @@ def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
     """The spec in a checkpoint. If it holds several, name a ``layer`` of the one you want."""
     manifest, _ = read_archive(path)
     specs, layers = manifest["specs"], manifest["layers"]
+    if not specs:
+        raise CheckpointError(f"'{path}' holds no spec: its weights suit any complex.")
     chosen = set(specs)
     if layer is not None:
         chosen = {found for name, found in layers.items() if f"{name}.".startswith(f"{layer}.")}
@@ -79,10 +85,20 @@ def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
     return _SPEC_TYPES[payload["layout"]].from_dict(payload)
 
 
-def load_checkpoint(path: FilePath, model: nn.Module) -> None:
-    """Load a checkpoint into a model built like the saved one. On any error, nothing changes."""
+def load_checkpoint(
+    path: FilePath, model: nn.Module, *, spec: Spec | NamedComplex | None = None
+) -> None:
+    """Load a checkpoint into a model built like the saved one. On any error, nothing changes.
+
+    If ``spec`` is given, the checkpoint must hold it. That guards layers which do not know theirs.
+    """
     model = _unwrapped(model)
     manifest, tensors = read_archive(path)
+    if spec is not None and _fingerprint(spec) not in manifest["specs"]:
+        raise CheckpointError(
+            f"'{path}' was not saved with this {type(spec).__name__}. Build the model and its data "
+            "with load_spec(path)."
+        )
     state: Any = OrderedDict({**tensors, **manifest["extra_state"]})
     state._metadata = manifest["module_versions"]
     check_guards(model, state)
@@ -148,11 +164,15 @@ def _check_entries(saved: dict[str, Any], current: dict[str, Any]) -> None:
         )
 
 
-def _layer_specs(model: nn.Module) -> dict[str, Spec]:
+def _fingerprint(spec: Any) -> str:
+    return (spec if isinstance(spec, NamedComplex) else require(spec, Spec, "spec")).fingerprint
+
+
+def _layer_specs(model: nn.Module) -> dict[str, Spec | NamedComplex]:
     return {
-        name: module.slots.spec
+        name: spec
         for name, module in model.named_modules()
-        if isinstance(module, Guarded) and module.slots is not None
+        if isinstance(module, Guarded) and (spec := module.tied_to()) is not None
     }
 
 
@@ -161,7 +181,7 @@ def _activations(model: nn.Module) -> dict[str, list[str]]:
     return {
         name: list(dict.fromkeys(map(describe, [m.act] if isinstance(m, HopConv) else m.acts)))
         for name, m in model.named_modules()
-        if isinstance(m, HopStack | SteadyState | HopConv)
+        if isinstance(m, HopStack | SteadyState | HopConv | SAN)
     }
 
 

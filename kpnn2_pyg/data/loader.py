@@ -23,6 +23,7 @@ class DataLoader(loader.DataLoader):
     Batches of a `PriorDataset` share their ``edge_index``, ``n_id``, ``batch``, ``ptr`` and further
     graphs: clone those before changing them in place. Under a transform or ``follow_batch``, and
     for other datasets, PyG collates the items; mixed priors and moved nodes are refused.
+    Different simplicial complexes may share a batch.
 
     Parameters
     ----------
@@ -76,7 +77,8 @@ class _Collater(Collater):
             return batch.dataset.read(batch.rows)
         items = list(batch)
         # Item by item, as PyG drops a key that the first lacks, or that is excluded.
-        if isinstance(items[0], BaseData) and len({check_graph(item)[0] for item in items}) > 1:
+        found = {check_graph(item)[0] for item in items} if isinstance(items[0], BaseData) else ()
+        if len(found) > 1 and any(registry.layout != "simplicial" for registry in found):
             raise AlignmentError("The batch mixes priors. Load samples of one prior only.")
         return super().__call__(items)
 
@@ -128,6 +130,8 @@ def _assemble(
         "registry": ([structure.registry] * size, 1, None),
         "sample_id": (list(block.sample_id), 1, None),
     }
+    if block.channels is not None:
+        parts["channels"] = [tuple(block.channels)] * size, 1, None
     if block.y is not None:
         parts["y"] = block.y.to(device, non_blocking=pinned), 1, zeros
     for key, single in structure.tensors.items():

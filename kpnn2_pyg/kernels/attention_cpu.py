@@ -3,6 +3,7 @@
 Nothing here checks bounds or shapes; `kernels.attention` does.
 """
 
+import math
 from array import array
 from functools import cache
 from typing import Any
@@ -35,6 +36,8 @@ _SERIAL_WORK = 65536
 _SAMPLES = 8
 # Channels per vector. Heads are often narrower than LANES.
 _RUN = 8
+# Up to this many columns, a softmax is quicker without vectors than padded to one.
+_NARROW = 4
 _FIELDS = (
     "step parts rows ptr ends others order samples heads channels "
     "a a_row a_sample b b_row b_sample out out_row out_sample"
@@ -77,12 +80,13 @@ def _launch_by_column(step: int, csr: Csr, *tensors: Tensor) -> Tensor:
     shape = tensors[0].shape
     flat = [tensor.flatten(1).contiguous() for tensor in tensors]
     width = flat[0].shape[1]
-    if width < LANES:
+    padded = not 0 < width <= _NARROW and width < LANES
+    if padded:
         flat = [torch.nn.functional.pad(tensor, (0, LANES - width)) for tensor in flat]
-    sizes = 1, 1, max(width, LANES)
-    out = flat[0].new_empty(shape if width >= LANES else flat[0].shape)
+    sizes = 1, 1, flat[0].shape[1]
+    out = flat[0].new_empty(flat[0].shape if padded else shape)
     _launch(step, (csr.ptr, csr.sources, None, None), sizes, flat[0], flat[-1], out)
-    return out if width >= LANES else out[:, :width].reshape(shape).clone()
+    return out[:, :width].reshape(shape).clone() if padded else out
 
 
 def _launch(step: int, indices: Any, sizes: Any, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
@@ -199,6 +203,33 @@ def _mix(job: Any, first: int, end: int, zero: Any) -> None:
                         out, x = advance(out, channels), advance(x, channels)
 
 
+@_jit
+def _mix_one_sample(job: Any, first: int, end: int, zero: Any) -> None:
+    """Sums stay in registers: a vector at a time, or in a narrow head a channel at a time."""
+    ptr, ends, order = _integers(job.ptr), _integers(job.ends), _integers(job.order)
+    heads, channels, x_row, in_order = job.heads, job.channels, job.b_row, job.order == 0
+    width = LANES if channels >= LANES else 1
+    for row in range(first, end):
+        for head in range(heads):
+            weights = advance(pointer(job.a, zero), head)
+            for column in range(0, channels, width):
+                start = head * channels + min(column, channels - width)
+                x = advance(pointer(job.b, zero), start)
+                out = advance(pointer(job.out, zero), row * job.out_row + start)
+                total, totals = zero, splat(zero)
+                for entry in range(ptr[row], ptr[row + 1]):
+                    edge = entry if in_order else order[entry]
+                    token, weight = advance(x, ends[edge] * x_row), weights[edge * heads]
+                    if width == 1:
+                        total += token[0] * weight
+                    else:
+                        totals = fma(load(token, 0), weight, totals)
+                if width == 1:
+                    out[0] = total
+                else:
+                    store(out, 0, totals)
+
+
 @_inline
 def _normalise(scores: Any, out: Any, size: int, width: int, lowest: Any) -> None:
     top, total = splat(lowest), splat(lowest - lowest)
@@ -239,6 +270,29 @@ def _softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
                 _centre(a, advance(pointer(job.b, zero), start), out, size, width, zero)
 
 
+@_jit
+def _narrow_softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
+    ptr, width = _integers(job.ptr), job.channels
+    a, b, out = pointer(job.a, zero), pointer(job.b, zero), pointer(job.out, zero)
+    for row in range(first, end):
+        for column in range(width):
+            entries = range(ptr[row] * width + column, ptr[row + 1] * width, width)
+            top, total = lowest, zero
+            if job.step == _SOFTMAX:
+                for at in entries:
+                    top = max(top, a[at])
+                for at in entries:
+                    out[at] = math.exp(a[at] - top)
+                    total += out[at]
+                for at in entries:
+                    out[at] = zero if total == 0 else out[at] / total
+            else:
+                for at in entries:
+                    total += a[at] * b[at]
+                for at in entries:
+                    out[at] = a[at] * (b[at] - total)
+
+
 @cache
 def _kernel(itemsize: int) -> Any:
     zero = np.float32(0) if itemsize == 4 else np.float64(0)
@@ -251,8 +305,12 @@ def _kernel(itemsize: int) -> Any:
         first, end = _first_row(job, first_part), _first_row(job, end_part)
         if job.step == _DOTS:
             _dots(job, first, end, zero)
+        elif job.step == _MIX and job.samples == 1 and not _RUN <= job.channels < LANES:
+            _mix_one_sample(job, first, end, zero)
         elif job.step == _MIX:
             _mix(job, first, end, zero)
+        elif job.channels <= _NARROW:
+            _narrow_softmax(job, first, end, zero, lowest)
         else:
             _softmax(job, first, end, zero, lowest)
 

@@ -16,6 +16,8 @@ _MEANINGS = {
     "index_digest": "has other edges, signs or sizes",
     "mask_digest": "has another mask",
     "constraint_kind": "has another constraint",
+    "complex_digest": "comes from another complex, or another rank",
+    "settings": "has other settings",
 }
 
 
@@ -28,6 +30,10 @@ class Guarded(nn.Module):
         """What must match, by ``state_dict`` key. Empty text is not written."""
         raise NotImplementedError
 
+    def tied_to(self) -> Any:
+        """The spec or complex that names this layer's weights, if any."""
+        return None if self.slots is None else self.slots.spec
+
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
         """Raise unless this layer's part of ``state`` was saved by a layer like it."""
         for key, expected in self.guards().items():
@@ -38,7 +44,7 @@ class Guarded(nn.Module):
             if saved is None and not any(name.startswith(prefix) for name in state):
                 return  # The layer is absent altogether, which is for `strict` to judge.
             layer = f"layer '{prefix[:-1]}'" if prefix else f"this {type(self).__name__}"
-            limit = 200 if key == "constraint_kind" else 16
+            limit = 200 if key in ("constraint_kind", "settings") else 16
             raise CheckpointError(
                 f"The checkpoint does not fit {layer}: it {_MEANINGS[key]} (its {key} is "
                 f"{_quote(found, limit)}, the layer's is {_quote(expected, limit)}). Build the "

@@ -1,0 +1,102 @@
+"""Names for a tensor that has a value per simplex, or per pair of neighbours."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+from torch_geometric.data import Data
+
+from kpnn2_pyg.arguments import is_ordered, repeated, require
+from kpnn2_pyg.errors import AlignmentError, brief
+from kpnn2_pyg.registry import NameRegistry
+
+NEIGHBOURHOODS = np.array(["down", "up"], dtype=object)
+
+
+def label_simplices(values: Tensor, data: Data | NameRegistry, dims: Any = None) -> xr.DataArray:
+    """Name the rows of an output, a gradient or a node mask.
+
+    Parameters
+    ----------
+    values, dims
+        One, two and three axes mean ``node``, ``(node, channel)`` and ``(observation, node,
+        channel)``. Name any others with ``dims``.
+    data
+        The graph that the values came from, or ``cx.registry(rank)``. For a batch, whose complexes
+        may differ, the coordinate ``graph`` says where each row belongs.
+
+    Examples
+    --------
+    >>> cx = kp.lift([("a", "b", "c")])
+    >>> kp.label_simplices(torch.tensor([1.0, 2.0, 3.0]), cx.registry(1)).sel(node="a|c").item()
+    2.0
+    """
+    names, graphs = _row_names(data)
+    coords = {"node": names} if graphs is None else {"node": names, "graph": graphs}
+    return _labelled(values, dims, ("node", "channel"), coords)
+
+
+def label_pairs(values: Tensor, data: Data, dims: Any = None) -> xr.DataArray:
+    """Name attention weights or an edge mask by ``source``, ``target`` and ``neighbourhood``.
+
+    As `label_simplices`, for the axes ``edge``, ``(edge, head)`` or ``(observation, edge, head)``.
+
+    Examples
+    --------
+    >>> data = kp.lift([("a", "b", "c")]).to_data(rank=1, x=torch.ones(3, 1))
+    >>> _, weights = kp.SANConv(1, 4)(data, need_weights=True)
+    >>> kp.label_pairs(weights, data).sel(target="a|b", neighbourhood="up").source.values.tolist()
+    ['a|b', 'a|c', 'b|c']
+    """
+    names, graphs = _row_names(require(data, Data, "data"))
+    if "edge_type" not in data:
+        raise AlignmentError("The graph has no `edge_type`. Make it with cx.to_data(rank).")
+    sources, targets = data.edge_index.cpu().numpy()
+    coords = {
+        "source": names[sources],
+        "target": names[targets],
+        "neighbourhood": NEIGHBOURHOODS[data.edge_type.cpu().numpy()],
+    }
+    if graphs is not None:
+        coords["graph"] = graphs[targets]
+    return _labelled(values, dims, ("edge", "head"), coords).set_index(edge=list(coords))
+
+
+def _row_names(data: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each row's name and, in a batch, its graph. Names follow ``n_id``, as into a subgraph."""
+    if isinstance(data, NameRegistry):
+        return data.names_at(np.arange(data.num_nodes)), None
+    registry, n_id, batch = (getattr(data, key, None) for key in ("registry", "n_id", "batch"))
+    if isinstance(n_id, Tensor) and len(n_id) == data.num_nodes:
+        positions = n_id.cpu().numpy()
+        if isinstance(registry, NameRegistry):
+            return registry.names_at(positions), None
+        if isinstance(registry, list) and isinstance(batch, Tensor):
+            graphs = batch.cpu().numpy().copy()
+            starts = np.cumsum([0, *(one.num_nodes for one in registry)])
+            names = np.concatenate([_row_names(one)[0] for one in registry])
+            return names[starts[graphs] + positions], graphs
+    raise AlignmentError(
+        "The rows have no names. Pass a graph from cx.to_data(rank) that still has its `registry` "
+        "and `n_id`, a batch of those, or cx.registry(rank)."
+    )
+
+
+def _labelled(values: Tensor, dims: Any, axes: tuple[str, str], coords: Any) -> xr.DataArray:
+    axis, size = axes[0], len(next(iter(coords.values())))
+    count = require(values, Tensor, "values").dim()
+    if dims is None:
+        dims = {1: [axis], 2: axes, 3: ["observation", *axes]}.get(count)
+    names = list(dims) if is_ordered(dims) else []
+    sizes = dict(zip(names, values.shape, strict=False))
+    if len(names) != count or repeated(names) or sizes.get(axis) != size:
+        raise AlignmentError(
+            f"Values of shape {list(values.shape)} do not fit the axes {brief(dims)} with {size:,} "
+            f"entries along '{axis}'. Pass the graph they came from, and name their axes in `dims`."
+        )
+    labels = {dim: np.arange(length) for dim, length in sizes.items() if dim != axis}
+    array = values.detach().to("cpu", torch.promote_types(values.dtype, torch.float32), copy=True)
+    named = {name: (axis, column) for name, column in coords.items()}
+    return xr.DataArray(array.numpy(), dims=names, coords={**labels, **named})
