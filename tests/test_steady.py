@@ -1,12 +1,15 @@
 import copy
 import pickle
+from unittest.mock import Mock
 
+import networkx as nx
 import pytest
 import torch
 from support import assert_same_function, cyclic_spec, dense_matrix, prior
 from torch import nn
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.nn import steady
 
 SPEC = cyclic_spec()
 
@@ -22,7 +25,7 @@ def unrolled(model, x, steps, silenced=()):
     return state[:, spec.output_index], state
 
 
-@pytest.mark.parametrize("act", ["tanh", "sigmoid", nn.PReLU(), torch.sin])
+@pytest.mark.parametrize("act", ["tanh", "sigmoid", "michaelis_menten", nn.PReLU(), torch.sin])
 @pytest.mark.parametrize("silenced", [[], ["B", "M"]])
 def test_the_fixed_point_and_its_gradients_equal_a_long_dense_iteration(act, silenced):
     model = kp.SteadyState(SPEC, act, tol=1e-13).double()
@@ -31,6 +34,55 @@ def test_the_fixed_point_and_its_gradients_equal_a_long_dense_iteration(act, sil
     found = model(x, knockout=silenced, return_activations=True)
     assert_same_function(found, unrolled(model, x, 300, silenced), [x, *model.parameters()])
     assert model.convergence.converged and model.convergence.iterations < 300
+
+
+@pytest.mark.parametrize("act", ["tanh", "elu", "michaelis_menten", None])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_kernel_takes_the_same_steps_as_plain_pytorch(act, dtype, threads, monkeypatch):
+    threads(2)
+    graph = nx.gnm_random_graph(600, 3000, seed=0, directed=True)
+    spec = kp.parse_adjacency(graph, inputs=range(7), outputs=range(7, 30))
+    model = kp.SteadyState(spec, act, tol=1e-5).to(dtype)
+    model.layer.weight.data *= 2
+    plain = copy.deepcopy(model)
+    plain.layer.fuse = False
+    plain.layer.weight, plain.layer.bias = model.layer.weight, model.layer.bias
+    monkeypatch.setattr(steady, "settle", kernel := Mock(wraps=steady.settle))
+    x = torch.randn(37, 7, dtype=dtype, requires_grad=True)
+    results = [m(x, knockout=["40"], return_activations=True) for m in (model, plain)]
+    assert_same_function(*results, [x, *model.parameters()], atol=1e-3, rtol=1e-3)
+    assert model.convergence.iterations == plain.convergence.iterations
+    assert kernel.call_count == 2
+
+
+def test_michaelis_menten_follows_its_definition_and_has_one_slope_at_the_bend():
+    x = torch.tensor([-2.0, 0.3, 0.5, 2.0, torch.inf], requires_grad=True)
+    y = kp.SteadyState(SPEC, "michaelis_menten").acts[0](x)
+    assert y.tolist() == pytest.approx([-0.02, 0.3, 0.5, 0.875, 1])
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == pytest.approx([0.01, 1, 1, 0.0625, 0])
+
+
+def test_loop_gain_is_the_spectral_radius_at_each_fixed_point():
+    model, x = kp.SteadyState(SPEC, tol=1e-13).double(), torch.randn(4, 2, dtype=torch.float64)
+    model.layer.weight.data *= 2
+    slope = 1 - model(x, return_activations=True)[1].detach() ** 2
+    slope[:, SPEC.input_index] = 0
+    jacobian = slope[:, :, None] * dense_matrix(model.layer)
+    radius = torch.linalg.eigvals(jacobian.detach()).abs().amax(dim=1)
+    # Gelfand's formula, as eigvals has no gradient where eigenvalues repeat.
+    gelfand = jacobian.matrix_power(400).abs().sum(dim=(1, 2)) ** (1 / 400)
+    found = model.loop_gain(x, steps=1000)
+    torch.testing.assert_close(found, radius, atol=0.005, rtol=0)
+    assert_same_function(found, gelfand, [model.layer.weight], atol=0.02, rtol=0.02)
+    with torch.inference_mode():
+        torch.testing.assert_close(model.loop_gain(x), radius, atol=0.1, rtol=0)
+
+
+def test_loop_gain_without_a_loop_is_zero_with_a_finite_gradient():
+    model = kp.SteadyState(kp.parse_adjacency(prior("a>B B>Y")))
+    gain = model.loop_gain(torch.ones(2, 3, 1))
+    gain.sum().backward()
+    assert gain.shape == (2, 3) and gain.max() < 1e-6 and not model.layer.weight.grad.any()
 
 
 def test_fixed_steps_have_second_derivatives():

@@ -8,6 +8,8 @@ from torch import nn
 from kpnn2_pyg.kernels.lanes import copysign, exp_minus, if_at_most
 
 IDENTITY, TANH, RELU, SIGMOID, LEAKY_RELU, ELU = range(6)
+# Only `settle` is given this one, and needs no derivative of it.
+MICHAELIS_MENTEN = 6
 
 _CODES = {
     nn.Identity: IDENTITY,
@@ -38,6 +40,8 @@ def activate(code: int, slope: float, z: Any) -> Any:
         return if_at_most(z, 0.0, 0.0, z)
     if code == LEAKY_RELU:
         return if_at_most(z, 0.0, z * slope, z)
+    if code == MICHAELIS_MENTEN:
+        return if_at_most(z, 0.5, if_at_most(z, 0.0, z * slope, z), 1.0 - 0.25 / z)
     negative = copysign(z, -1.0)
     if code == TANH:
         t = exp_minus(negative * 2.0, 1.0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn.resolver import activation_resolver
 
+from kpnn2_pyg.arguments import probability
 from kpnn2_pyg.errors import Kpnn2Error, brief
 
 Activation = str | Callable[[Tensor], Tensor] | None
@@ -19,6 +20,30 @@ _AS_MODULES: dict[Any, type[nn.Module]] = {
     torch.sigmoid: nn.Sigmoid,
     nn.functional.relu: nn.ReLU,
 }
+
+
+class MichaelisMenten(nn.Module):
+    """The saturating response of a signalling protein, after Nilsson et al. 2022 (LEMBAS).
+
+    ``leak * x`` below 0, ``x`` up to 0.5, and ``1 - 0.25 / x`` above.
+
+    Examples
+    --------
+    >>> MichaelisMenten(leak=0.5)(torch.tensor([-1.0, 0.25, 1.0])).tolist()
+    [-0.5, 0.25, 0.75]
+    """
+
+    def __init__(self, leak: float = 0.01) -> None:
+        super().__init__()
+        self.leak = probability(leak, "leak")
+
+    def forward(self, x: Tensor) -> Tensor:
+        # At exactly 0.5 `clamp` passes the gradient and `threshold` does not.
+        low = nn.functional.leaky_relu(x, self.leak).clamp(max=0.5)
+        return low + (0.5 - 0.25 / nn.functional.threshold(x, 0.5, 0.5))
+
+    def extra_repr(self) -> str:
+        return f"leak={self.leak}"
 
 
 class _Function(nn.Module):
@@ -34,6 +59,8 @@ class _Function(nn.Module):
 
 
 def make_activation(act: Any) -> nn.Module:
+    if isinstance(act, str) and act.lower().replace("_", "") == "michaelismenten":
+        return MichaelisMenten()
     if isinstance(act, str):
         try:
             act = None if act.lower() in ("identity", "linear") else activation_resolver(act)
@@ -46,7 +73,7 @@ def make_activation(act: Any) -> nn.Module:
     if act is not None and not callable(act):
         raise Kpnn2Error(
             f"`act` is {brief(act)}. Give the name of a torch.nn activation such as 'tanh' or "
-            "'leaky_relu', a module, a function, or None."
+            "'leaky_relu', 'michaelis_menten', a module, a function, or None."
         )
     return _AS_MODULES[act]() if act in _AS_MODULES else _Function(act)
 

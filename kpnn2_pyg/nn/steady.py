@@ -1,30 +1,40 @@
 """A cyclic prior, iterated until it settles."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
 from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import positive_integer, probability, require
 from kpnn2_pyg.errors import ConvergenceError, Kpnn2Error, preview
-from kpnn2_pyg.nn.activation import Activation, activate, gated, make_activation
+from kpnn2_pyg.kernels.activations import IDENTITY, MICHAELIS_MENTEN, fused_form
+from kpnn2_pyg.kernels.autograd import has_kernel
+from kpnn2_pyg.kernels.settling import settle
+from kpnn2_pyg.nn.activation import Activation, MichaelisMenten, activate, gated, make_activation
 from kpnn2_pyg.nn.linear import check_input
 from kpnn2_pyg.nn.named import Probe
 from kpnn2_pyg.nn.packed import PackedLinear
 from kpnn2_pyg.nn.rows import NodeRows, input_matrix
 from kpnn2_pyg.nn.selection import Selections
+from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
-from kpnn2_pyg.pyg_private import is_hooked
+from kpnn2_pyg.pyg_private import are_messages_hooked, is_hooked
 
 Step = Callable[[Tensor], Tensor]
+# (tol, sweeps) -> what `settle` returns.
+Kernel = Callable[[float, int], tuple[Tensor, int, float]]
 
 _CONTRACTION = 0.9
 _ROUNDING_STEPS = 8
+_UNSCALED_STEPS = 4
 
 
 class Convergence(NamedTuple):
@@ -103,6 +113,7 @@ class SteadyState(nn.Module):
         self.acts = nn.ModuleList(make_activation(act) for _ in range(self.steps or 1))
         self.rows = NodeRows(spec.registry)
         self._selections = Selections(spec.registry)
+        self._reverse = self.layer.wiring.transpose()
         self._inputs = torch.tensor(spec.input_index, device="cpu")
         self._outputs = torch.tensor(spec.output_index, device="cpu")
 
@@ -131,6 +142,37 @@ class SteadyState(nn.Module):
         if return_activations is False:
             return out
         return out, state.index_select(-1, self._selections.taps(return_activations).to(x.device))
+
+    def loop_gain(self, x: Tensor | Data, steps: int = 32) -> Tensor:
+        """Per sample, the factor by which one iteration scales a small lasting disturbance.
+
+        This estimates the spectral radius at the fixed point, from ``steps`` power iterations. The
+        state settles only while it is below 1, so penalise it in training. It is differentiable
+        in the weights, with the state held fixed.
+        """
+        layer = self.layer
+        # The first half of the steps only finds the direction that lasts.
+        rounds = math.ceil(positive_integer(steps, "steps") / (2 * _UNSCALED_STEPS))
+        with torch.no_grad():
+            state = self(x, return_activations=True)[1]
+            leading = state.shape[:-1]
+            state = state.view(-1, layer.in_features)
+            sums = layer(state).to(torch.promote_types(state.dtype, torch.float32))
+        with torch.inference_mode(False), torch.enable_grad():
+            sums = sums.clone().requires_grad_()
+            (slope,) = torch.autograd.grad(activate(self.acts[-1], sums).sum(), sums)
+        slope = slope.index_fill(1, self._inputs.to(sums.device), 0)
+        weight, tiny = layer.effective_weight().to(sums.dtype), torch.finfo(sums.dtype).tiny
+        # Any start that is unrelated to the prior will do, and this one draws no random numbers.
+        disturbance = torch.arange(layer.in_features).square().cos().to(slope).expand_as(slope)
+        growth = []
+        for _ in range(2 * rounds):
+            for _ in range(_UNSCALED_STEPS):
+                disturbance = slope * layer.linear(disturbance, weight, None)
+            growth.append(disturbance.norm(dim=1, keepdim=True).clamp(min=tiny))
+            disturbance = disturbance / growth[-1]
+        log_gain = torch.cat(growth[rounds:], dim=1).log().mean(dim=1) / _UNSCALED_STEPS
+        return log_gain.exp().view(leading)
 
     def _settle(self, x: Tensor, edge_index: Tensor | None, closed: Tensor | None) -> Tensor:
         layer, inputs, units = self.layer, self._inputs.to(x.device), np.arange(self.spec.state_dim)
@@ -161,29 +203,59 @@ class SteadyState(nn.Module):
 
         act = self.acts[0]
         with torch.no_grad():
+            # The share of each unit's value that is sent on.
+            sent = x.new_ones(len(units)).index_fill_(0, inputs, 0)
+            sent = sent if gate is None else sent * gate.to(x)
             # `forward` directly: hooks should see one call, the last.
             values, self.convergence = self._iterate(
                 lambda values: act.forward(layer.linear(send(values), weight, bias)),
                 values,
                 "state",
+                self._kernel(layer.wiring, _kernel_form(act), weight, bias, send(values), sent),
             )
         sums = layer.linear(send(watched(values)), weight, bias)
         if not (sums.requires_grad or (torch.is_grad_enabled() and list(act.parameters()))):
             return send(watched(activate(act, sums)))
         with torch.enable_grad():
-            leaves = [sums.detach().requires_grad_(), values.detach().requires_grad_()]
-            local = [activate(act, leaves[0]), layer.linear(send(leaves[1]), weight.detach(), None)]
+            leaves = [sums.detach().requires_grad_(), send(values).detach().requires_grad_()]
+            local = [activate(act, leaves[0]), layer.linear(leaves[1], weight.detach(), None)]
         trained = [parameter for parameter in act.parameters() if parameter.requires_grad]
-        return send(watched(_FixedPoint.apply(self, (leaves, local), sums, *trained)))
+        graph = leaves, local, weight.detach(), sent
+        return send(watched(_FixedPoint.apply(self, graph, sums, *trained)))
 
-    def _iterate(self, step: Step, values: Tensor, what: str) -> tuple[Tensor, Convergence]:
+    def _kernel(
+        self,
+        wiring: Wiring,
+        form: tuple[int, float] | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        offset: Tensor,
+        scale: Tensor,
+    ) -> Kernel | None:
+        """The whole iteration of ``act(linear(offset + scale * values))``, if a kernel has it."""
+        if form is None or weight.dim() != 1 or is_compiling() or not self.layer.fuse:
+            return None
+        if not (offset.is_cpu and has_kernel(offset)) or are_messages_hooked(self.layer):
+            return None
+        walk = wiring.walk._replace(activation=form[0], slope=form[1])
+        weight = weight if wiring.order is None else weight.index_select(0, wiring.order)
+        return partial(settle, walk, weight, bias, offset, scale)
+
+    def _iterate(
+        self, step: Step, values: Tensor, what: str, kernel: Kernel | None
+    ) -> tuple[Tensor, Convergence]:
+        """Repeat ``step`` from ``values``, which are 0, or let ``kernel`` do the same."""
         tol = max(self.tol, _ROUNDING_STEPS * torch.finfo(values.dtype).eps)
         if len(values) == 0:
             return values, Convergence(True, 0, 0.0)
-        values = step(values)
+        found, sweeps, residual = kernel(tol, self.max_iter) if kernel else (values, 0, math.nan)
+        if residual <= tol and sweeps > 1:
+            return found, Convergence(True, sweeps - 1, residual)
+        # The kernel leaves the last step here, to name what moves, and all steps if it met NaN.
+        values, sweeps = (step(values), 1) if math.isnan(residual) else (found, sweeps)
         # NaN that was given is passed on. Any that appears later means divergence.
         exempt = ~values.isfinite().all(dim=1)
-        for iteration in range(1, self.max_iter + 1):
+        for iteration in range(sweeps, self.max_iter + 1):
             previous, values = values, step(values)
             change = (values - previous).abs_()
             size = values.abs().nan_to_num_(0, 0).amax(dim=1, keepdim=True)
@@ -204,7 +276,7 @@ class SteadyState(nn.Module):
         message = (
             f"The {what} of {int(moving.any(dim=1).sum())} of {len(change)} samples has not "
             f"settled after {self.max_iter} iterations; still moving: {preview(names)}. Raise "
-            "`max_iter`, or weaken the loops with weight decay or a smaller learning rate."
+            "`max_iter`, or keep the loops weak in training with a penalty on model.loop_gain(x)."
         )
         if self.strict:
             raise ConvergenceError(f"{message} With strict=False this is a warning.", names)
@@ -214,10 +286,15 @@ class SteadyState(nn.Module):
         return f"{self.spec}, tol={self.tol}, max_iter={self.max_iter}, steps={self.steps}"
 
 
+def _kernel_form(act: nn.Module) -> tuple[int, float] | None:
+    return (MICHAELIS_MENTEN, act.leak) if type(act) is MichaelisMenten else fused_form(act)
+
+
 class _FixedPoint(torch.autograd.Function):
     """The last activation, whose gradient takes every way round the loops.
 
-    ``leaves`` and ``local`` are the inputs and outputs of one activation and one linear step.
+    ``graph`` holds the inputs and outputs of one activation and one linear step, the weights, and
+    the share of each value that is sent on.
     """
 
     @staticmethod
@@ -228,13 +305,19 @@ class _FixedPoint(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, given: Tensor) -> Any:
-        (sums, values), (activated, summed) = ctx.graph
+        (sums, state), (activated, summed), weight, sent = ctx.graph
         (slope,) = torch.autograd.grad(activated, sums, torch.ones_like(given), retain_graph=True)
 
-        def step(total: Tensor) -> Tensor:
-            return given + torch.autograd.grad(summed, values, slope * total, retain_graph=True)[0]
+        offset, scale, model = slope * given, slope * sent, ctx.model
 
-        total, _ = ctx.model._iterate(step, given, "gradient")
+        def step(returned: Tensor) -> Tensor:
+            return torch.autograd.grad(
+                summed, state, offset + gated(returned, scale), retain_graph=True
+            )[0]
+
+        kernel = model._kernel(model._reverse, (IDENTITY, 0.0), weight, None, offset, scale)
+        returned, _ = model._iterate(step, torch.zeros_like(given), "gradient", kernel)
+        total = given + gated(returned, sent)
         for_act = ctx.trained and torch.autograd.grad(
             activated, ctx.trained, total, retain_graph=True
         )

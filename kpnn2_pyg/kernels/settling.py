@@ -1,0 +1,125 @@
+"""The CPU kernel for a fixed point: 16 samples stay in cache while they are iterated."""
+
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from kpnn2_pyg.kernels import pool
+from kpnn2_pyg.kernels.activations import activate
+from kpnn2_pyg.kernels.cpu import _parts
+from kpnn2_pyg.kernels.lanes import (
+    LANES,
+    advance,
+    copysign,
+    fma,
+    if_at_most,
+    load,
+    pointer,
+    splat,
+    store,
+)
+from kpnn2_pyg.kernels.sweeps import _rows, _table, _tiles
+from kpnn2_pyg.kernels.tiles import fill_tile, read_tile, write_tile
+from kpnn2_pyg.kernels.walk import Walk
+
+_FIELDS = """
+    table rows edges activation sweeps batch parts scratch
+    weight bias offset scale scale_stride values outcomes
+"""
+_JOB = np.dtype([("slope", "f8"), ("tol", "f8"), *((name, "i8") for name in _FIELDS.split())])
+# Per thread: four vectors for each unit, and one to read single lanes from.
+_BUFFERS = 4
+
+
+def settle(
+    walk: Walk,
+    weight: Tensor,
+    bias: Tensor | None,
+    offset: Tensor,
+    scale: Tensor,
+    tol: float,
+    sweeps: int,
+) -> tuple[Tensor, int, float]:
+    """Repeat ``values = act(linear(offset + scale * values))`` from 0, at least twice.
+
+    ``walk`` is one square layer, ``offset`` is ``[batch, rows]`` and ``scale`` broadcasts to it.
+    Returns the values, the sweeps taken, and the last change relative to its sample's largest
+    value: at most ``tol`` unless the sweeps ran out, and NaN if a value was not finite.
+    """
+    batch, rows = len(offset), walk.rows
+    # The kernel reads raw memory, so these conversions also check every size.
+    weight, offset = weight.to(offset).view(walk.edges).contiguous(), offset.contiguous()
+    bias = offset.new_zeros(rows) if bias is None else bias.to(offset).view(rows).contiguous()
+    scale = scale.to(offset).expand(*scale.shape[:-1], rows).contiguous().expand_as(offset)
+    values, parts = torch.empty_like(offset), _parts(walk, batch)
+    outcomes = np.zeros((parts, 2))
+    scratch = pool.scratch(parts * (_BUFFERS * rows + 1) * LANES * offset.element_size())
+    fields = (
+        walk.slope, tol, walk.table.data_ptr(), rows, walk.edges, walk.activation, sweeps,
+        batch, parts, scratch.data_ptr(), weight.data_ptr(), bias.data_ptr(), offset.data_ptr(),
+        scale.data_ptr(), scale.stride(0), values.data_ptr(), outcomes.ctypes.data,
+    )  # fmt: skip
+    pool.run_parts(_kernel(offset.element_size()), parts, np.array(fields, _JOB).tobytes())
+    taken, residual = outcomes.max(axis=0).tolist()
+    return values, int(taken), residual
+
+
+@numba.njit(forceinline=True)
+def _larger(largest: Any, value: Any) -> Any:
+    size = copysign(value, 1.0)
+    return if_at_most(size, largest, largest, size)
+
+
+@numba.njit(error_model="numpy")
+def _settle_part(job: Any, part: int, zero: Any) -> None:
+    rows, code, slope = job.rows, job.activation, job.slope
+    _, sources, _, starts, _, counting = _table(job)
+    weight, bias = pointer(job.weight, zero), pointer(job.bias, zero)
+    offset = _rows(job.scratch, part, (_BUFFERS * rows + 1) * LANES, zero)
+    scale = advance(offset, rows * LANES)
+    values = advance(scale, rows * LANES)
+    state = advance(values, rows * LANES)
+    residuals = advance(state, rows * LANES)
+    outcome = _rows(job.outcomes, part, 2, 0.0)
+    for tile in _tiles(job, part):
+        first = tile * LANES
+        count = min(LANES, job.batch - first)
+        read_tile(_rows(job.offset, first, rows, zero), rows, 1, count, rows, offset)
+        stride = job.scale_stride
+        read_tile(_rows(job.scale, first, stride, zero), stride, 1, count, rows, scale)
+        fill_tile(values, rows, splat(zero))
+        taken, residual = 0, np.inf
+        while taken < job.sweeps and (taken < 2 or residual > job.tol):
+            for row in range(rows):
+                store(state, row, fma(load(scale, row), load(values, row), load(offset, row)))
+            change = size = unless_finite = splat(zero)
+            for row in range(rows):
+                total = splat(bias[row])
+                for edge in range(np.int64(starts[row]), np.int64(starts[row + 1])):
+                    total = fma(load(state, sources[edge]), weight[edge], total)
+                value = activate(code, slope, total)
+                change, size = _larger(change, value - load(values, row)), _larger(size, value)
+                unless_finite = fma(total, 0.0, unless_finite)
+                store(values, row, value)
+            store(residuals, 0, if_at_most(change, 0.0, 0.0, change / size) + unless_finite)
+            taken, residual = taken + 1, 0.0
+            for lane in range(count):
+                residual = np.maximum(residual, residuals[lane])
+        write_tile(values, counting, rows, _rows(job.values, first, rows, zero), count)
+        outcome[0], outcome[1] = max(outcome[0], taken), np.maximum(outcome[1], residual)
+
+
+@cache
+def _kernel(itemsize: int) -> Any:
+    zero, revision = np.dtype(f"f{itemsize}").type(0), pool.revision()
+
+    def settle_parts(first: int, end: int, job: Any) -> None:
+        _ = revision
+        for part in range(first, end):
+            _settle_part(numba.carray(job, 1, _JOB)[0], part, zero)
+
+    return pool.compile_parts(settle_parts)
