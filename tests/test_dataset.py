@@ -477,3 +477,17 @@ def test_further_graphs():
     for wrong in (tiled[0], tiled[0].float(), (graphs["ppi"][0], tiled[1])):
         with pytest.raises(kp.AlignmentError, match="align_edges"):
             kp.PriorDataset(SPEC, make_table(), graphs={"ppi": wrong})
+
+
+def test_samples_are_selected_by_name():
+    spec = kp.parse_layered(pd.DataFrame({"source": ["a"], "target": "Y"}))
+    table = pd.DataFrame({"a": [1.0, 2.0, 3.0]}, index=["r", "NA", "p"])
+    dataset = kp.PriorDataset(spec, table, [10, 20, 30]).shuffle()
+    for kind in (list, np.array, pd.Index, pd.Series, pd.Categorical):
+        chosen = dataset[kind(["p", "r", "p"])]
+        assert chosen.samples == ("p", "r", "p") and chosen.y.tolist() == [30, 10, 30]
+    assert dataset[table["a"][::-1] == 1].samples == ("r",)
+    with pytest.raises(kp.AlignmentError, match="absent from the dataset: 'q'"):
+        dataset[["p", "q"]]
+    with pytest.raises(IndexError):
+        dataset[pd.Index([0, 1])]

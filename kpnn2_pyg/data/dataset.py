@@ -5,13 +5,15 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, Dataset
 
+from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.data.channels import align_channels
 from kpnn2_pyg.data.structure import Structure
-from kpnn2_pyg.data.tables import read_tables
+from kpnn2_pyg.data.tables import join_samples, read_tables
 from kpnn2_pyg.data.targets import read_labels
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.prior.spec import Spec, registry_of
@@ -19,18 +21,23 @@ from kpnn2_pyg.registry import Indices, NameRegistry
 
 
 class Block(NamedTuple):
-    """What differs between samples. ``x`` is ``[samples, nodes, channels]``."""
+    """What differs between samples. ``x`` is ``[samples, nodes, channels]``.
+
+    ``channels`` names its last axis, if there are several.
+    """
 
     x: Tensor
     y: Tensor | None
     sample_id: list[str]
+    channels: tuple[str, ...] | None
 
 
 class PriorDataset(Dataset):
     """A table's samples as PyG graphs of a prior, matched to it by name.
 
     An item is a ``Data`` with ``x`` ``[nodes, channels]`` (zero but for the inputs),
-    ``edge_index``, ``n_id``, ``registry``, ``sample_id`` and, if labelled, ``y``.
+    ``edge_index``, ``n_id``, ``registry``, ``sample_id``, ``y`` if labelled, and ``channels`` if
+    there are several. A list of sample names selects those samples.
 
     Parameters
     ----------
@@ -143,10 +150,24 @@ class PriorDataset(Dataset):
         return self.split(self.read(np.array([idx], dtype=np.int64)))[0]
 
     def index_select(self, idx: Any) -> "PriorDataset":
-        """As in PyG, which would read a list of booleans as positions and accept a short mask."""
-        if isinstance(idx, list | tuple | np.ndarray | Tensor):
+        """As in PyG, and by sample name. A list of booleans is a mask, and must be complete."""
+        # Numbers from pandas could be names or positions, so PyG is left to refuse them.
+        from_pandas = isinstance(idx, pd.Series | pd.Index | pd.api.extensions.ExtensionArray)
+        if isinstance(idx, list | tuple | np.ndarray | Tensor) or (
+            from_pandas and np.asarray(idx).dtype.kind in "bO"
+        ):
             chosen = idx.numpy(force=True) if isinstance(idx, Tensor) else np.asarray(idx)
-            if chosen.dtype == bool:
+            if chosen.size and all(isinstance(name, str) for name in chosen.flat):
+                names, copies = np.unique(chosen.astype(object), return_inverse=True)
+                fix = "Choose from dataset.samples."
+                chosen = join_samples(names.tolist(), list(self.samples), "the dataset", fix)[
+                    copies
+                ]
+            elif chosen.dtype == bool:
+                if isinstance(idx, pd.Series):
+                    fix = "Index the mask by sample name, or pass mask.to_numpy()."
+                    masked = name_list(idx.index, "mask.index")
+                    chosen = chosen[join_samples(list(self.samples), masked, "the mask", fix)]
                 if chosen.size != len(self):
                     raise AlignmentError(
                         f"The mask has {chosen.size:,} entries for {len(self):,} samples. Give it "
@@ -179,7 +200,8 @@ class PriorDataset(Dataset):
         if not self._inputs_lead:
             x.zero_().index_copy_(1, torch.from_numpy(inputs.copy()), values)
         y = None if self._labels is None else torch.from_numpy(self._labels[rows])
-        return Block(x, y, [self._samples[row] for row in rows.tolist()])
+        names = [self._samples[row] for row in rows.tolist()]
+        return Block(x, y, names, self.channels if shape[2] > 1 else None)
 
     def split(self, block: Block) -> list[Data]:
         """One item per sample. Each owns its tensors, so that a transform may change them."""
@@ -189,6 +211,7 @@ class PriorDataset(Dataset):
                 y=None if block.y is None else block.y[i : i + 1].clone(),
                 registry=self.registry,
                 sample_id=name,
+                channels=block.channels and list(block.channels),
                 **{key: tensor.clone() for key, tensor in self.structure.tensors.items()},
             )
             for i, name in enumerate(block.sample_id)

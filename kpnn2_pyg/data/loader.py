@@ -131,7 +131,7 @@ def _assemble(
         "sample_id": (list(block.sample_id), 1, None),
     }
     if block.channels is not None:
-        parts["channels"] = [tuple(block.channels)] * size, 1, None
+        parts["channels"] = [list(block.channels)] * size, 1, None
     if block.y is not None:
         parts["y"] = block.y.to(device, non_blocking=pinned), 1, zeros
     for key, single in structure.tensors.items():

@@ -19,6 +19,7 @@ from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.activation import Activation, activate, gated, make_activation
 from kpnn2_pyg.nn.guard import check_guards
 from kpnn2_pyg.nn.linear import check_input
+from kpnn2_pyg.nn.mixing import make_mix
 from kpnn2_pyg.nn.named import Probe
 from kpnn2_pyg.nn.packed import PackedLinear
 from kpnn2_pyg.nn.routing import gather
@@ -38,6 +39,9 @@ class HopStack(nn.Module):
     ----------
     act
         A name such as ``"relu"``, a module (copied for each hop), a function, or None.
+    channels
+        ``dataset.channels``, or a count. With several, input is ``[..., inputs, channels]`` and
+        each input node sends on its own weighted sum of them; see ``mix.table()``.
     dropout
         The probability of silencing a non-input unit during training.
     norm
@@ -62,6 +66,7 @@ class HopStack(nn.Module):
         spec: LayeredSpec,
         act: Activation = "tanh",
         *,
+        channels: int | Iterable[Any] = 1,
         dropout: float = 0.0,
         norm: str | Callable[[int], nn.Module] | None = None,
         bias: bool = True,
@@ -71,6 +76,7 @@ class HopStack(nn.Module):
         super().__init__()
         self.spec = require(spec, LayeredSpec, "spec")
         self.dropout = probability(dropout, "dropout")
+        self.mix = make_mix(spec.registry, channels)
         self.hops = nn.ModuleList(
             PackedLinear.from_hop(
                 hop, bias, constraint=_hop_constraint(constraint, hop), generator=generator
@@ -87,7 +93,11 @@ class HopStack(nn.Module):
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         for hop in self.hops.children():
             hop.reset_parameters(generator)  # type: ignore[operator]
-        for module in [*self.acts.modules(), *(self.norms.modules() if self.norms else ())]:
+        for module in [
+            self.mix,
+            *self.acts.modules(),
+            *(self.norms.modules() if self.norms else ()),
+        ]:
             getattr(module, "reset_parameters", lambda: None)()
 
     def forward(
@@ -112,7 +122,12 @@ class HopStack(nn.Module):
             the value it sends on: one column per unit, differentiable.
         """
         walk = self._walk
-        if edge_index is not None or isinstance(x, Data):
+        is_graph = edge_index is not None or isinstance(x, Data)
+        if (mix := self.mix) is not None:
+            if is_graph:
+                x, edge_index = mix.features(x, edge_index)
+            x = mix(x)
+        elif is_graph:
             x, edge_index = input_matrix(x, edge_index, self.spec.registry)
         check_input(x, walk.inputs, "HopStack")
         leading = x.shape[:-1]
