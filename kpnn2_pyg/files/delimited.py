@@ -108,7 +108,8 @@ def _separator(source: Source, text: str, spaces: bool) -> str:
     if "\t" in fits:
         return "\t"
     if not fits:
-        return " " if spaces else "\t"
+        # R writes a header that is one name short.
+        return " " if spaces and all(" " in line for line in sample[1:] or sample) else "\t"
     best = [sep for sep, fit in fits.items() if fit == max(fits.values())]
     if best == [",", ";"] and all(re.search(r";.*\d,\d", line) for line in sample[1:]):
         return ";"

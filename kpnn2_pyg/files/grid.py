@@ -111,9 +111,9 @@ class Grid:
         values = self.text(column, start)
         if len(rows := np.flatnonzero(flags(pc.equal(values, ""))) + start):
             lines = self.lines[rows].tolist()
-            others = f" So it is in line {preview(lines[1:])}." if lines[1:] else ""
+            others = f", as in lines {preview(lines[1:])}" if lines[1:] else ""
             raise self.error(
-                f"The {what} is missing.{others} Fill it in, or delete rows that are not part of "
+                f"The {what} is missing{others}. Fill it in, or delete rows that are not part of "
                 "the table, such as units and totals.",
                 rows[0],
                 lines,

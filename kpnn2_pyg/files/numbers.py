@@ -15,6 +15,7 @@ _MISSING = ["", "NA", "N/A", "NaN", "None", "null", "#N/A", "<NA>"]
 _MISSING_CELLS = pa.array(
     sorted({f(word) for word in _MISSING for f in (str, str.lower, str.upper)})
 )
+_MISSING_WORDS = frozenset(map(str.lower, _MISSING))
 _TRUTH = pa.array(["False", "True", "FALSE", "TRUE", "false", "true"])
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)$"
 _LIKE_A_NUMBER = r"^[(<>+\-\x{2212}\p{Sc} ]*[.,]?\p{Nd}[\p{Nd}.,'\p{Zs}]*([eE][+-]?\d+)?[)%\-]?$"
@@ -23,6 +24,10 @@ _THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+$"
 
 def as_text_array(texts: Sequence[str]) -> Any:
     return pa.array(texts, pa.string())
+
+
+def is_word(cell: str) -> bool:
+    return cell[:1].isalpha() and cell.lower() not in _MISSING_WORDS
 
 
 def is_missing(cells: Any) -> Any:

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import lzma
 import os
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -70,7 +71,7 @@ class Source:
         return b"".join(chunks)
 
     def read_text(self) -> str:
-        """UTF-8, with every line end as ``\\n``."""
+        """UTF-8, with accents composed and every line end as ``\\n``."""
         data = self.read_bytes()
         try:
             text = data.decode("utf-8-sig")
@@ -84,4 +85,5 @@ class Source:
             ) from None
         if not text or text.isspace():
             raise self.error("The file is empty. Fetch or export it again.")
+        text = unicodedata.normalize("NFC", text)
         return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -2,12 +2,12 @@
 
 import datetime
 import io
+import unicodedata
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.delimited import TOP_ROWS, assemble, columns_of, read_delimited
 from kpnn2_pyg.files.grid import Grid
@@ -37,13 +37,13 @@ def _read_spreadsheet(source: Source, sheet: str | int | None) -> Grid:
     try:
         book = python_calamine.load_workbook(io.BytesIO(source.read_bytes()))
         names = book.sheet_names
-        if sheet is None:
-            chosen = [page for page in map(book.get_sheet_by_name, names) if page.height]
-        else:
-            name = names[sheet] if is_integer(sheet) and sheet in range(len(names)) else sheet  # type: ignore[call-overload]
-            chosen = [book.get_sheet_by_name(known) for known in names if known == name]
+        wanted = [name for i, name in enumerate(names) if sheet in (None, i, name)]
+        chosen = [book.get_sheet_by_name(name, load_merged_cells=False) for name in wanted]
     except python_calamine.CalamineError as cause:
         raise source.damaged(cause, "a spreadsheet") from None
+    if sheet is None:
+        # A sheet of one column, beside a table, is a note.
+        chosen = [page for page in chosen if page.width > 1] or [p for p in chosen if p.height]
     if len(chosen) != 1:
         found = f"no sheet {brief(sheet)}" if sheet is not None else f"{len(chosen)} filled sheets"
         raise source.error(f"It has {found}. Give `sheet=` one of {preview(names)}.")
@@ -60,7 +60,9 @@ def _read_spreadsheet(source: Source, sheet: str | int | None) -> Grid:
 def _cell_text(cell: Any) -> str:
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
         return str(int(cell))
-    return cell.isoformat() if isinstance(cell, datetime.date) else str(cell).strip()
+    if isinstance(cell, str):
+        return unicodedata.normalize("NFC", cell.strip())
+    return cell.isoformat() if isinstance(cell, datetime.date) else str(cell)
 
 
 def _read_parquet(source: Source) -> Grid:

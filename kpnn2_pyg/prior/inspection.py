@@ -12,7 +12,7 @@ from kpnn2_pyg.arguments import name_collection, repeated
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.edges import Edges, isolated_nodes, read_edges
 from kpnn2_pyg.prior.merging import merge_repeats
-from kpnn2_pyg.prior.mismatch import dates_hint, excel_dates
+from kpnn2_pyg.prior.mismatch import alike_names, dates_hint, excel_dates
 from kpnn2_pyg.prior.pruning import measure_overlap
 from kpnn2_pyg.prior.signs import SIGN, read_signs
 from kpnn2_pyg.prior.topology import cycle_groups, interior_graph, longest_path_layers
@@ -71,8 +71,7 @@ def check_prior(
     names = edges.names.tolist()
     if dates := excel_dates(names):
         found.problems.append(dates_hint(dates, "prior"))
-    twice = set(repeated(map(str.casefold, names)))
-    if alike := sorted((name for name in names if name.casefold() in twice), key=str.casefold):
+    if alike := alike_names(names):
         found.notes.append(f"{preview(alike)} differ only in letter case, and are separate nodes.")
     if features is not None:
         _check_overlap(edges, graph, name_collection(features, "features"), cyclic, found)
@@ -116,8 +115,9 @@ def _check_shape(edges: Edges, graph: nx.DiGraph, cyclic: bool, found: PriorChec
     if loops and not cyclic:
         found.problems.append(f"The prior has self-loops: {preview(loops)}. {fix}")
     if groups and not cyclic:
-        members = edges.names[sorted(max(groups, key=len))].tolist()
-        found.problems.append(f"The prior has cycles, for one among {preview(members)}. {fix}")
+        largest = max(groups, key=len)
+        members = edges.names[sorted(largest)].tolist()
+        found.problems.append(f"The prior has cycles, such as among {preview(members)}. {fix}")
 
 
 def _check_overlap(
@@ -133,7 +133,7 @@ def _check_overlap(
     if mismatch.is_fatal:
         found.problems.append(mismatch.summary())
         return
-    found.problems += mismatch.damage
+    found.problems += [hint for hint in mismatch.damage if hint not in found.problems]
     found.notes += [hint for hint in mismatch.hints if hint not in mismatch.damage]
     codes = edges.find(features)
     computed = edges.names[edges.marks(codes[codes >= 0]) & ~parentless].tolist()

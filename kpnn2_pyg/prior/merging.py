@@ -63,4 +63,6 @@ def _merged_values(column: pd.Series, repeats: pd.Series) -> pd.Series:
         several = np.diff(starts, append=len(values)) > 1
         column, known = column.astype(object), known.astype(object)
         known[several] = [text[:-2] for text in joined[several]]
-    return column.mask(column.index.isin(known.index), known)
+    column = column.copy()
+    column.iloc[known.index] = known.to_numpy()
+    return column

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import brief, preview
 
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|sept|oct|nov|dec"
@@ -100,6 +101,13 @@ def _by_key(names: list[str], key: Callable[[str], str]) -> dict[str, str]:
     if len(unique) < len(keys):
         unique = {key: unique[key] for key, count in Counter(keys).items() if count == 1}
     return unique
+
+
+def alike_names(names: Sequence[str]) -> list[str]:
+    """The names that differ from another only in letter case, side by side."""
+    keys = list(map(str.casefold, names))
+    twice = set(repeated(keys)) if len(set(keys)) < len(keys) else set()
+    return [name for key, name in sorted(p for p in zip(keys, names, strict=True) if p[0] in twice)]
 
 
 def excel_dates(names: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ _DOWN = "-1 -1.0 - -| inhibition inhibits inhibit repression represses negative"
 _SPELLINGS = {
     **dict.fromkeys(_UP.split(), 1),
     **dict.fromkeys(_DOWN.split(), -1),
-    **dict.fromkeys(["0", "0.0", "-0.0", "", "unknown", "?", "na", "nan"], 0),
+    **dict.fromkeys(["0", "0.0", "-0.0", "", "unknown", "?", "na", "n/a", "nan"], 0),
 }
 
 

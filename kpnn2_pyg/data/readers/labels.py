@@ -1,6 +1,6 @@
 """Tables with a value per name: classes, outcomes, groups, display labels, other IDs."""
 
-from collections.abc import Iterable
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import name_list, optional, require
 from kpnn2_pyg.data.readers.h5ad import open_h5ad
+from kpnn2_pyg.data.readers.layout import numbered
 from kpnn2_pyg.data.tables import is_anndata, join_samples
 from kpnn2_pyg.errors import AlignmentError, brief, preview
 from kpnn2_pyg.files.grid import Grid, header_key
@@ -68,26 +69,19 @@ def read_labels(
     grid.check_rows(start)
     titles = None if row is None else grid.header(row)
     namer = _name_column(grid, start, titles, index, joined)
-    others = [i for i in range(grid.width) if i != namer or grid.width == 1]
-    if (
-        column is None
-        and len(others := [i for i in others if not titles or titles[i]] or others) > 1
-    ):
-        choices = [titles[i] for i in others] if titles else others
-        raise file.error(
-            f"Several columns could hold the labels: {preview(choices)}. Choose one with `column=`."
-        )
-    chosen = others[0] if column is None else grid.position(column, titles, "column")
-
-    own = list(map(str, range(len(grid) - start)))
-    if grid.width > 1:
-        own = (
-            grid.text(namer, start) if by_position else grid.names(namer, start, "name")
-        ).to_pylist()
+    if column is None:
+        column = _only_other_column(grid, titles, namer)
+    chosen = grid.position(column, titles, "column")
+    if grid.width > 1 and not by_position:
+        own = grid.names(namer, start, "name").to_pylist()
     elif joined:
         raise file.error(f"It has one column, so it names no samples. {_BY_POSITION}")
+    else:
+        own = grid.text(namer, start).to_pylist() if grid.width > 1 else numbered(len(grid) - start)
     rows = _rows(file, own, names, by_position)
     values = _values(grid, chosen, start, rows, decimal)
+    if values.dtype == object and (names is not None or 2 * len(set(values)) <= len(values)):
+        _refuse_two_spellings(grid, start + rows, values)
     return pd.Series(values, own if names is None else names, name=titles and titles[chosen])
 
 
@@ -140,6 +134,18 @@ def _name_column(grid: Grid, start: int, titles: Any, index: Any, samples: set[s
     return counts.index(max(counts))
 
 
+def _only_other_column(grid: Grid, titles: list[str] | None, namer: int) -> int:
+    others = [column for column in range(grid.width) if column != namer] or [namer]
+    if titles:
+        others = [column for column in others if titles[column]] or others
+    if len(others) > 1:
+        choices = preview([titles[column] for column in others] if titles else others)
+        raise grid.source.error(
+            f"Several columns could hold the labels: {choices}. Choose one with `column=`."
+        )
+    return others[0]
+
+
 def _rows(file: Source, own: list[str], samples: list[str] | None, by_position: bool) -> Any:
     """The file's row for each sample."""
     if samples is not None and not by_position:
@@ -164,23 +170,24 @@ def _values(grid: Grid, column: int, start: int, rows: Any, decimal: str | None)
     texts = cells.to_numpy()[rows]
     distinct = as_text_array(list(dict.fromkeys(texts)))
     known = distinct.filter(~is_missing(distinct).to_numpy(zero_copy_only=False))
-    coded = any(text[:1] == "0" and text[1:2].isdigit() for text in known.to_pylist())
-    share = like_numbers(known).mean() if len(known) and not coded else 0
-    if share == 1 or (share > 0.5 and len(known) > _FEW_CLASSES):
-        numbers = read_numbers(grid, [column], start, decimal, np.float64)[0][rows]
-        whole = all(text.lstrip("+-").isalnum() for text in known.to_pylist())
-        return numbers.astype(np.int64) if whole and np.isfinite(numbers).all() else numbers
-    if 2 * len(distinct) <= len(texts):
-        _refuse_two_spellings(grid, start + rows, texts, distinct.to_pylist())
+    words = known.to_pylist()
+    numbers = [word for word, like in zip(words, like_numbers(known), strict=True) if like]
+    are_codes = any(word[:1] == "0" and word[1:2].isdigit() for word in numbers)
+    are_measures = len(numbers) > _FEW_CLASSES or any("." in w or "," in w for w in numbers)
+    if not are_codes and 0 < len(words) <= 2 * len(numbers) and (numbers == words or are_measures):
+        values = read_numbers(grid, [column], start, decimal, np.float64)[0][rows]
+        are_whole = all(word.lstrip("+-").isalnum() for word in words)
+        return values.astype(np.int64) if are_whole and np.isfinite(values).all() else values
     return np.where(texts == "", None, texts)
 
 
-def _refuse_two_spellings(grid: Grid, rows: Any, texts: Any, distinct: Iterable[str]) -> None:
+def _refuse_two_spellings(grid: Grid, rows: Any, texts: Any) -> None:
     seen: dict[str, str] = {}
-    for text in distinct:
-        if (first := seen.setdefault(text.casefold(), text)) != text:
+    for text in filter(None, dict.fromkeys(texts)):
+        key = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+        if (first := seen.setdefault(key, text)) != text:
             raise grid.error(
-                f"{brief(text)} differs from {brief(first)} only in letter case, which would make "
-                "two classes. Spell them alike, or tell them apart in another way.",
+                f"{brief(text)} is nearly {brief(first)}, and would be a class of its own. Spell "
+                "them alike, or tell them apart by more than letter case.",
                 rows[(texts == text).argmax()],
             )

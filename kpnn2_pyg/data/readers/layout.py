@@ -4,16 +4,19 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kpnn2_pyg.data.readers.orientation import Known
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.grid import Grid, header_key
-from kpnn2_pyg.files.numbers import holds_text
+from kpnn2_pyg.files.numbers import holds_text, is_word
 
 _CORNER = re.compile(r"((sample|gene|cell|protein|feature|patient)s?_?)?(id|name|symbol)?")
-_FRACTION = re.compile(r"[+-]?\d*[.,]\d+([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
+_TITLE_ROWS = 8
 _TOTALS = ("total", "totals", "sum", "grand_total")
 # What featureCounts and cBioPortal put between a gene's name and its numbers.
-_ABOUT_GENES = {"chr", "start", "end", "strand", "length", "entrez_gene_id"}
+_ABOUT_GENES = {"chr", "start", "end", "strand", "length", "entrez", "entrez_id", "entrez_gene_id"}
 
 
 @dataclass(frozen=True)
@@ -37,24 +40,12 @@ def named_layout(
     columns = [column for column in range(grid.width) if column not in dropped]
     texts = [column for column in columns if holds_text(grid, column, start)]
     if index is None:
-        numbered = 0 in columns and 0 not in texts and _may_name_rows(grid, start, header, known)
-        candidates = [0] * numbered + texts
+        namer = _name_column(grid, start, header, columns, texts, known)
     else:
-        candidates = [grid.position(index, header, "index")]
-    names = {column: grid.text(column, start).to_pylist() for column in candidates}
-    matches = dict(zip(names, known.count(list(names.values())), strict=True))
-    # Unnamed row numbers give way to names.
-    namer = max(
-        names,
-        key=lambda c: (
-            matches[c],
-            len(set(names[c])) == len(names[c]),
-            c in texts or header[c] != "",
-        ),
-        default=None,
-    )
-    columns = [column for column in columns if column not in names]
-    row_names = _numbered(len(grid) - start) if namer is None else names[namer]
+        namer = grid.position(index, header, "index")
+    row_names = numbered(len(grid) - start)
+    if namer is not None:
+        row_names = grid.text(namer, start).to_pylist()
     if features_in is None:
         rows = [] if namer is None else row_names
         others = [header[column] for column in range(grid.width) if column != namer]
@@ -62,49 +53,33 @@ def named_layout(
     else:
         in_rows = features_in == "rows"
 
+    notes = {namer, *texts} | ({0} if _is_corner(header[0], known) else set())
     if in_rows:
-        columns = [c for c in columns if header_key(header[c]) not in _ABOUT_GENES]
+        notes.update(c for c in columns if header_key(header[c]) in _ABOUT_GENES)
     else:
         # A feature of the prior is never taken for a note: reading it names the faulty cell.
-        columns += [c for c in texts if c != namer and header[c] in known.names]
+        notes -= {c for c in texts if c != namer and header[c] in known.names}
         if namer is not None:
             grid.names(namer, start, "sample's name")
-    columns = [c for c in columns if c not in texts or header[c] in known.names]
+    columns = [c for c in columns if c not in notes]
     columns = [c for c in columns if header[c] or any(grid.text(c, start).unique().to_pylist())]
     _check(grid, row, header, columns, row_names)
     return Layout(start, columns, row_names, [header[column] for column in columns], in_rows)
 
 
 def _header(grid: Grid, known: Known) -> tuple[int, list[str]]:
-    """The first row that names the columns; one below it that names more features wins."""
-    filled = max(sum(map(bool, cells)) for cells in grid.top if len(cells) <= grid.width)
-    row = grid.first_row(max(min(2, grid.width), filled - 1))
-    below = grid.top[row + 1 : row + 8]
-    for later, cells in enumerate(below, row + 1):
-        words = sum(cell[:1].isalpha() and cell.upper() not in ("NA", "NAN") for cell in cells[1:])
-        named = len(known.names.intersection(cells[1:]))
-        titled = len(grid.top[row]) < len(cells) and grid.lines[later] > grid.lines[later - 1] + 1
-        if 2 * words >= len(cells) and (
-            titled or (named and known.names.isdisjoint(grid.top[row]))
-        ):
-            row = later
-            break
+    row = _header_row(grid, known)
     grid.check_rows(row + 1)
     cells, header = grid.top[row], grid.header(row)
-    if len(header) != grid.width or (cells != header and _CORNER.fullmatch(header_key(cells[0]))):
+    if len(header) != grid.width or (cells != header and _is_corner(cells[0], known)):
         raise grid.error(
             f"The header has {len(cells):,} names, but the rows have {grid.width:,} cells. Name "
             "every column.",
             row,
         )
-    numbers = [cell for cell in header[1:] if cell.isdigit() or _FRACTION.fullmatch(cell)]
-    if (
-        2 * len(numbers) >= len(header)
-        and (len(set(numbers)) < len(numbers) or any(map(_FRACTION.fullmatch, numbers)))
-        and known.names.isdisjoint(numbers)
-        and header[0]
-        and not _CORNER.fullmatch(header_key(header[0]))
-    ):
+    numbers = _numbers(header, known)
+    unlike_names = len(set(numbers)) < len(numbers) or not all(map(str.isdigit, numbers))
+    if 2 * len(numbers) >= len(header) and unlike_names:
         raise grid.error(
             f"The first row holds numbers ({preview(cells)}), not names. Add a header, or name "
             "the axes of a bare matrix with `features=` and `samples=`.",
@@ -113,13 +88,65 @@ def _header(grid: Grid, known: Known) -> tuple[int, list[str]]:
     return row, header
 
 
-def _may_name_rows(grid: Grid, start: int, header: list[str], known: Known) -> bool:
-    """Whether a first column of numbers is one of IDs, not a feature."""
-    if _CORNER.fullmatch(header_key(header[0])) and header[0] not in known.names:
-        return True
-    cells = grid.text(0, start).to_pylist()
-    distinct = len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
-    return header[0] not in known.names and (distinct or any(c[:1].isalpha() for c in cells))
+def _header_row(grid: Grid, known: Known) -> int:
+    """The first full row, unless a neighbour is plainly the header."""
+    top, after_gap = grid.top, np.diff(grid.lines[: len(grid.top)], prepend=0) > 1
+    filled = max(sum(map(bool, cells)) for cells in top if len(cells) <= grid.width)
+    row = grid.first_row(max(min(2, grid.width), filled - 1))
+    if _numbers(top[row], known):
+        is_below_header = row and not after_gap[row] and sum(map(bool, top[row - 1])) > 1
+        return row - 1 if is_below_header else row
+    for later, cells in enumerate(top[row + 1 : row + _TITLE_ROWS], row + 1):
+        if _numbers(cells, known):
+            continue
+        below_title = after_gap[later] and sum(map(bool, top[row])) < sum(map(bool, cells))
+        names_features = known.names.isdisjoint(top[row]) and known.names.intersection(cells[1:])
+        if (below_title or names_features) and len(set(cells)) > len(cells) // 2 + 1:
+            return later
+    return row
+
+
+def _numbers(cells: list[str], known: Known) -> list[str]:
+    """A row's numbers, unless it starts as a header does or they are the prior's names."""
+    if _is_corner(cells[0], known):
+        return []
+    return [cell for cell in cells[1:] if _NUMBER.fullmatch(cell) and cell not in known.names]
+
+
+def _is_corner(name: str, known: Known) -> bool:
+    """Whether this is what headers have above the names of rows."""
+    return bool(_CORNER.fullmatch(header_key(name))) and name not in known.names
+
+
+def _name_column(
+    grid: Grid, start: int, header: list[str], columns: list[int], texts: list[int], known: Known
+) -> int | None:
+    """The column with most of the prior's names; or else the first that tells rows apart."""
+
+    def announced(column: int) -> bool:
+        return header[column] != "" and _is_corner(header[column], known)
+
+    names = {column: grid.text(column, start).to_pylist() for column in texts}
+    # A column with numbers among its names must be the first, or be announced, or match the prior.
+    for column in columns:
+        if column in names or header[column] in known.names:
+            continue
+        has_word = any(is_word(cells[column]) for cells in grid.top[start:])
+        if column == 0 or has_word or announced(column):
+            cells = grid.text(column, start).to_pylist()
+            are_ids = len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+            is_first = column == 0 and (has_word or are_ids or not header[0])
+            named = has_word and len(known.names.intersection(cells)) > 1
+            if is_first or named or announced(column):
+                names[column] = cells
+    names = dict(sorted(names.items()))
+    matches = dict(zip(names, known.count(list(names.values())), strict=True))
+
+    def merit(column: int) -> tuple[int, bool, bool]:
+        distinct = len(set(names[column])) == len(names[column])
+        return matches[column], distinct, column in texts or announced(column)
+
+    return max(names, key=merit, default=None)
 
 
 def _check(grid: Grid, row: int, header: list[str], columns: list[int], names: list[str]) -> None:
@@ -176,7 +203,7 @@ def headerless_layout(
     if features is None:
         raise grid.source.error("A file of bare numbers needs `features=` as well as `samples=`.")
     sizes = (len(grid), grid.width) if in_rows else (grid.width, len(grid))
-    samples = _numbered(sizes[1]) if samples is None else samples
+    samples = numbered(sizes[1]) if samples is None else samples
     if (len(features), len(samples)) != sizes:
         raise grid.source.error(
             f"It has {len(grid):,} rows of {grid.width:,} cells, for {len(samples):,} samples and "
@@ -187,5 +214,5 @@ def headerless_layout(
     return Layout(0, list(range(grid.width)), *names, in_rows)
 
 
-def _numbered(count: int) -> list[str]:
+def numbered(count: int) -> list[str]:
     return list(map(str, range(count)))

@@ -1,5 +1,6 @@
 """Tables with one edge per row."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from kpnn2_pyg.files.numbers import typed
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
 from kpnn2_pyg.prior.edges import ENDS
+from kpnn2_pyg.prior.mismatch import alike_names
 from kpnn2_pyg.prior.readers.result import edge_table
 from kpnn2_pyg.prior.readers.sign_columns import find_signs
 from kpnn2_pyg.prior.signs import SIGN
@@ -91,6 +93,12 @@ def read_edgelist(
     attributes = _attributes(grid, names, others)
     if signs is not None:
         attributes[SIGN] = signs
+    if alike := alike_names(targets.unique().to_pylist()):
+        warnings.warn(
+            f"{grid.source.name}: {preview(alike)} differ only in letter case, and are separate "
+            "nodes. If they are one, spell them alike.",
+            stacklevel=2,
+        )
     return edge_table(grid.source, sources, targets, attributes, labels, grid.lines[start:])
 
 
@@ -113,7 +121,7 @@ def _layout(grid: Grid, ends: tuple[Any, Any], header: bool | None) -> tuple[int
                     return row, pair if ends[0] is None else ends
     if ends[0] is not None:
         return first if header or (named and header is None) else None, ends
-    if grid.width == 3 and {cells[-1] for cells in grid.top[first:]} <= _DRUGCELL_KINDS:
+    if grid.width == 3 and {cells[-1].lower() for cells in grid.top[first:]} <= _DRUGCELL_KINDS:
         return None, (1, 0)
     raise grid.error(
         f"No header says which way data flows; the first row is {preview(grid.top[first])}. Name "

@@ -80,7 +80,9 @@ def _first_member(file: Source, rows: Fields) -> int:
                 rows.lines[0],
             )
     second = rows.column(1)
-    like_genes = flags(pc.is_in(second, later)) & flags(pc.not_equal(second, rows.column(0)))
+    like_genes = flags(pc.is_in(second, rows.rest(2)[0])) & flags(
+        pc.not_equal(second, rows.column(0))
+    )
     if like_genes.mean() >= 0.5 and len(second.unique()) > 1:
         raise file.error(
             f"The second field should describe a set, but holds genes such as "
@@ -97,7 +99,8 @@ def _check_names(
     """A name must be there, and may recur only with the same members."""
     if "" in names:
         raise file.error("The set has no name. Fill it in.", rows.lines[names.index("")])
-    counts, seen = Counter(names), {}  # type: ignore[var-annotated]
+    counts = Counter(names)
+    seen: dict[str, tuple[int, set[str]]] = {}
     for row, name in enumerate(names):
         if counts[name] > 1:
             found = set(members[slice(*np.searchsorted(owners, [row, row + 1]))].to_pylist())

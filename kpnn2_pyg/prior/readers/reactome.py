@@ -1,5 +1,6 @@
 """Reactome's download files: the hierarchy, a mapping to its lowest level, and pathway names."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from kpnn2_pyg.prior.readers.gmt import read_gmt
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _STABLE_ID = r"^R-[A-Z]{3}-\d+$"
+_LIKE_AN_ID = re.compile(r"R\W[A-Z]{3}\W\d", re.IGNORECASE)
 _COMMON_NAMES = {"human": "HSA", "mouse": "MMU", "rat": "RNO", "yeast": "SCE", "zebrafish": "DRE"}
 
 
@@ -47,7 +49,8 @@ def read_reactome(
     prefix = f"R-{_species_code(require(species, str, 'species'))}-"
     file = Source(relations)
     parents, children = _columns(file, "the hierarchy", prefix, ids=(0, 1), widths=(2,))
-    sources, targets, labels = children.chunks, parents.chunks, {}
+    sources, targets = children.chunks, parents.chunks
+    labels: dict[str, str] = {}
     if mapping is not None:
         members, pathways, labels = _read_mapping(Source(mapping), prefix)
         hierarchy = pa.chunked_array(sources + targets).unique()
@@ -105,8 +108,8 @@ def _columns(
     )
     if grid.width not in widths:
         raise grid.error(expected, 0)
-    rows = enumerate(grid.top)
-    start = next((i for i, c in rows if len(c) == grid.width and c[ids[0]].startswith("R-")), 0)
+    with_id = (row for row, cells in enumerate(grid.top) if any(map(_LIKE_AN_ID.match, cells)))
+    start = next(with_id, 0)
     grid.check_rows(start)
     columns = [grid.names(i, start, "name") for i in (*ids, *others)]
     for column in columns[: len(ids)]:

@@ -49,7 +49,7 @@ def find_signs(
         return read(sign, _sign_or_number, "a sign, such as 1, -1, '+', '-' or a blank")
     for key in _SOMETIMES_SIGNS:
         if key in keys and len(pc.unique(columns[keys[key]])) < 20:
-            signs = _meanings(columns[keys[key]], sign_of)
+            signs = _meanings(columns[keys[key]], _unit_sign)
             if signs.min() == -1 and signs.max() < UNREADABLE:
                 return signs
     return None
@@ -65,9 +65,19 @@ def _flag(text: str) -> int:
     return _FLAGS.get(text.lower(), UNREADABLE)
 
 
+def _unit_sign(text: str) -> int:
+    number = _number(text)
+    return sign_of(text) if number is None else int(number) if number in (-1, 0, 1) else UNREADABLE
+
+
 def _sign_or_number(text: str) -> int:
+    number = _number(text)
+    return sign_of(text) if number is None else int(np.sign(number))
+
+
+def _number(text: str) -> float | None:
     try:
         number = float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
-        return sign_of(text)
-    return (number > 0) - (number < 0)
+        return None
+    return number if np.isfinite(number) else None

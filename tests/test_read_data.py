@@ -1,0 +1,196 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import kpnn2_pyg as kp
+
+PRIOR = pd.DataFrame({"source": ["NA", "B", "007"], "target": "P"})
+SAMPLES = ["001", "NaN", "s3"]
+
+
+def example(rows=3):
+    values = np.random.default_rng(0).normal(0, 500, (rows, 3)).round(2).astype("float32")
+    values[-1, 1] = np.nan
+    return pd.DataFrame(values, SAMPLES + [f"t{i}" for i in range(rows - 3)], ["NA", "B", "007"])
+
+
+@pytest.fixture
+def write(tmp_path):
+    def run(text, name="data.csv"):
+        (tmp_path / name).write_bytes(text.encode())
+        return tmp_path / name
+
+    return run
+
+
+def same(found, expected):
+    assert (list(found.index), list(found.columns)) == (
+        list(expected.index),
+        list(expected.columns),
+    )
+    np.testing.assert_array_equal(found.to_numpy(), expected.to_numpy())
+
+
+RESPELLINGS = {
+    "clean": lambda t: t.to_csv(),
+    "named corner": lambda t: t.to_csv(index_label="ID", na_rep="NA"),
+    "R's write.table": lambda t: t.to_csv(sep=" ", index_label=False, quoting=2, na_rep="NA"),
+    "German": lambda t: "\ufeff" + t.to_csv(sep=";", decimal=",", lineterminator="\r\n"),
+    "thousands": lambda t: t.to_csv(sep="\t", float_format="{:,.2f}".format),
+    "comma and space": lambda t: t.to_csv().replace(",", ", "),
+    "title": lambda t: "Counts\nExported,today\n\n" + t.to_csv() + "\n,,,\n",
+    "notes": lambda t: t.assign(note="some text").to_csv(),
+    "row numbers": lambda t: t.rename_axis("name").reset_index().to_csv(),
+    "names last": lambda t: t.assign(name=t.index).to_csv(index=False),
+}
+
+
+@pytest.mark.parametrize("rows", [3, 150])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("how", RESPELLINGS)
+def test_a_respelled_table_gives_the_clean_result(write, how, transposed, rows):
+    table = example(rows)
+    same(kp.read_table(write(RESPELLINGS[how](table.T if transposed else table)), PRIOR), table)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_binary_formats(tmp_path, transposed):
+    table = example(120)
+    stored = table.T if transposed else table
+    stored.to_parquet(tmp_path / "d.parquet")
+    stored.to_excel(tmp_path / "d.xlsx")
+    for name in ("d.parquet", "d.xlsx"):
+        same(kp.read_table(tmp_path / name, kp.parse_layered(PRIOR)), table)
+
+
+def test_gct(write):
+    expected = pd.DataFrame([[1, 3], [2, np.nan]], ["s", "t"], ["NA", "B"])
+    old = "#1.2\n2\t2\nName\tDescription\ts\tt\nE1\tNA\t1\t2\nE2\tB\t3\t\n"
+    same(kp.read_table(write(old, "d.gct"), PRIOR), expected)
+    assert list(kp.read_table(write(old, "d.gct")).columns) == ["E1", "E2"]
+    new = "#1.3\n2\t2\t1\t1\nid\tsize\ts\tt\ndose\tna\t5\t6\nNA\t9\t1\t2\nB\t8\t3\tNaN\n"
+    same(kp.read_table(write(new, "d.gct"), PRIOR), expected)
+    with pytest.raises(kp.ReadError, match="line 2: It announces 3 rows"):
+        kp.read_table(write(old.replace("2\t2", "3\t2"), "d.gct"))
+
+
+def test_h5ad(tmp_path):
+    anndata = pytest.importorskip("anndata")
+    path, table = tmp_path / "d.h5ad", example()
+    adata = anndata.AnnData(table, layers={"double": 2 * table.to_numpy()})
+    adata.obs["kind"] = ["x", "y", "x"]
+    adata.T.write_h5ad(path)
+    same(kp.read_table(path, PRIOR, layer="double").to_df(), 2 * table)
+    adata.var["symbol"], adata.var_names = adata.var_names, ["E1", "E2", "E3"]
+    adata.write_h5ad(path)
+    with pytest.raises(kp.ReadError, match="`index='symbol'`"):
+        kp.read_table(path, PRIOR)
+    same(kp.read_table(path, PRIOR, index="symbol").to_df(), table)
+    assert kp.read_labels(path, ["NaN", "001"], column="kind").tolist() == ["y", "x"]
+
+
+def test_a_matrix_without_names(write):
+    path = write("0,1,1\n1,0,0\n")
+    table = kp.read_table(path, features=["a", "b", "c"], samples=["s", "t"])
+    assert table.loc["t"].to_dict() == {"a": 1, "b": 0, "c": 0}
+    assert kp.read_table(path, features=["a", "b"], features_in="rows").shape == (3, 2)
+    with pytest.raises(kp.ReadError, match="2 rows of 3 cells"):
+        kp.read_table(path, features=["a", "b"])
+
+
+def test_a_first_column_of_numbers_is_data_unless_it_names_rows(write):
+    assert kp.read_table(write("B,NA\n1,2\n3,4\n"), PRIOR).shape == (2, 2)
+    assert list(kp.read_table(write("patient,B\n17,2\n3,4\n"), PRIOR).index) == ["17", "3"]
+    assert list(kp.read_table(write("t,s,gene\n1,2,B\n3,4,NA\n"), PRIOR).index) == ["t", "s"]
+
+
+def test_repeated_features(write):
+    path = write("gene,s\nB,1\nx,1\nB,3\nx,5\n")
+    with pytest.raises(kp.ReadError, match="'B' is repeated, first in lines 2, 4"):
+        kp.read_table(path, PRIOR)
+    assert kp.read_table(path, PRIOR, repeats="mean").loc["s"].to_dict() == {"B": 2, "x": 3}
+    unused = kp.read_table(write("gene,s\nB,1\nx,1\nx,5\n"), PRIOR)
+    assert list(unused.columns) == ["B", "x", "x (2)"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,B\ns,1\nt,#DIV/0!\n", "line 3: '#DIV/0!' in column 2"),
+        ("id,B\ns,low\nt,high\n", "line 2: 'low' in column 2"),
+        ("id;B\ns;1,234\n", "line 2: The mark in '1,234'"),
+        ("id;B\ns;1.234\n", "line 2: The mark in '1.234'"),
+        ("id;B\ns;1,5\nt;2.5\n", "is not a number with the decimal mark"),
+        ("id,B\ns,1\ns,2\n", "sample 's' is repeated, first in lines 2, 3"),
+        ("id,B,NA\ns,1,2\nt,1\nu,1,2\n", "line 3: This row has 2 cells"),
+        ("id,B\ns,1,2\nt,1,2\n", "The header has 2 names"),
+        ("id,B\ns,1\nTotal,1\n", "line 3: 'Total'"),
+        ("B,0.5,1.5\nNA,1,2\n", "first row holds numbers"),
+        ("id,B,NA\nB,1,2\nNA,3,4\n", "`features_in='rows'`"),
+        ("id,ENSG00000141510\ns,1\n", "Neither its rows"),
+    ],
+)
+def test_what_is_ambiguous_or_faulty_is_refused(write, text, message):
+    with pytest.raises(kp.ReadError, match=message):
+        kp.read_table(write(text), PRIOR)
+
+
+def test_a_named_decimal_mark(write):
+    path = write("id;B\ns;1,234\n")
+    assert kp.read_table(path, decimal=",").B["s"] == pytest.approx(1.234)
+    assert kp.read_table(path, decimal=".").B["s"] == 1234
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sample,kind\n001,None\nNaN,B cell\ns3,None\n",
+        "s3\tNone\nother\tx\n001\tNone\nNaN\tB cell\n",
+        "\ufeffMy labels\r\n\r\nKind; Sample\r\nNone; s3\r\n;\r\nB cell; NaN\r\nNone; 001",
+        '"x"\n"001" "None"\n"NaN" "B cell"\n"s3" "None"\n',
+    ],
+)
+def test_labels_are_joined_by_name(write, text):
+    labels = kp.read_labels(write(text), example())
+    assert list(labels.items()) == [("001", "None"), ("NaN", "B cell"), ("s3", "None")]
+
+
+@pytest.mark.parametrize(
+    "text", ['"","x"\n"1","T cell"\n"2","B"\n"3","T cell"\n', "T cell\nB\nT cell"]
+)
+def test_labels_match_by_position_only_on_request(write, text):
+    with pytest.raises(kp.Kpnn2Error, match="`by_position=True`"):
+        kp.read_labels(write(text), SAMPLES)
+    labels = kp.read_labels(write(text), SAMPLES, by_position=True)
+    assert labels.to_dict() == {"001": "T cell", "NaN": "B", "s3": "T cell"}
+    with pytest.raises(kp.AlignmentError, match="3 rows for 2 samples"):
+        kp.read_labels(write(text), SAMPLES[:2], by_position=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["1", "2"], [1, 2]),
+        (["0,5", "2"], [0.5, 2.0]),
+        (["01", "02"], ["01", "02"]),
+        (["1", "2b"], ["1", "2b"]),
+    ],
+)
+def test_the_type_of_labels(write, values, expected):
+    found = kp.read_labels(write("id;y\ns;{}\nt;{}\n".format(*values))).tolist()
+    assert (found, list(map(type, found))) == (expected, list(map(type, expected)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,a,b\ns.1,1,2\nt,1,2\n", "'a', 'b'. Choose one with `column=`"),
+        ("id,y\ns-1,Ill\nt,ill\n", "line 3: 'ill' is nearly 'Ill'"),
+        ("id,y\ns-1,1.5\nt,high\nu,2.5\nv,3\n", "line 3: 'high'"),
+        ("id,y\ns.1,a\nt,b\n", "as R rewrites it"),
+        ("id,y\ns-1,a\nt,b\nt,c\n", "'t' is repeated"),
+    ],
+)
+def test_faulty_labels(write, text, message):
+    with pytest.raises(kp.Kpnn2Error, match=message):
+        kp.read_labels(write(text), ["s-1", "t"])

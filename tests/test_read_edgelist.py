@@ -1,0 +1,215 @@
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import random
+import zipfile
+
+import pandas as pd
+import pytest
+
+import kpnn2_pyg as kp
+from kpnn2_pyg.files import source
+
+ROWS = [
+    ["NA", "P", "1"],
+    ["NaN", "P", "-1"],
+    ["None", "Q", "1"],
+    ["007", "Q", ""],
+    ["1e5", "P", "1"],
+]
+HEADER = ["source", "target", "sign"]
+
+
+def text_of(rows, sep=",", end="\n"):
+    return "".join(sep.join(row) + end for row in rows)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, *arguments, name="prior.csv", **options):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return kp.read_edgelist(path, *arguments, **options)
+
+    return run
+
+
+def pairs(edges):
+    return list(zip(edges.source, edges.target, strict=True))
+
+
+RESPELLINGS = {
+    "clean": lambda rows: text_of([HEADER, *rows]),
+    "semicolons": lambda rows: text_of([HEADER, *rows], ";"),
+    "tabs": lambda rows: text_of([HEADER, *rows], "\t"),
+    "comma and space": lambda rows: text_of([HEADER, *rows], ", "),
+    "quotes and spaces": lambda rows: text_of(
+        [[f'"{c}"' for c in r] for r in [HEADER, *rows]], ", "
+    ),
+    "BOM and CRLF": lambda rows: "\ufeff" + text_of([HEADER, *rows], end="\r\n"),
+    "header case": lambda rows: text_of([["Source", "TARGET ", "Sign"], *rows]),
+    "blank rows": lambda rows: text_of([[""], HEADER, *rows[:-1], ["", "", ""], [" "], rows[-1]]),
+    "title": lambda rows: "My prior, version 2\nExported;today\n\n" + text_of([HEADER, *rows]),
+    "comments": lambda rows: "# a, b, c\n" * 150 + text_of([HEADER, *rows]),
+    "blank columns": lambda rows: text_of([["", *row, ""] for row in [HEADER, *rows]]),
+    "column order": lambda rows: text_of([row[::-1] for row in [HEADER, *rows]]),
+    "R's row names": lambda rows: text_of([HEADER, *([str(i), *r] for i, r in enumerate(rows))]),
+}
+
+
+@pytest.mark.parametrize("extra", [0, 300], ids=["short", "long"])
+@pytest.mark.parametrize("how", RESPELLINGS)
+def test_a_respelled_file_gives_the_clean_result(read, how, extra):
+    rows = [[f"g{i}", "Q", "-1"] for i in range(extra)] + ROWS
+    edges = read(RESPELLINGS[how](rows))
+    assert list(edges.columns) == HEADER
+    assert edges.to_numpy().tolist() == [[s, t, int(sign or 0)] for s, t, sign in rows]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_names_survive_pythons_csv_writer(read, seed):
+    rng = random.Random(seed)
+    letters = "ab ,;\"'|é#0" + "\n" * (seed % 2)
+
+    def name(i):
+        return f"n{''.join(rng.choices(letters, k=rng.randrange(4)))}{i}"
+
+    rows = [(name(i), "t" + name(i)) for i in range(rng.choice([3, 250]))]
+    out = io.StringIO()
+    csv.writer(out, delimiter=rng.choice(",;\t")).writerows([("source", "target"), *rows])
+    assert pairs(read(out.getvalue())) == rows
+
+
+def zipped(data):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as archive:
+        archive.writestr("prior.csv", data)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "pack"),
+    [("GZ", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zip", zipped)],
+)
+def test_compressed_files(read, suffix, pack):
+    data, name = text_of([HEADER, *ROWS]).encode(), f"prior.csv.{suffix}"
+    assert read(pack(data), name=name).equals(read(data))
+    with pytest.raises(kp.ReadError, match="cannot be read"):
+        read(pack(data)[:-12], name=name)
+
+
+def test_excel_and_parquet(tmp_path, read):
+    table, clean = pd.DataFrame(ROWS, columns=HEADER), read(text_of([HEADER, *ROWS]))
+    table.to_parquet(tmp_path / "p.parquet")
+    assert kp.read_edgelist(tmp_path / "p.parquet").equals(clean)
+    with pd.ExcelWriter(tmp_path / "p.xlsx") as book:
+        table.to_excel(book, sheet_name="mine", index=False, startrow=2, startcol=1)
+        pd.DataFrame({"source": [7157], "target": ["P"]}).to_excel(book, sheet_name="ids")
+    with pytest.raises(kp.ReadError, match="`sheet=` one of 'mine', 'ids'"):
+        kp.read_edgelist(tmp_path / "p.xlsx")
+    assert kp.read_edgelist(tmp_path / "p.xlsx", sheet="mine").equals(clean)
+    assert pairs(kp.read_edgelist(tmp_path / "p.xlsx", sheet=1)) == [("7157", "P")]
+
+
+def test_direction_comes_from_the_header_or_the_caller(read):
+    assert pairs(read("Parent,Child\nP,a\n")) == [("a", "P")]
+    assert pairs(read("set,member\nP,a\n", "Member", "set")) == [("a", "P")]
+    assert pairs(read("P a\nP  b\n", 1, 0)) == [("a", "P"), ("b", "P")]
+    assert pairs(read("source,target\nP,a\n", 1, 0)) == [("a", "P")]
+    assert pairs(read("T\tP\tdefault\nP\ta\tgene\n")) == [("P", "T"), ("a", "P")]
+    unclear = "set,member\nP,a\nP,b\n"
+    assert len(read(unclear, 1, 0, header=True)) == 2
+    assert len(read(unclear, 1, 0, header=False)) == 3
+    with pytest.raises(kp.ReadError, match="line 1: .* could be a header"):
+        read(unclear, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "signs"),
+    [
+        ("source,target,weight\na,P,1\nb,P,-1\n", {}, [1, -1]),
+        ("source,target,weight\na,P,1\nb,P,1\n", {}, None),
+        ("source,target,weight\na,P,0.3\nb,P,-2\n", {}, None),
+        ("source,target,weight\na,P,0.3\nb,P,-2\n", {"sign": "weight"}, [1, -1]),
+        ("source,target,stimulation,inhibition\na,P,0,1\nb,P,0,0\nc,P,1,1\n", {}, [-1, 0, 0]),
+        ("source,target,up,down\na,P,True,False\n", {"sign": ("up", "down")}, [1]),
+        ("source,target,sign\na,P,\na,P,inhibition\n", {}, [-1]),
+        ("source,target,sign\na,P,+\na,P,-\n", {"sign": False}, None),
+    ],
+)
+def test_signs(read, content, options, signs):
+    edges = read(content, **options)
+    assert (edges["sign"].tolist() if "sign" in edges else None) == signs
+
+
+def test_opposite_signs_name_the_edge_and_its_lines(read):
+    with pytest.raises(kp.PriorError, match="lines 2, 5: .*'a' -> 'P'") as caught:
+        read("source,target,weight\na,P,1\nb,P,1\n\na,P,-1\n")
+    assert caught.value.offenders == [("a", "P")]
+
+
+def test_other_columns_and_labels(read):
+    edges = read("source,target,target_label,n,code\na,P,Growth,1,007\nb,P,Growth,2,8\nb,P,,2,9\n")
+    assert edges.to_dict("list") == {
+        "source": ["a", "b"],
+        "target": ["P", "P"],
+        "n": [1, 2],
+        "code": ["007", "8; 9"],
+    }
+    assert kp.parse_layered(edges).labels["P"] == "Growth"
+
+
+@pytest.mark.parametrize("before", [1, 300])
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("Signaling, by X,P,1", "This row has 4 cells"),
+        ("a,P", "This row has 2 cells"),
+        ("Total,,3", "The target is missing"),
+        ("a,P,up-ish", "'up-ish' is not a sign"),
+        ("source,target,1", "The header is repeated"),
+        ('a,P,"1', "This row cannot be split"),
+    ],
+)
+def test_a_faulty_row_is_named_by_its_line(read, row, message, before):
+    good = "".join(f"g{i},P,1\n" for i in range(before))
+    with pytest.raises(kp.ReadError, match=f"'prior.csv', line {before + 3}: {message}"):
+        read(f"source,target,sign\n\n{good}{row}\nz,P,1\ny,P,1\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        (",,\n,,\n", "no rows"),
+        ("source,target\n", "no rows below"),
+        ("a\nb\n", "two columns"),
+        ("P,a\nP,b\n", "`source=1` with `target=0`"),
+        ("source,target\na,P,1\nb,P,1\n", "The header has 2 names"),
+        ("source,target,source\na,P,b\n", "Several columns"),
+        ("a,b;c\nd,e;f\n", "`sep=`"),
+        ("source,target\né,P\n".encode("cp1252"), "line 2: This is not UTF-8"),
+        ("source,target\na,P\n".encode("utf-16"), "not UTF-8"),
+        (",".join(["x" * 5000] * 50) + "\n", "No header"),
+    ],
+    ids=range(11),
+)
+def test_a_faulty_file_gets_a_short_message(read, content, message):
+    with pytest.raises(kp.ReadError, match=message) as caught:
+        read(content)
+    assert len(str(caught.value)) < 1000
+
+
+def test_names_that_differ_in_case_stay_apart_with_a_warning(read):
+    with pytest.warns(UserWarning, match="'Growth', 'growth'"):
+        assert read("source,target\na,Growth\nb,growth\n").target.nunique() == 2
+
+
+def test_missing_and_oversized_files(read, tmp_path, monkeypatch):
+    with pytest.raises(kp.ReadError, match="no file"):
+        kp.read_edgelist(tmp_path / "absent.csv")
+    monkeypatch.setattr(source, "MAX_BYTES", 1000)
+    with pytest.raises(kp.ReadError, match="limit"):
+        read(gzip.compress(b"a,b\n" * 1000), name="prior.csv.gz")
