@@ -140,21 +140,24 @@ class SANConv(Guarded, Explainable):
             )
         signals = x if x.dim() == 3 else x.unsqueeze(0)
         pairs = prepare(edge_index, edge_type, weights, x.shape[-2])
-        projected = signals @ self._both_branches(self.weight).flatten(1)
+        hops = [
+            signals @ weight for weight in self._both_branches(self.weight).flatten(2).unbind(1)
+        ]
         # Half precision is mixed in float32.
-        values = projected.to(torch.promote_types(projected.dtype, torch.float32))
-        values = values.unflatten(2, (self.hops, 2, self.heads, self.out_channels))
-        entries, mask = take(weights, 0, pairs.order).to(values.dtype), self._mask(pairs, values)
+        dtype, mixing = hops[0].dtype, torch.promote_types(hops[0].dtype, torch.float32)
+        hops = [hop.to(mixing) for hop in hops]
+        entries = take(weights, 0, pairs.order).to(mixing)
+        mask = self._mask(pairs, entries)
 
-        alpha = self._attend(values, pairs.branches)
+        alpha = self._attend(hops, pairs.branches)
         factor = mask
         if self.signed:
             factor = entries.sign() if mask is None else entries.sign() * mask
-        out = self._spread(values, alpha, factor, pairs)
+        out = self._spread(hops, alpha, factor, pairs)
         out = out.flatten(2) if self.concat else out.mean(dim=2)
         if self.harmonic_weight is not None:
             out = out + self._harmonic(signals, entries if mask is None else entries * mask, pairs)
-        out = out.to(projected.dtype) if x.dim() == 3 else out[0].to(projected.dtype)
+        out = (out if x.dim() == 3 else out.squeeze(0)).to(dtype)
         if not need_weights:
             return out
         alpha = _unsorted(alpha, pairs).transpose(0, 1)
@@ -190,30 +193,33 @@ class SANConv(Guarded, Explainable):
             )
         return take(mask, 0, pairs.order).to(like.dtype)
 
-    def _attend(self, values: Tensor, csr: Csr) -> Tensor:
+    def _attend(self, hops: list[Tensor], csr: Csr) -> Tensor:
         """``[pairs, signals, heads]``: each simplex is scored once, and each pair adds two."""
-        vectors = self._both_branches(self.attention).to(values.dtype)
-        halves = torch.einsum(
-            "snpbhc,epbhc->nbshe", values.abs() if self.signed else values, vectors
-        )
-        halves = halves.flatten(0, 1).to(values.dtype)
-        ones = torch.ones_like(halves[..., 0])
-        query, key = (
-            torch.stack([halves[..., 0], ones], -1),
-            torch.stack([ones, halves[..., 1]], -1),
-        )
+        # One matrix per hop scores every branch and head; each column reads its own channels.
+        vectors = self._both_branches(self.attention).to(hops[0]).flatten(2, 3).permute(1, 2, 3, 0)
+        own = torch.eye(2 * self.heads, dtype=vectors.dtype, device=vectors.device)
+        matrices = (vectors.unsqueeze(3) * own[:, None, :, None]).flatten(3).flatten(1, 2)
+        terms = [(h.abs() if self.signed else h) @ m for h, m in zip(hops, matrices, strict=True)]
+        halves = self._by_row(sum(terms[1:], terms[0]).to(own.dtype))
+        # (target's half, 1) . (1, source's half)
+        first = torch.arange(2, device=own.device) == 0
+        query, key = torch.where(first, halves, 1), torch.where(first, 1, halves)
         scores = nn.functional.leaky_relu(edge_dots(query, key, csr), self.negative_slope)
         alpha = edge_softmax(scores, csr)
         if self.branches == "both":
             return alpha
         return alpha * (csr.targets % 2 == _BRANCHES[self.branches][0]).view(-1, 1, 1)
 
-    def _spread(self, values: Tensor, alpha: Tensor, factor: OptTensor, pairs: Pairs) -> Tensor:
+    def _by_row(self, x: Tensor) -> Tensor:
+        """``[signals, simplices, branches * heads * k]`` as ``[2 * simplices, signals, heads, k]``."""
+        return x.unflatten(2, (2, self.heads, -1)).flatten(1, 2).transpose(0, 1)
+
+    def _spread(self, hops: list[Tensor], alpha: Tensor, factor: OptTensor, pairs: Pairs) -> Tensor:
         """The sum over hops and branches, by Horner's rule: ``A (H_1 + A (H_2 + ...))``."""
-        samples, size = values.shape[:2]
+        samples, size = hops[0].shape[:2]
         alpha = nn.functional.dropout(alpha, self.dropout, self.training)
-        hops = [hop.flatten(1, 2).transpose(0, 1) for hop in values.unbind(2)]
-        if self.fuse and has_attention_kernel(values, alpha) and not are_messages_hooked(self):
+        hops = [self._by_row(hop) for hop in hops]
+        if self.fuse and has_attention_kernel(*hops, alpha) and not are_messages_hooked(self):
             edges = EdgeIndex(pairs.edge_index, sparse_size=(2 * size,) * 2, sort_order="col")
             alpha, factor = alpha if factor is None else alpha * factor.view(-1, 1, 1), None
         else:
@@ -228,8 +234,9 @@ class SANConv(Guarded, Explainable):
             # propagate_type: (x: Tensor, alpha: Tensor, factor: OptTensor, csr: Any)
             out = self.propagate(edges, x=x, alpha=alpha, factor=factor, csr=pairs.branches)
         assert out is not None
-        down, up = out.reshape(size, 2, samples, self.heads, self.out_channels).unbind(1)
-        return (down + up).transpose(0, 1)
+        out = out.reshape(size, 2, samples, self.heads, self.out_channels)
+        down, up = out.permute(2, 0, 1, 3, 4).unbind(2)
+        return down + up
 
     def _harmonic(self, x: Tensor, entries: Tensor, pairs: Pairs) -> Tensor:
         """``(I - eps L)^J X W``, filtered on whichever side of ``W`` is narrower."""
