@@ -9,7 +9,8 @@ from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
-from kpnn2_pyg.kernels import cpu
+from kpnn2_pyg.kernels import cpu, cuda
+from kpnn2_pyg.kernels.triton_trial import triton_works
 from kpnn2_pyg.kernels.walk import Walk
 
 # (x, weight, bias, gate) -> (emitted, tapped), in plain PyTorch.
@@ -20,8 +21,24 @@ PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
 
 def has_kernel(x: Tensor) -> bool:
-    """Whether a kernel can take ``x``: an ordinary CPU tensor, outside of other transforms."""
-    if not x.is_cpu or x.dtype not in _DTYPES or _are_functorch_transforms_active():
+    """Whether the CPU kernels can take ``x``."""
+    return x.is_cpu and x.dtype in _DTYPES and _is_ordinary(x)
+
+
+def has_walk_kernel(x: Tensor) -> bool:
+    """Whether `run_walk` can take ``x``, which may also be on a CUDA device."""
+    if x.is_cuda:
+        return x.dtype == torch.float32 and _is_ordinary(x) and triton_works(x.device)
+    return has_kernel(x)
+
+
+def _kernels(x: Tensor) -> Any:
+    return cpu if x.is_cpu else cuda
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether ``x`` is in memory, or will be, and outside of other transforms."""
+    if _are_functorch_transforms_active():
         return False
     if is_compiling():
         return not is_exporting()
@@ -36,11 +53,11 @@ def run_walk(
     gate: Tensor | None,
     definition: Definition,
 ) -> tuple[Tensor, Any]:
-    """The emitted sums and tapped values of ``x`` ``[batch, inputs]``, where `has_kernel` holds.
+    """The emitted sums and tapped values of ``x`` ``[batch, inputs]``, if `has_walk_kernel`.
 
     ``gate`` is ``[batch, rows]``. Second derivatives are those of ``definition``.
     """
-    batch = x.shape[0]
+    batch, dtype, on_cpu, kernels = x.shape[0], x.dtype, x.is_cpu, _kernels(x)
     # The kernels read raw memory, so a mismatch must stop here.
     for tensor, shape in (
         (x, (batch, walk.inputs)),
@@ -49,19 +66,24 @@ def run_walk(
         (gate, (batch, walk.rows)),
     ):
         if tensor is not None and (
-            tensor.shape != shape or tensor.dtype != x.dtype or not tensor.is_cpu
+            tensor.shape != shape
+            or tensor.dtype != dtype
+            or not (tensor.is_cpu if on_cpu else tensor.device == x.device)
         ):
             raise RuntimeError(
-                f"Expected a CPU {x.dtype} tensor of shape {shape}, but got {tensor.dtype} of "
-                f"shape {tuple(tensor.shape)} on {tensor.device}."
+                f"Expected a {dtype} tensor of shape {shape} on {x.device}, but got {tensor.dtype} "
+                f"of shape {tuple(tensor.shape)} on {tensor.device}."
             )
+    if kernels is cuda and walk.activation not in cuda.ACTIVATIONS:
+        emitted, tapped = definition(x, weight, bias, gate)
+        return emitted, tapped
     save = torch.is_grad_enabled()
     if is_compiling():
         emitted, tapped, _ = _forward_op(x, weight, bias, gate, save, *walk)
         return emitted, tapped
     if save:
         return _apply_walk(x, weight, bias, gate, walk, definition)
-    return cpu.forward(walk, x, weight, bias, gate, False)[:2]
+    return kernels.forward(walk, x, weight, bias, gate, False)[:2]
 
 
 class _Walk(torch.autograd.Function):
@@ -71,7 +93,7 @@ class _Walk(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, gate: Any, walk: Walk, definition: Any
     ) -> tuple[Tensor, Tensor]:
-        emitted, tapped, saved = cpu.forward(walk, x, weight, bias, gate, True)
+        emitted, tapped, saved = _kernels(x).forward(walk, x, weight, bias, gate, True)
         ctx.save_for_backward(x, weight, bias, gate, saved)
         ctx.walk, ctx.definition = walk, definition
         ctx.set_materialize_grads(False)
@@ -87,7 +109,7 @@ class _Walk(torch.autograd.Function):
             )
             return *found, None, None
         wanted = needed[0], needed[1] or needed[2], needed[3]
-        found = cpu.backward(ctx.walk, x, weight, gate, saved, emitted, tapped, wanted)
+        found = _kernels(x).backward(ctx.walk, x, weight, gate, saved, emitted, tapped, wanted)
         return *_split(ctx.walk, found, needed), None, None
 
 
@@ -151,6 +173,8 @@ def _as_tensors(x: Tensor, results: Sequence[Tensor | None]) -> tuple[Tensor, ..
     return tuple(x.new_empty(x.shape[0], 0) if result is None else result for result in results)
 
 
+# The compiler's own CUDA graphs cannot hold the tables that these operators keep on the device.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 _WALK = (
     "Tensor table, Tensor emit, Tensor taps, SymInt inputs, SymInt rows, SymInt edges, bool deep, "
     "SymInt activation, float slope"
@@ -160,21 +184,23 @@ _WALK = (
 @torch.library.custom_op(
     "kpnn2_pyg::walk",
     mutates_args=(),
+    tags=_TAGS,
     schema=f"(Tensor x, Tensor weight, Tensor? bias, Tensor? gate, bool save, {_WALK})"
     " -> (Tensor, Tensor, Tensor)",
 )
 def _forward_op(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *walk: Any) -> Any:
-    return _as_tensors(x, cpu.forward(Walk(*walk), x, weight, bias, gate, save))
+    return _as_tensors(x, _kernels(x).forward(Walk(*walk), x, weight, bias, gate, save))
 
 
 @_forward_op.register_fake
 def _(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *walk: Any) -> Any:
-    return _as_tensors(x, cpu.allocate(Walk(*walk), x, save))
+    return _as_tensors(x, _kernels(x).allocate(Walk(*walk), x, save))
 
 
 @torch.library.custom_op(
     "kpnn2_pyg::walk_backward",
     mutates_args=(),
+    tags=_TAGS,
     schema="(Tensor x, Tensor weight, Tensor? gate, Tensor saved, Tensor emitted, Tensor tapped, "
     f"bool[] wanted, {_WALK}) -> (Tensor, Tensor, Tensor)",
 )
@@ -182,14 +208,14 @@ def _backward_op(*arguments: Any) -> Any:
     x, weight, gate, saved, emitted, tapped, wanted, *walk = arguments
     saved = saved if saved.numel() else None
     return _as_tensors(
-        x, cpu.backward(Walk(*walk), x, weight, gate, saved, emitted, tapped, wanted)
+        x, _kernels(x).backward(Walk(*walk), x, weight, gate, saved, emitted, tapped, wanted)
     )
 
 
 @_backward_op.register_fake
 def _(*arguments: Any) -> Any:
     x, wanted, walk = arguments[0], arguments[6], Walk(*arguments[7:])
-    shapes = [(x.shape[0], walk.inputs), (cpu.parameter_count(walk),), (x.shape[0], walk.rows)]
+    shapes = [(x.shape[0], walk.inputs), (walk.parameters,), (x.shape[0], walk.rows)]
     pairs = zip(shapes, wanted, strict=True)
     return _as_tensors(x, [x.new_empty(shape) if want else None for shape, want in pairs])
 

@@ -15,6 +15,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from kpnn2_pyg.kernels import pool
 from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel, is_plain
 from kpnn2_pyg.kernels.lanes import advance, pointer
+from kpnn2_pyg.kernels.resident import resident
 
 # Per tensor: distinct int64 columns, or None for all.
 Columns = Sequence[Tensor | None]
@@ -51,7 +52,7 @@ def spread_columns(piece: Tensor, chosen: Tensor | None, width: int) -> Tensor:
 
 
 def _index(chosen: Tensor, like: Tensor) -> Tensor:
-    return chosen.to(like.device).expand(*like.shape[:-1], -1)
+    return resident(chosen, like.device).expand(*like.shape[:-1], -1)
 
 
 class _Join(torch.autograd.Function):

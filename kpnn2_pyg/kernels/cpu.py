@@ -53,7 +53,7 @@ def backward(
     batch = x.shape[0]
     parts = _parts(walk, batch)
     for_x = x.new_empty(batch, walk.inputs) if wanted[0] else None
-    per_part = x.new_empty(parts * parameter_count(walk)) if wanted[1] else None
+    per_part = x.new_empty(parts * walk.parameters) if wanted[1] else None
     for_gate = x.new_empty(batch, walk.rows) if wanted[2] else None
     results = (
         *_matrix(emitted),
@@ -68,11 +68,6 @@ def backward(
     if per_part is not None and parts > 1:
         per_part = reduce(torch.add, per_part.chunk(parts))
     return for_x, per_part, for_gate
-
-
-def parameter_count(walk: Walk) -> int:
-    """Weights and biases, rounded up to whole vectors."""
-    return (walk.edges + walk.rows + LANES - 1) // LANES * LANES
 
 
 def _parts(walk: Walk, batch: int) -> int:

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel
 from kpnn2_pyg.kernels.columns import join_columns
+from kpnn2_pyg.kernels.resident import resident
 
 
 def update_rows(
@@ -19,7 +20,7 @@ def update_rows(
     ``sources`` ascends. The function gets those rows as ``[samples, channels, sources]``.
     """
     if is_compiling() or not has_kernel(rows):
-        chosen = rows.index_select(1, sources.to(rows.device)).transpose(1, 2)
+        chosen = rows.index_select(1, resident(sources, rows.device)).transpose(1, 2)
         values = function(chosen, rows[:, targets])
         return rows.to(values.dtype).slice_scatter(values, 1, targets.start, targets.stop)
     chosen, passed = _take(rows, sources)

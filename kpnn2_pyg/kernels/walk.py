@@ -16,7 +16,7 @@ class Walk(NamedTuple):
 
     A row's *sum* is its bias plus its weighted sources. Its *value*, which later rows read, is
     the activation of that sum times an optional gate. A run returns the sums of the rows in
-    ``emit``, and the values of the units in ``taps`` (inputs first, then rows).
+    ``emit``, each listed once, and the values of the units in ``taps`` (inputs first, then rows).
     """
 
     table: Tensor
@@ -29,11 +29,17 @@ class Walk(NamedTuple):
     activation: int = IDENTITY
     slope: float = 0.0
 
+    @property
+    def parameters(self) -> int:
+        """Weights and biases, rounded up to whole vectors. ``table`` starts with their ends."""
+        return (self.edges + self.rows + LANES - 1) // LANES * LANES
+
     @classmethod
     def build(
         cls, sources: np.ndarray, targets: np.ndarray, inputs: int, rows: int, emit: ArrayLike
     ) -> "Walk":
         """From edges sorted by target row and then source unit, in the order of their weights."""
+        inputs, rows = int(inputs), int(rows)
         units = inputs + rows
         keys = targets * units + sources
         every_row = np.arange(rows)

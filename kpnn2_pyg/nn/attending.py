@@ -14,6 +14,7 @@ from torch_geometric.typing import OptTensor
 
 from kpnn2_pyg.kernels.attention import edge_dots, edge_mix, edge_softmax, has_attention_kernel
 from kpnn2_pyg.kernels.projections import take
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.segments import Csr, pair_dots, segment_softmax, segment_sum
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked
@@ -50,7 +51,7 @@ class Attending(Explainable):
 
     def weigh(self, query: Tensor, key: Tensor, padded: OptTensor, factor: OptTensor) -> Tensor:
         """The softmax of the scores. ``padded`` is ``[keys, samples]``; ``factor`` is per edge."""
-        csr, fused = self.csr.to(query.device), self.fuses(query, key)
+        csr, fused = self._csr_on(query.device), self.fuses(query, key)
         if fused:
             scores = edge_dots(query, key, csr)
         else:
@@ -71,7 +72,7 @@ class Attending(Explainable):
         if self.fuses(value, alpha) and not are_messages_hooked(self):
             # propagate_type: (value: Tensor, alpha: Tensor, offsets: OptTensor)
             return self.propagate(self._sorted_edges, value=value, alpha=alpha, offsets=None)
-        csr, chunks = self.csr.to(value.device), list(self._chunks())
+        csr, chunks = self._csr_on(value.device), list(self._chunks())
         edges = torch.stack([csr.sources, csr.targets])
         if len(chunks) == 1:
             return self._send(edges, value, alpha, csr.ptr, csr.size[1])
@@ -89,7 +90,7 @@ class Attending(Explainable):
 
         ``places`` ``[slots, samples]`` holds positions among ``count`` edges, or -1 to follow them.
         """
-        csr, samples = self.csr.to(value.device), value.shape[1]
+        csr, samples = self._csr_on(value.device), value.shape[1]
         places, absent = places.flatten(), places.flatten() < 0
         places = torch.where(absent, count - 1 + absent.cumsum(0), places)
         count, rows = count + int(absent.sum()), csr.size[1] * samples
@@ -118,6 +119,9 @@ class Attending(Explainable):
 
     def fuses(self, *tensors: Tensor) -> bool:
         return self.fuse and has_attention_kernel(*tensors)
+
+    def _csr_on(self, device: torch.device) -> Csr:
+        return Csr(*(resident(indices, device) for indices in self.csr))
 
     def _chunks(self) -> Iterator[slice]:
         count = self.csr.sources.shape[0]

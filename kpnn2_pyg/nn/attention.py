@@ -16,6 +16,7 @@ from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.kernels.dropout import dropout_gate
 from kpnn2_pyg.kernels.projections import take
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn import attention_axes as axes
 from kpnn2_pyg.nn.attending import Attending
 from kpnn2_pyg.nn.attention_heads import any_parameter, project_in, project_out
@@ -243,7 +244,7 @@ class PackedMultiheadAttention(NamedLayer, Attending):
         query, key = take(nodes, 1, targets), take(nodes, 1, sources)
         out, alpha = self._attend(query, key, key, mask, None, edge_index if watched else None)
         if targets is not None:
-            out = nodes.index_copy(1, targets.to(nodes.device), out)
+            out = nodes.index_copy(1, resident(targets, nodes.device), out)
         return out.reshape(shape), alpha, nodes.shape[:1]
 
     def _attend(

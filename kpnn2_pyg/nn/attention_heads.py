@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from kpnn2_pyg.kernels.projections import project_shared, take
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked
 
 
@@ -47,7 +48,7 @@ def project_out(layer: Any, mixed: Tensor) -> Tensor:
     projection = layer.out_proj
     if layer.live is None:
         return projection(mixed)
-    live, zero = layer.live.to(mixed.device), mixed.new_zeros(())
+    live, zero = resident(layer.live, mixed.device), mixed.new_zeros(())
     shape = mixed.shape[0], layer.query_features, layer.embed_dim
     if not _is_plain(projection):
         return projection(zero.expand(shape).index_add(1, live, mixed))

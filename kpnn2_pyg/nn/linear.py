@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from kpnn2_pyg.arguments import optional, require, unless_dense_float
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import graphs_in
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.constraints import checked, describe, evaluating, hold_signs, solve
 from kpnn2_pyg.nn.named import NamedLayer
 
@@ -52,10 +53,7 @@ class SparseLinear(NamedLayer):
         self.constraint = optional(constraint, nn.Module, "constraint")
 
     def _signs_like(self, weight: Tensor) -> Tensor | None:
-        signs = self._signs
-        if signs is not None and signs.device != weight.device:
-            signs = signs.to(weight.device)
-        return signs
+        return None if self._signs is None else resident(self._signs, weight.device)
 
     def is_unconstrained(self) -> bool:
         return self._signs is None and self.constraint is None

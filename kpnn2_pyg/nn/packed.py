@@ -11,7 +11,8 @@ from torch_geometric.typing import OptTensor
 
 from kpnn2_pyg.arguments import optional, positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
+from kpnn2_pyg.kernels.autograd import has_walk_kernel, run_walk
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.linear import SparseLinear, check_input
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
@@ -150,8 +151,8 @@ class PackedLinear(SparseLinear, Explainable):
         """The map with other effective weights: ``[slots]``, or ``[..., slots]`` like ``x``."""
         wiring = self.wiring
         if wiring.order is not None:
-            weight = weight.index_select(-1, wiring.order.to(weight.device))
-        if not (self.fuse and weight.dim() == 1 and has_kernel(x)):
+            weight = weight.index_select(-1, resident(wiring.order, weight.device))
+        if not (self.fuse and weight.dim() == 1 and has_walk_kernel(x)):
             return self._pass_messages(x, weight, bias)
         if is_compiling():
             return self.message_and_aggregate(wiring.edge_index, x, weight, bias)
@@ -161,7 +162,7 @@ class PackedLinear(SparseLinear, Explainable):
         return self.propagate(wiring.sorted_edge_index, x=x, weight=weight, bias=bias)
 
     def _pass_messages(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        edge_index = self.wiring.edge_index.to(x.device)
+        edge_index = resident(self.wiring.edge_index, x.device)
         return self.propagate(edge_index, x=x, weight=weight, bias=bias, size=self.wiring.size)
 
     def message(self, x_j: Tensor, weight: Tensor) -> Tensor:

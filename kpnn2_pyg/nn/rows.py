@@ -10,6 +10,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error
 from kpnn2_pyg.graph import check_graph, count_graphs, locate_edges
+from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.pyg_private import Explainable
 from kpnn2_pyg.registry import NameRegistry
 
@@ -32,7 +33,7 @@ def input_rows(rows: Tensor, registry: NameRegistry) -> Tensor:
     """The input nodes' rows. In layers they come first, so no copy is needed."""
     if registry.layout == "layered":
         return rows[:, : len(registry.inputs)]
-    return rows.index_select(1, torch.tensor(registry.inputs, device=rows.device))
+    return rows.index_select(1, recent(torch.tensor(registry.inputs, device="cpu"), rows.device))
 
 
 def input_matrix(x: Any, edge_index: Any, registry: NameRegistry) -> tuple[Tensor, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kpnn2_pyg.arguments import name_collection, name_list
+from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.kernels.walk import index_tensor
 from kpnn2_pyg.registry import NameRegistry
 
@@ -65,6 +66,6 @@ def silence(x: Tensor, gate: Tensor | None, closed: Tensor) -> tuple[Tensor, Ten
     """The inputs, and the gate on the units after them, with the closed units at 0."""
     inputs = x.shape[1]
     if is_compiling() or closed[:inputs].any():
-        x = x.masked_fill(closed[:inputs].to(x.device), 0)
-    open_rows = (~closed[inputs:]).to(x)
+        x = x.masked_fill(recent(closed[:inputs], x.device), 0)
+    open_rows = recent(~closed[inputs:], x.device).to(x.dtype)
     return x, open_rows.expand(x.shape[0], -1) if gate is None else gate * open_rows

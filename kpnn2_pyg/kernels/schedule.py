@@ -1,0 +1,96 @@
+"""A `Walk` as work for a GPU: lists of edges that are summed side by side, level by level."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kpnn2_pyg.kernels.resident import derived
+from kpnn2_pyg.kernels.walk import Walk, index_tensor
+
+# The most edges that one program sums. A hub's further edges are summed beforehand, in pieces.
+PIECE = 512
+
+
+class Level(NamedTuple):
+    """Lists that do not depend on each other, and the pieces cut from them."""
+
+    lists: range
+    pieces: range
+
+
+class Lists(NamedTuple):
+    """Edges grouped by the end that sums them.
+
+    ``reads`` has each edge's other end. ``spans`` has a row for each of the ``size`` lists and
+    then for each piece: where its edges start and stop, and where its pieces do.
+    """
+
+    spans: Tensor
+    reads: Tensor
+    size: int
+    levels: list[Level]
+
+
+class Schedule(NamedTuple):
+    """``incoming`` has a list per row. ``outgoing`` has one per unit, the inputs as level 0.
+
+    ``order`` has the weight of each outgoing edge. ``sources`` and ``targets`` are the ends of the
+    weights and then of the biases, whose source is one past the last unit.
+    """
+
+    incoming: Lists
+    outgoing: Lists
+    order: Tensor
+    sources: Tensor
+    targets: Tensor
+
+
+def schedule(walk: Walk, device: torch.device) -> Schedule:
+    return derived(walk.table, (Schedule, device), lambda: _build(walk, device))
+
+
+def _build(walk: Walk, device: torch.device) -> Schedule:
+    inputs, rows, edges = walk.inputs, walk.rows, walk.edges
+    ends = walk.table[: 2 * walk.parameters].view(2, -1)
+    sources, targets = ends[:, :edges].numpy()
+    bounds = _level_bounds(sources - inputs, targets, rows)
+    order = np.argsort(sources, kind="stable")
+    return Schedule(
+        _lists(targets, sources, bounds, device),
+        _lists(sources[order], targets[order], [0, *(inputs + row for row in bounds)], device),
+        index_tensor(order).to(device),
+        *(end.to(device, copy=True) for end in ends),
+    )
+
+
+def _level_bounds(read_rows: np.ndarray, targets: np.ndarray, rows: int) -> list[int]:
+    """Cut the rows into runs, none of which reads a row of its own."""
+    latest = np.maximum.accumulate(read_rows, dtype=np.int64)
+    bounds = [0]
+    while bounds[-1] < rows:
+        edge = np.searchsorted(latest, bounds[-1])
+        bounds.append(int(targets[edge]) if edge < len(targets) else rows)
+    return bounds
+
+
+def _lists(owners: np.ndarray, reads: np.ndarray, bounds: list[int], device: torch.device) -> Lists:
+    """From edges sorted by ``owners``; ``bounds`` are those of the levels."""
+    size = bounds[-1]
+    starts = np.searchsorted(owners, np.arange(size + 1))
+    counts = np.maximum(np.diff(starts) - 1, 0) // PIECE
+    pieces = np.concatenate([[0], counts.cumsum()])
+    hubs = np.repeat(np.arange(size), counts)
+    numbers = np.arange(len(hubs)) - pieces[hubs] + 1
+
+    spans = np.zeros((size + len(hubs), 4), dtype=np.int64)
+    spans[:, 0] = np.concatenate([starts[:-1], starts[hubs] + numbers * PIECE])
+    spans[:, 1] = np.minimum(spans[:, 0] + PIECE, np.concatenate([starts[1:], starts[hubs + 1]]))
+    spans[:size, 2], spans[:size, 3] = pieces[:-1], pieces[1:]
+    levels = [
+        Level(range(first, end), range(size + pieces[first], size + pieces[end]))
+        for first, end in pairwise(bounds)
+    ]
+    return Lists(index_tensor(spans).to(device), index_tensor(reads).to(device), size, levels)

@@ -1,0 +1,58 @@
+"""The activations of `activations`, in Triton's language and in float32."""
+
+import triton
+import triton.language as tl
+
+from kpnn2_pyg.kernels import activations
+
+TANH = tl.constexpr(activations.TANH)
+RELU = tl.constexpr(activations.RELU)
+SIGMOID = tl.constexpr(activations.SIGMOID)
+LEAKY_RELU = tl.constexpr(activations.LEAKY_RELU)
+ELU = tl.constexpr(activations.ELU)
+
+
+@triton.jit
+def _expm1(z: tl.tensor) -> tl.tensor:
+    """For ``z`` of at most 0. Near 0, ``exp(z) - 1`` would lose its digits."""
+    series = 1.0 + z * 0.125
+    for term in tl.static_range(7, 1, -1):
+        series = 1.0 + series * z * (1.0 / term)
+    return tl.where(z > -0.5, series * z, tl.exp(z) - 1.0)
+
+
+@triton.jit
+def activate(code: tl.constexpr, slope: tl.tensor, z: tl.tensor) -> tl.tensor:
+    value = z
+    if code == TANH:
+        t = _expm1(tl.abs(z) * -2.0)
+        value = tl.where(z < 0.0, t, -t) / (t + 2.0)
+    elif code == SIGMOID:
+        t = tl.exp(-tl.abs(z))
+        value = tl.where(z <= 0.0, t, 1.0) / (t + 1.0)
+    elif code == RELU:
+        value = tl.where(z <= 0.0, 0.0, z)
+    elif code == LEAKY_RELU:
+        value = tl.where(z <= 0.0, z * slope, z)
+    elif code == ELU:
+        value = tl.where(z <= 0.0, _expm1(-tl.abs(z)) * slope, z)
+    return value
+
+
+@triton.jit
+def backpropagate(
+    code: tl.constexpr, slope: tl.tensor, a: tl.tensor, after: tl.tensor
+) -> tl.tensor:
+    """The gradient before the activation whose output was ``a``."""
+    before = after
+    if code == TANH:
+        before = after * (1.0 - a * a)
+    elif code == SIGMOID:
+        before = after * a * (1.0 - a)
+    elif code == RELU:
+        before = tl.where(a <= 0.0, 0.0, after)
+    elif code == LEAKY_RELU:
+        before = tl.where(a <= 0.0, after * slope, after)
+    elif code == ELU:
+        before = tl.where(a <= 0.0, after * (a + slope), after)
+    return before

@@ -1,0 +1,146 @@
+"""The Triton kernels. Their matrices are ``[units, stride]``: samples side by side, then padding.
+
+A program writes only its own elements and reads none that its launch writes elsewhere, so there
+are no atomics or barriers. Offsets into matrices are 64-bit. Nothing that varies with the batch,
+the level or the prior is specialised on; ``stride`` is always a multiple of ``SAMPLES``.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from kpnn2_pyg.kernels.triton_activations import activate, backpropagate
+
+_LISTS = ["weight", "first", "count"]
+_GATE = ["gate", "gate_stride", "gate_step", "batch"]
+
+
+@triton.jit
+def _place(first: tensor, count: tensor, SAMPLES: constexpr) -> tuple[tensor, tensor]:
+    """This program's list and samples. Neighbours share samples, which keeps those in cache."""
+    program = tl.program_id(0)
+    samples = (program // count).to(tl.int64) * SAMPLES + tl.arange(0, SAMPLES)
+    return (first + program % count).to(tl.int64), samples
+
+
+@triton.jit
+def _list_sum(
+    spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
+    number: tensor, samples: tensor, EDGES: constexpr, SAMPLES: constexpr,
+) -> tensor:  # fmt: skip
+    """One list's weighted ``values``, plus its pieces."""
+    span = spans + number * 4
+    total = tl.zeros((EDGES, SAMPLES), tl.float32)
+    start, stop = tl.load(span), tl.load(span + 1)
+    while start < stop:
+        edges = start + tl.arange(0, EDGES)
+        live = edges < stop
+        units = tl.load(reads + edges, live, 0).to(tl.int64)
+        block = tl.load(values + units[:, None] * stride + samples[None, :], live[:, None], 0.0)
+        total += block * tl.load(weight + edges, live, 0.0)[:, None]
+        start += EDGES
+    start, stop = tl.load(span + 2), tl.load(span + 3)
+    while start < stop:
+        rows = (start + tl.arange(0, EDGES)).to(tl.int64)[:, None]
+        total += tl.load(pieces + rows * stride + samples[None, :], rows < stop, 0.0)
+        start += EDGES
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _gated(value: tensor, gate: tensor) -> tensor:
+    """``value * gate``, but a closed gate gives 0 whatever the value."""
+    return tl.where(gate == 0.0, 0.0, value * gate)
+
+
+@triton.jit(do_not_specialize=[*_LISTS, "skipped"])
+def sum_lists(
+    spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
+    first: tensor, count: tensor, out: tensor, skipped: tensor,
+    EDGES: constexpr, SAMPLES: constexpr,
+) -> None:  # fmt: skip
+    """Plain sums, for pieces and for the inputs' gradient. ``out`` starts at list ``skipped``."""
+    number, samples = _place(first, count, SAMPLES)
+    total = _list_sum(spans, reads, weight, values, pieces, stride, number, samples, EDGES, SAMPLES)
+    tl.store(out + (number - skipped) * stride + samples, total)
+
+
+@triton.jit(do_not_specialize=[*_LISTS, *_GATE, "bias"])
+def forward_rows(
+    spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
+    first: tensor, count: tensor, bias: tensor, sums: tensor, sent: tensor,
+    gate: tensor, gate_stride: tensor, gate_step: tensor, batch: tensor, slope: tensor,
+    ACTIVATION: constexpr, EDGES: constexpr, SAMPLES: constexpr,
+) -> None:  # fmt: skip
+    """Each row's sum and, if ``sent`` (the rows' part of ``values``) is given, its value."""
+    row, samples = _place(first, count, SAMPLES)
+    total = _list_sum(spans, reads, weight, values, pieces, stride, row, samples, EDGES, SAMPLES)
+    if bias is not None:
+        total += tl.load(bias + row)
+    here = row * stride + samples
+    tl.store(sums + here, total)
+    if sent is not None:
+        value = activate(ACTIVATION, slope, total)
+        if gate is not None:
+            factor = tl.load(gate + samples * gate_stride + row * gate_step, samples < batch, 0.0)
+            value = _gated(value, factor)
+        tl.store(sent + here, value)
+
+
+@triton.jit(do_not_specialize=[*_LISTS, *_GATE, "inputs"])
+def backward_rows(
+    spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
+    first: tensor, count: tensor, inputs: tensor, sums: tensor, emitted: tensor, tapped: tensor,
+    for_gate: tensor, gate: tensor, gate_stride: tensor, gate_step: tensor, batch: tensor,
+    slope: tensor, ACTIVATION: constexpr, EDGES: constexpr, SAMPLES: constexpr,
+) -> None:  # fmt: skip
+    """The gradient of each row's sum, into ``values``, from those of the rows that read it."""
+    unit, samples = _place(first, count, SAMPLES)
+    after = _list_sum(spans, reads, weight, values, pieces, stride, unit, samples, EDGES, SAMPLES)
+    if tapped is not None:
+        after += tl.load(tapped + unit * stride + samples)
+    row = unit - inputs
+    here = row * stride + samples
+    value = activate(ACTIVATION, slope, tl.load(sums + here))
+    if for_gate is not None:
+        tl.store(for_gate + here, after * value)
+    if gate is not None:
+        factor = tl.load(gate + samples * gate_stride + row * gate_step, samples < batch, 0.0)
+        after = _gated(after, factor)
+    # A value that nothing used passes no gradient, even if it is NaN.
+    passed = tl.where(after == 0.0, 0.0, backpropagate(ACTIVATION, slope, value, after))
+    tl.store(values + here, tl.load(emitted + here) + passed)
+
+
+@triton.jit(do_not_specialize=["count", "units", "batch"])
+def edge_dots(
+    sources: tensor, targets: tensor, state: tensor, gradient: tensor, stride: tensor, out: tensor,
+    count: tensor, units: tensor, batch: tensor, EDGES: constexpr, SAMPLES: constexpr,
+) -> None:  # fmt: skip
+    """Per edge, its source's value times its target's gradient, summed over the samples."""
+    edges = tl.program_id(0) * EDGES + tl.arange(0, EDGES)
+    live = edges < count
+    source = tl.load(sources + edges, live, 0).to(tl.int64)[:, None]
+    target = tl.load(targets + edges, live, 0).to(tl.int64)[:, None]
+    total = tl.zeros((EDGES, SAMPLES), tl.float32)
+    block = tl.zeros((), tl.int64)
+    while block * SAMPLES < batch:
+        samples = (block * SAMPLES + tl.arange(0, SAMPLES))[None, :]
+        value = tl.load(state + source * stride + samples, source < units, 1.0)
+        product = value * tl.load(gradient + target * stride + samples)
+        total += tl.where(samples < batch, product, 0.0)
+        block += 1
+    tl.store(out + edges, tl.sum(total, 1), live)
+
+
+@triton.jit(do_not_specialize=["source", "source_stride", "rows", "columns", "out_stride"])
+def transpose(
+    source: tensor, source_stride: tensor, rows: tensor, columns: tensor,
+    out: tensor, out_stride: tensor, SIDE: constexpr,
+) -> None:  # fmt: skip
+    """``source`` ``[rows, columns]`` into ``out`` ``[columns, out_stride]``, padded with zeros."""
+    program, across = tl.program_id(0), tl.cdiv(columns, SIDE)
+    row = ((program // across).to(tl.int64) * SIDE + tl.arange(0, SIDE))[:, None]
+    column = ((program % across).to(tl.int64) * SIDE + tl.arange(0, SIDE))[None, :]
+    tile = tl.load(source + row * source_stride + column, (row < rows) & (column < columns), 0.0)
+    tl.store(out + column * out_stride + row, tile, (row < out_stride) & (column < columns))

@@ -1,0 +1,78 @@
+"""Triton's compiler, which refuses some code that its interpreter runs, accepts every launch.
+
+It needs no GPU: a stand-in driver names an H100, and kernels are compiled but not started.
+"""
+
+import re
+from collections import defaultdict
+from itertools import chain
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import prior, random_spec, small_spec
+
+import kpnn2_pyg as kp
+from kpnn2_pyg.kernels import autograd, cuda
+from kpnn2_pyg.kernels.walk import index_tensor
+
+triton = pytest.importorskip("triton")
+if triton.knobs.runtime.interpret:
+    pytest.skip("the interpreter has replaced the compiler", allow_module_level=True)
+
+KERNELS = "sum_lists", "forward_rows", "backward_rows", "edge_dots", "transpose"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """A function that lists each kernel's compiled variants so far."""
+    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    run = triton.JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        return run(self, *arguments, warmup=True, **options)
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    monkeypatch.setattr(autograd, "cpu", cuda)
+    kernels = {name: getattr(cuda._sweeps(), name) for name in KERNELS}
+    for kernel in kernels.values():
+        monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+    return lambda: {name: list(k.device_caches[0][0].values()) for name, k in kernels.items()}
+
+
+def train(model, x, **options):
+    out = model(x.requires_grad_(), **options)
+    sum(part.sum() for part in (out if isinstance(out, tuple) else [out])).backward()
+
+
+def test_every_branch_compiles_for_sm_90_without_atomics(compiled):
+    x = torch.randn(3, 2)
+    train(kp.PackedLinear([0, 1], [0, 0], 1, 2, bias=False), x)
+    walk = kp.HopStack(small_spec())._walk._replace(taps=index_tensor([0, 2]))
+    for code in cuda.ACTIVATIONS:
+        shapes = x.shape, walk.edges, walk.rows, (3, walk.rows)
+        leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        results = autograd.run_walk(walk._replace(activation=code), *leaves, None)
+        sum(result.sum() for result in results).backward()
+
+    variants = compiled()
+    assert all(variants.values()) and len(variants["backward_rows"]) == len(cuda.ACTIVATIONS)
+    for variant in chain(*variants.values()):
+        assert variant.asm["cubin"] and ".target sm_90" in variant.asm["ptx"]
+        assert not re.search(r"\b(atom|red)\.", variant.asm["ptx"])
+
+
+def test_one_compilation_serves_every_batch_size_and_prior(compiled):
+    hub = kp.parse_layered(prior(" ".join(f"g{i}>H" for i in range(600)) + " H>Y"))
+    for spec in (small_spec(), random_spec(0), hub):
+        stack, width = kp.HopStack(spec, dropout=0.1), len(spec.input_nodes)
+        for batch in (1, 2, 16, 17, 64, 1000):
+            train(stack, torch.randn(batch, width))
+            train(stack, torch.randn(batch, width + 1)[:, 1:])
+    assert {name: len(found) for name, found in compiled().items()} == dict.fromkeys(KERNELS, 1)
