@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import locate_edges
+from kpnn2_pyg.nn import distributed  # noqa: F401 (it registers its check)
 from kpnn2_pyg.nn.guard import Guarded
 from kpnn2_pyg.pyg_private import Explainable, edge_mask, has_edge_mask
 from kpnn2_pyg.registry import Indices
