@@ -24,7 +24,7 @@ class Fit(NamedTuple):
     """``estimates`` for the last fold; the rest is ``[targets, nodes]``, where it was asked for."""
 
     estimates: Floats
-    score: Floats | None = None
+    correlation: Floats | None = None
     z: Floats | None = None
     reliance: Floats | None = None
 
@@ -63,9 +63,10 @@ def fit_network(
         y = _test_columns(samples.outcome)
         for stage in range(1, len(folds)):
             seen = np.concatenate(folds[:stage])
-            trainer.learn(seen, -(-recipe.steps // (len(folds) - 1)))
+            trainer.teach_nodes(seen, -(-recipe.steps // (len(folds) - 1)))
             if tested:
                 found.append(_test(predictor, samples, y, _thinned(seen), folds[stage]))
+        trainer.teach_output(seen, recipe.steps)
         estimates = predictor.estimates(samples.inputs, folds[-1])
         if not tested:
             return Fit(estimates)

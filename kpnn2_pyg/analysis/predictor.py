@@ -48,7 +48,9 @@ class Predictor(nn.Module):
     mean: Tensor
     gain: Tensor
 
-    def __init__(self, spec: Spec, targets: int | None = None, model: Factory | None = None):
+    def __init__(
+        self, spec: Spec, targets: int | None = None, model: Factory | None = None
+    ) -> None:
         super().__init__()
         self.spec = require(spec, Spec, "spec")
         self.nodes = computed_nodes(spec)

@@ -26,6 +26,7 @@ FORMAT = 1
 MAX_FITS = 10_000
 
 _TOP = 20
+_PARSIMONY = 0.02
 _FOLDS, _WEIGHTS, _WIRING = range(3)
 
 
@@ -110,7 +111,7 @@ def rank_nodes(
     outcome = samples.outcome
     top = int(np.clip(len(computed_nodes(spec)) // 10, 1, _TOP))
     result = xr.Dataset(
-        _node_variables(by_model["prior"], top),
+        _node_variables(by_model["prior"], node_coordinates["n_inputs"][1], top),
         {"target": list(outcome.targets), **node_coordinates, "repeat": np.arange(repeats)},
     )
     result["performance"] = _performance(by_model, samples, splits)
@@ -192,14 +193,16 @@ def _node_coordinates(spec: Spec, samples: Samples) -> dict[str, Any]:
     }
 
 
-def _node_variables(fits: list[list[Fit]], top: int) -> dict[str, Any]:
+def _node_variables(fits: list[list[Fit]], sizes: Indices, top: int) -> dict[str, Any]:
     from scipy.special import ndtr
     from scipy.stats import false_discovery_control
 
-    score, z, reliance = (
+    correlation, z, reliance = (
         np.mean([[getattr(fit, field) for fit in repeat] for repeat in fits], axis=1)
-        for field in ("score", "z", "reliance")
+        for field in ("correlation", "z", "reliance")
     )
+    # A node's ancestors see all that it sees. Of two that predict alike, prefer the specific one.
+    score = correlation * np.maximum(sizes, 1) ** -_PARSIMONY
     # The fits share their samples, so their mean counts as one test, not as many.
     p = ndtr(-z.mean(axis=0)).clip(min=np.finfo(np.float64).tiny)
     leading = (score >= np.sort(score, axis=2)[:, :, [-top]]) & (score > 0)
@@ -210,6 +213,7 @@ def _node_variables(fits: list[list[Fit]], top: int) -> dict[str, Any]:
         "q": (dims, false_discovery_control(p.ravel()).reshape(p.shape)),
         "reliance": (dims, reliance.mean(axis=0)),
         "stability": (dims, leading.mean(axis=0)),
+        "correlation": (dims, correlation.mean(axis=0)),
         "repeat_score": (("repeat", *dims), score),
     }
 

@@ -22,7 +22,6 @@ MAX_CLASSES = 200
 _MISSING = float(np.finfo(np.float32).min)
 _VALUES_PER_READ = 2**22
 _DENSE_VALUES = 2**25
-_POOL = 0.0
 
 
 class Inputs:
@@ -71,7 +70,7 @@ class Inputs:
         return (rows[first : first + self._step] for first in range(0, len(rows), self._step))
 
     def scaling(self, rows: Indices) -> tuple[Tensor, Tensor]:
-        """Each input's mean over its known values, and its gain: 0 if it does not vary."""
+        """Each input's mean over its known values, and 1 / sd, or 0 if it does not vary."""
         count: Any = 0
         mean: Any = 0
         squares: Any = 0
@@ -83,8 +82,7 @@ class Inputs:
             squares += (block - own).square().nansum(dim=0) + shift**2 * (count - known) * share
             mean = mean + shift * share
         variance = squares / count.clamp(min=1)
-        gain = (variance * (1 - _POOL) + _POOL * variance.sqrt().mean() ** 2).rsqrt()
-        return mean.float(), torch.where(variance > 0, gain, 0).float()
+        return mean.float(), torch.where(variance > 0, variance.rsqrt(), 0).float()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +19,11 @@ from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 
 _BATCH_SIZE = 96
-_STEPS = 120
-_RATE = 0.05
-_HEAD_RATE = 0.3
-_DECAY = 0.1
-_HEAD_DECAY = 0.1
-_INPUT_DROPOUT = 0.3
-_NODE_LOSS = 10.0
-_INIT = 0.3
+_STEPS = 100
+_INITIAL_SIZE = 0.3
+_NODE_RATE, _NODE_DECAY, _NODE_DROPOUT = 0.05, 2.0, 0.25
+_OUTPUT_RATE, _OUTPUT_DECAY, _OUTPUT_DROPOUT = 0.1, 3.0, 0.4
+_OUTPUT_STEPS = 0.6
 
 # PyTorch has one generator and one thread count per process, whichever thread asks.
 _turn = threading.RLock()
@@ -79,7 +76,8 @@ def fit_predictor(
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     with repeatable(int(seeds(seed).generate_state(1)[0]), recipe.device):
         trainer = Trainer(spec, samples, recipe)
-        trainer.learn(samples.order, recipe.steps)
+        trainer.teach_nodes(samples.order, recipe.steps)
+        trainer.teach_output(samples.order, recipe.steps)
     return trainer.predictor
 
 
@@ -107,54 +105,79 @@ def repeatable(seed: int, device: torch.device) -> Iterator[None]:
 
 
 class Trainer:
-    """A new `Predictor` and its optimiser. Each `learn` goes on from where the last one ended."""
+    """A new `Predictor`. Each call reads only the rows that it is given, and scales by them."""
 
     def __init__(self, spec: Spec, samples: Samples, recipe: Recipe) -> None:
         self.inputs, self.outcome, self.device = samples.inputs, samples.outcome, recipe.device
         self.predictor = predictor = Predictor(spec, len(self.outcome.targets), recipe.model)
         predictor.classes, predictor.targets = self.outcome.classes, self.outcome.targets
         predictor.to(self.device)
-        nn.init.zeros_(predictor.head.weight)
         if recipe.model is None:
             for parameter in predictor.network.parameters():
-                parameter.detach().mul_(_INIT)
-        head_rate = _HEAD_RATE / predictor.units**0.5
-        groups: list[dict[str, Any]] = [
-            {"params": list(predictor.network.parameters()), "peak": _RATE, "weight_decay": _DECAY},
-            {"params": [predictor.head.weight], "peak": head_rate, "weight_decay": _HEAD_DECAY},
-            {"params": [predictor.head.bias], "peak": _RATE, "weight_decay": 0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.95), fused=True)
+                parameter.detach().mul_(_INITIAL_SIZE)
         self.random = np.random.default_rng(int(torch.randint(2**62, ())))
 
-    def learn(self, rows: Indices, steps: int) -> None:
-        """Fit the scaling to these rows and train on them. No other row is read."""
+    def teach_nodes(self, rows: Indices, steps: int) -> None:
+        """Train the network, from where it stands, so that each unit alone predicts the outcome."""
+        y = self._standard_outcome(rows)
+        parameters = self.predictor.network.parameters()
+        groups = [{"params": parameters, "lr": _NODE_RATE, "weight_decay": _NODE_DECAY}]
+        self._descend(rows, steps, groups, _NODE_DROPOUT, lambda a, batch: -_explained(a, y[batch]))
+
+    def teach_output(self, rows: Indices, steps: int) -> None:
+        """Train a new head, and the network with it, so that the output predicts the outcome."""
+        predictor, head, values = self.predictor, self.predictor.head, self.outcome.values[rows]
+        nn.init.zeros_(head.weight)
+        nn.init.zeros_(head.bias)
+        if predictor.classes is None:
+            predictor.offset, predictor.spread = float(values.mean()), float(values.std())
+            y = self._standard_outcome(rows)
+        else:
+            y = torch.tensor(values, device=self.device)
+            shares = torch.tensor(np.bincount(values, minlength=len(predictor.classes)) + 0.5).log()
+            head.bias.detach().copy_((shares - shares[0])[-len(head.bias) :])
+
+        def loss(activities: Tensor, batch: Indices) -> Tensor:
+            if predictor.classes is None:
+                return nn.functional.mse_loss(head(activities), y[batch])
+            return nn.functional.cross_entropy(class_logits(head(activities)), y[batch])
+
+        # Restraint costs accuracy once samples outnumber inputs.
+        restraint = min(1, len(predictor.mean) / len(rows))
+        decay = _OUTPUT_DECAY * restraint
+        groups = [
+            {"params": predictor.network.parameters(), "lr": _OUTPUT_RATE, "weight_decay": decay},
+            {"params": [head.weight], "lr": predictor.units**-0.5, "weight_decay": decay / 10},
+            {"params": [head.bias], "lr": _OUTPUT_RATE, "weight_decay": 0},
+        ]
+        steps = math.ceil(_OUTPUT_STEPS * steps)
+        self._descend(rows, steps, groups, _OUTPUT_DROPOUT * restraint, loss)
+
+    def _standard_outcome(self, rows: Indices) -> Tensor:
+        columns = self.outcome.columns()[rows]
+        spread = np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), np.inf)
+        return torch.tensor((columns - columns.mean(axis=0)) / spread).float().to(self.device)
+
+    def _descend(
+        self,
+        rows: Indices,
+        steps: int,
+        groups: list[Any],
+        dropout: float,
+        loss: Callable[[Tensor, Indices], Tensor],
+    ) -> None:
         predictor = self.predictor.train()
         predictor.mean, predictor.gain = (t.to(self.device) for t in self.inputs.scaling(rows))
-        columns = self.outcome.columns()[rows]
-        spread = columns.std(axis=0)
-        spread[spread == 0] = 1
-        standard = torch.tensor((columns - columns.mean(axis=0)) / spread).float().to(self.device)
-        codes = torch.tensor(self.outcome.values[rows] if predictor.classes else 0).to(self.device)
-        if predictor.classes is None:
-            predictor.offset, predictor.spread = float(columns.mean()), float(spread[0])
+        optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.95), fused=True)
+        rates = [group["lr"] for group in optimizer.param_groups]
         for step, batch in enumerate(self._batches(len(rows), steps)):
             x = predictor.scaled(self.inputs[rows[batch]])
-            kept = self.random.random(x.shape, dtype=np.float32) >= _INPUT_DROPOUT
-            activities = predictor.activities(
-                x * torch.from_numpy(kept).to(x) / (1 - _INPUT_DROPOUT)
-            )
-            out = predictor.head(activities)
-            if predictor.classes is None:
-                loss = nn.functional.mse_loss(out, standard[batch])
-            else:
-                loss = nn.functional.cross_entropy(class_logits(out), codes[batch])
-            loss = loss - _NODE_LOSS * _explained(activities, standard[batch])
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["peak"] * (1 - step / steps)
-            self.optimizer.zero_grad()
-            loss.backward()
-            self.optimizer.step()
+            kept = torch.from_numpy(self.random.random(x.shape, dtype=np.float32) >= dropout)
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * (1 - step / steps)
+            loss(predictor.activities(x * kept.to(x) / (1 - dropout)), batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
         predictor.eval()
         if not all(parameter.isfinite().all() for parameter in predictor.parameters()):
             raise Kpnn2Error("Training diverged. Give `model` a bounded activation such as tanh.")
@@ -170,7 +193,7 @@ class Trainer:
 
 
 def _explained(activities: Tensor, y: Tensor) -> Tensor:
-    """The variance of ``y`` that each unit's own least-squares line explains, on average."""
+    """The variance of ``y`` that each unit's own least-squares line explains, summed over units."""
     centred = activities - activities.mean(dim=0)
     covariance = y.T @ centred
-    return (covariance.square().sum(dim=0) / (centred.square().sum(dim=0) + 1e-4)).mean() / len(y)
+    return (covariance.square().sum(dim=0) / (centred.square().sum(dim=0) + 1e-4)).sum() / len(y)
