@@ -18,13 +18,16 @@ def test_the_example_data():
     assert len(kp.prune(edges, inputs=table.columns)[1].kept_inputs) == 505
 
 
-def test_the_demo(tmp_path, capsys):
-    path = tmp_path / "demo.safetensors"
-    assert main(["demo", "--checkpoint", str(path)]) == 0
+def test_the_demo(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["demo", "--repeats", "1", "--folds", "3"]) == 0
     printed = capsys.readouterr().out
-    assert float(re.search(r"Held-out accuracy: ([\d.]+)", printed)[1]) >= 0.78
+    assert "505 of 11,342" in printed
     assert re.search(r"CD19\+ B\n(    .*\n)*?    .*BCR", printed)
-    assert len(kp.load_spec(path).input_nodes) == 505
+    assert (tmp_path / "kpnn2-demo/report.html").read_text().count("<img") == 2 * 10 + 2
+    table, cell_types = kp.datasets.pbmc()
+    predicted = kp.Predictor.load("kpnn2-demo/model.safetensors").predict(table).prediction
+    assert (predicted == cell_types).mean() > 0.8
 
 
 def test_a_mixed_model_trains_from_a_loader_and_is_explained_by_name():

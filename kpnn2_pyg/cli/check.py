@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.analysis.workflow.table import feature_names
 from kpnn2_pyg.cli import inputs
 
 
@@ -33,7 +34,7 @@ def run(options: Namespace) -> int:
         problems.append(str(error))
     if options.data is not None:
         try:
-            features = inputs.feature_names(inputs.read_data(options, edges))
+            features = feature_names(inputs.read_data(options, edges))
         except kp.Kpnn2Error as error:
             problems.append(str(error))
     found = kp.check_prior(edges, features, cyclic=options.cyclic)

@@ -4,16 +4,32 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from kpnn2_pyg.analysis.demo import run_demo
+import kpnn2_pyg as kp
+from kpnn2_pyg.analysis.workflow.fitting import check_folder
+from kpnn2_pyg.analysis.workflow.study import prepare
+from kpnn2_pyg.cli import fit
+
+_SOURCES = {
+    "Prior": "Human Reactome, January 2025 (CC0), with HGNC's gene symbols (CC0)",
+    "Data and labels": "700 blood cells of Zheng et al. 2017, 10x Genomics, by way of scanpy",
+}
 
 
 def add_parser(commands: Any) -> ArgumentParser:
-    demo = commands.add_parser("demo", help="train on the built-in Reactome and blood cell example")
-    demo.add_argument("--seed", type=int, default=0, help="for the split and the weights")
-    demo.add_argument("--checkpoint", type=Path, metavar="FILE", help="keep the trained model here")
-    return demo
+    about = "fit on the built-in example: Reactome and the types of 700 blood cells"
+    parser = commands.add_parser("demo", help=about, description=about)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default="kpnn2-demo",
+        metavar="FOLDER",
+        help="for the results (%(default)s)",
+    )
+    fit.TRAINING.add_to(parser)
+    return parser
 
 
 def run(options: Namespace) -> int:
-    run_demo(options.seed, options.checkpoint)
-    return 0
+    check_folder(folder := options.out.expanduser())
+    study = prepare(kp.datasets.reactome(), *kp.datasets.pbmc())
+    return fit.run_study(study, folder, _SOURCES, options)

@@ -5,19 +5,23 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from kpnn2_pyg.errors import Kpnn2Error
 
-# Functions that messages recommend, and the flags that call them.
+# Functions and arguments that messages name, and the flags that stand for them.
 _FUNCTIONS = {
     "restore_names with `ignore_case=True`": "--ignore-case",
     "restore_names": "--restore-names",
     "separate_nodes": "--separate-nodes",
     "map_ids": "--map-ids",
     "`cyclic=True`": "--cyclic",
+    "`y`": "--labels",
+    "`groups`": "--groups",
 }
-_KEYWORD = re.compile(r"`(\w+)=([^`]*)`")
+# `name=value` or `name`; without backticks, name='value' or name=3.
+_KEYWORD = re.compile(r"`(\w+)(?:=([^`]*))?`|(?<= )(\w+)=('\w+'|\d+)")
 
 
 class Flags:
@@ -30,11 +34,13 @@ class Flags:
         for flag, settings in self.flags.values():
             parser.add_argument(flag, default=None, **settings)
 
+    def given(self, options: Namespace) -> dict[str, Any]:
+        values = {key: vars(options)[f[2:].replace("-", "_")] for key, (f, _) in self.flags.items()}
+        return {key: value for key, value in values.items() if value is not None}
+
     def call(self, function: Callable[..., Any], options: Namespace, *args: Any) -> Any:
         """Call with the flags that were given."""
-        values = {key: vars(options)[f[2:].replace("-", "_")] for key, (f, _) in self.flags.items()}
-        given = {key: value for key, value in values.items() if value is not None}
-        accepted = inspect.signature(function).parameters
+        given, accepted = self.given(options), inspect.signature(function).parameters
         if others := [self.flags[key][0] for key in given if key not in accepted]:
             raise Kpnn2Error(f"{others[0]} does not apply to this kind of file. Leave it out.")
         with self.in_errors():
@@ -51,10 +57,11 @@ class Flags:
         """A message for the command line."""
 
         def as_flag(match: re.Match[str]) -> str:
-            if match[1] not in self.flags:
+            keyword, value = match[1] or match[3], match[2] or (match[4] or "").strip("'")
+            if keyword not in self.flags:
                 return match[0]
-            flag, settings = self.flags[match[1]]
-            value = {"True": "yes", "False": "no"}.get(match[2], match[2])
+            flag, settings = self.flags[keyword]
+            value = {"True": "yes", "False": "no"}.get(value, value)
             return flag if settings.get("action") == "store_true" else f"{flag} {value}".strip()
 
         for function, flag in _FUNCTIONS.items():
@@ -75,3 +82,13 @@ def yes_or_no(text: str) -> bool:
 
 def separator(text: str) -> str:
     return "\t" if text in ("tab", r"\t") else text
+
+
+def valued(flag: str, text: str, kind: Any = str, **settings: Any) -> tuple[str, dict[str, Any]]:
+    names = {column: "COLUMN", yes_or_no: "yes|no", int: "N", separator: "CHAR", Path: "FILE"}
+    shown = None if "choices" in settings else names.get(kind, "NAME")
+    return flag, {"help": text, "type": kind, "metavar": shown, **settings}
+
+
+def switch(flag: str, text: str) -> tuple[str, dict[str, Any]]:
+    return flag, {"help": text, "action": "store_true"}

@@ -1,4 +1,4 @@
-"""The flags for a prior, a table of data and its labels, and reading what they name."""
+"""The flags for a prior and a table of data, and reading what they name."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -7,26 +7,16 @@ from typing import Any
 import pandas as pd
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.cli.flags import Flags, column, separator, yes_or_no
+from kpnn2_pyg.cli.flags import Flags, column, separator, switch, valued, yes_or_no
 from kpnn2_pyg.prior.readers.formats import reader_for
 
 BUILT_IN_PRIOR = "reactome"
 
 
-def _value(flag: str, text: str, kind: Any = str, **settings: Any) -> tuple[str, dict[str, Any]]:
-    names = {column: "COLUMN", yes_or_no: "yes|no", int: "N", separator: "CHAR", Path: "FILE"}
-    shown = None if "choices" in settings else names.get(kind, "NAME")
-    return flag, {"help": text, "type": kind, "metavar": shown, **settings}
-
-
-def _switch(flag: str, text: str) -> tuple[str, dict[str, Any]]:
-    return flag, {"help": text, "action": "store_true"}
-
-
-def _table_flags(prefix: str) -> dict[str, Any]:
+def table_flags(prefix: str) -> dict[str, Any]:
     return {
-        "sep": _value(f"--{prefix}-sep", "the separator, such as ';' or tab", separator),
-        "sheet": _value(f"--{prefix}-sheet", "the sheet of a spreadsheet"),
+        "sep": valued(f"--{prefix}-sep", "the separator, such as ';' or tab", separator),
+        "sheet": valued(f"--{prefix}-sheet", "the sheet of a spreadsheet"),
     }
 
 
@@ -35,39 +25,36 @@ def _sign(text: str) -> Any:
 
 
 PRIOR = Flags(
-    source=_value(
+    source=valued(
         "--source", "the column that data flows from: a name, or a number from 0", column
     ),
-    target=_value("--target", "the column that data flows to", column),
-    sign=_value("--sign", "the column of signs, or 'no' to ignore them", _sign, metavar="COLUMN"),
-    header=_value("--prior-header", "whether the first row names the columns", yes_or_no),
-    **_table_flags("prior"),
-    first_member=_value("--first-member", "GMT: the field where genes start, from 0", int),
-    names=_value("--names", "GraphML: the attribute that names nodes; Reactome: the names file"),
-    undirected=_switch("--undirected", "GraphML: take each edge in both directions"),
-    ontology=_value("--ontology", "GAF: the OBO file", Path),
-    namespace=_value("--namespace", "OBO, GAF: one branch, such as biological_process"),
-    mapping=_value(
+    target=valued("--target", "the column that data flows to", column),
+    sign=valued("--sign", "the column of signs, or 'no' to ignore them", _sign, metavar="COLUMN"),
+    header=valued("--prior-header", "whether the first row names the columns", yes_or_no),
+    **table_flags("prior"),
+    first_member=valued("--first-member", "GMT: the field where genes start, from 0", int),
+    names=valued("--names", "GraphML: the attribute that names nodes; Reactome: the names file"),
+    undirected=switch("--undirected", "GraphML: take each edge in both directions"),
+    ontology=valued("--ontology", "GAF: the OBO file", Path),
+    namespace=valued("--namespace", "OBO, GAF: one branch, such as biological_process"),
+    mapping=valued(
         "--mapping", "Reactome: the mapping or GMT, the prior being the relations", Path
     ),
-    species=_value("--species", "Reactome: the species, by default Homo sapiens"),
+    species=valued("--species", "Reactome: the species, by default Homo sapiens"),
 )
 DATA = Flags(
-    features_in=_value("--features-in", "where the features are", choices=["rows", "columns"]),
-    index=_value("--data-index", "the column that names the rows, or of an h5ad's var", column),
-    drop=_value("--drop", "a column that is no measurement; repeatable", column, action="append"),
-    repeats=_value("--repeats-as", "merge features of one name", choices=["mean", "sum"]),
-    layer=_value("--layer", "h5ad: a layer, or raw"),
-    decimal=_value("--decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
-    **_table_flags("data"),
+    features_in=valued("--features-in", "where the features are", choices=["rows", "columns"]),
+    index=valued("--data-index", "the column that names the rows, or of an h5ad's var", column),
+    drop=valued("--drop", "a column that is no measurement; repeatable", column, action="append"),
+    repeats=valued("--repeats-as", "merge features of one name", choices=["mean", "sum"]),
+    layer=valued("--layer", "h5ad: a layer, or raw"),
+    decimal=valued("--decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
+    **table_flags("data"),
 )
-LABELS = Flags(
-    column=_value("--column", "the column that holds the labels", column),
-    index=_value("--labels-index", "the column that names the samples", column),
-    by_position=_switch("--by-position", "the rows are in the order of the data's samples"),
-    header=_value("--labels-header", "whether the first row names the columns", yes_or_no),
-    decimal=_value("--labels-decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
-    **_table_flags("labels"),
+COUNTS = valued(
+    "--counts",
+    "for raw counts: take log(1 + counts per 10,000), or keep them",
+    choices=["log", "keep"],
 )
 
 
@@ -110,7 +97,3 @@ def read_data(options: Namespace, prior: Any) -> Any:
     if options.restore_names or options.ignore_case:
         table = kp.restore_names(table, prior, ignore_case=options.ignore_case)
     return table
-
-
-def feature_names(table: Any) -> pd.Index:
-    return table.columns if isinstance(table, pd.DataFrame) else table.var_names

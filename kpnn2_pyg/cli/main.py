@@ -1,16 +1,20 @@
 """The commands, and how they end."""
 
 import argparse
+import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from kpnn2_pyg.cli import check, demo
+from kpnn2_pyg.cli import check, demo, fit, predict
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.version import __version__
 
-_COMMANDS = (check, demo)
+_COMMANDS = (demo, check, fit, predict)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,16 +23,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for command in _COMMANDS:
         command.add_parser(commands).set_defaults(run=command.run)
-    options = parser.parse_args(arguments)
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    options = parser.parse_args(arguments, argparse.Namespace(arguments=arguments))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _stopping_cleanly():
             warnings.showwarning = _show_warning
             return options.run(options)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again on leaving.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (Kpnn2Error, OSError) as error:
         print(f"kpnn2-pyg: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        print("\nkpnn2-pyg: interrupted", file=sys.stderr)
         return 130
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treat SIGTERM, which a cluster's time limit sends, as Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

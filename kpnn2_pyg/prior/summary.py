@@ -33,7 +33,9 @@ def summary_html(spec: Spec) -> str:
     if registry.num_units > size:
         facts.append(f"{registry.num_units:,} units")
 
-    rows = [_row("th", ["Layer" if layers.any() else "Kind", "Nodes", "Edges in", "Most connected"])]
+    rows = [
+        _row("th", ["Layer" if layers.any() else "Kind", "Nodes", "Edges in", "Most connected"])
+    ]
     for name, nodes in _parts(spec):
         examples = labels[nodes[np.argsort(-degrees[nodes], kind="stable")[:_EXAMPLES]]]
         shown = "; ".join(map(_shortened, examples))

@@ -1,0 +1,182 @@
+"""Pictures of the scores alone."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from kpnn2_pyg.analysis.pictures.selection import (
+    SIGNIFICANT,
+    TIES_NOTE,
+    check_shown,
+    checked,
+    leaders,
+    one_target,
+    target_names,
+    target_title,
+)
+from kpnn2_pyg.analysis.pictures.text import GREY, INK, LITERAL, RED, captions, wrapped
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_SCORE = "Score (held-out correlation)"
+_ROW = 0.32
+_FONT = 8.5
+_HEATMAP_ROWS = 30
+
+
+def plot_ranking(
+    ranking: xr.Dataset, target: Any = None, *, top: int = 15, ax: "Axes | None" = None
+) -> "Figure":
+    """The ``top`` nodes for one target: a dot for the score, and a tick for each repeat's.
+
+    ``ranking`` comes from `rank_nodes`. ``target`` may be left out if there is just one.
+    """
+    from kpnn2_pyg.analysis.pictures.figure import axes_for
+
+    target = one_target(ranking := checked(ranking), target)
+    nodes = leaders(ranking, target, top)
+    repeats = ranking["repeat_score"].sel(target=target, node=nodes.index.to_numpy())
+    spread = repeats.transpose("node", ...).to_numpy().reshape(len(nodes), -1)
+    rows, passed = np.arange(len(nodes)), (nodes["q"] < SIGNIFICANT).to_numpy()
+
+    axes = axes_for(ax, 8.6, 1.4 + _ROW * max(len(nodes), 2))
+    axes.hlines(rows, spread.min(axis=1), spread.max(axis=1), color=INK, linewidth=0.8, zorder=3)
+    ticks = np.repeat(rows, spread.shape[1])
+    axes.scatter(spread.ravel(), ticks, 36, INK, "|", linewidth=0.8, zorder=3, label="one repeat")
+    for chosen, colour, face, label in _by_significance(passed):
+        scores = nodes["score"].to_numpy()[chosen]
+        axes.scatter(scores, rows[chosen], 60, face, edgecolors=colour, zorder=2, label=label)
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.set_yticks(rows, captions(nodes, 54, 2), fontsize=_FONT, **LITERAL)
+    axes.set_ylim(len(nodes) - 0.4, -0.6)
+    axes.grid(axis="y", color="#eceef0")
+    sizes = axes.secondary_yaxis("right")
+    sizes.set_yticks(rows, [f"{count:,}" for count in nodes["n_inputs"]], fontsize=_FONT)
+    sizes.set_ylabel("Measured inputs", fontsize=_FONT)
+    for part in (axes, sizes):
+        part.tick_params(axis="y", length=0)
+    _finish(axes, target_title(ranking, target), _SCORE, nodes["ties"].any())
+    _legend(axes)
+    return axes.figure
+
+
+def plot_heatmap(
+    ranking: xr.Dataset, *, top: int | None = None, ax: "Axes | None" = None
+) -> "Figure":
+    """Each target's ``top`` nodes, with their scores for all targets. A dot marks q < 0.05.
+
+    By default ``top`` is chosen to give up to 30 rows, and at least one per target.
+    """
+    from kpnn2_pyg.analysis.pictures.figure import axes_for, text_width
+
+    targets = target_names(ranking := checked(ranking))
+    top = max(1, min(15, _HEATMAP_ROWS // len(targets))) if top is None else top
+    nodes = pd.concat([leaders(ranking, target, top) for target in targets])
+    nodes = nodes.drop_duplicates("indistinguishable")
+    check_shown(len(nodes))
+    part = ranking[["score", "q"]].sel(node=nodes.index.to_numpy()).transpose("node", "target")
+    scores, names = part["score"].to_numpy(), [wrapped(name, 32, 2) for name in targets]
+    below = max(text_width(name, _FONT) for name in names)
+
+    size = 5.2 + max(0.42 * len(targets), 1.6), 1.1 + below + _ROW * max(len(nodes), 4)
+    axes = axes_for(ax, *size)
+    limit = max(np.abs(scores).max(), 0.3)
+    cells = axes.pcolormesh(scores, cmap="RdBu_r", vmin=-limit, vmax=limit, ec="white", lw=0.5)
+    rows, columns = np.nonzero(part["q"].to_numpy() < SIGNIFICANT)
+    colours = np.where(scores[rows, columns] > 0.6 * limit, "white", INK).tolist()
+    axes.scatter(columns + 0.5, rows + 0.5, 9, colours, linewidth=0)
+    axes.set_yticks(np.arange(len(nodes)) + 0.5, captions(nodes, 54, 2), fontsize=_FONT, **LITERAL)
+    axes.set_xticks(np.arange(len(names)) + 0.5, names, fontsize=_FONT, rotation=90, **LITERAL)
+    axes.set_ylim(len(nodes), 0)
+    axes.tick_params(length=0)
+    height = min(1, 7 / len(nodes))
+    bar = axes.figure.colorbar(cells, ax=axes, shrink=height, aspect=14, anchor=(0, 1))
+    bar.set_label("Score", fontsize=_FONT)
+    bar.ax.tick_params(labelsize=_FONT)
+    about = f"Dot: q < {SIGNIFICANT}. Red means predictive, not raised."
+    _finish(axes, "Top nodes by target", about, nodes["ties"].any())
+    axes.spines[:].set_visible(False)
+    return axes.figure
+
+
+def plot_size(
+    ranking: xr.Dataset, target: Any = None, *, top: int = 5, ax: "Axes | None" = None
+) -> "Figure":
+    """Every node's score against its number of measured inputs, with the ``top`` best named.
+
+    Without a ``target``, all targets are drawn together, and no node is named unless there is
+    just one target. Without a signal the scores lie around 0 at every size.
+    """
+    from kpnn2_pyg.analysis.pictures.figure import axes_for
+
+    ranking = checked(ranking)
+    if target is not None or ranking.sizes["target"] == 1:
+        ranking = ranking.sel(target=[target := one_target(ranking, target)])
+    points = ranking[["score", "q"]].to_dataframe().query("n_inputs > 0")
+    sizes, scores = points["n_inputs"], points["score"]
+    named = None if target is None else leaders(ranking, target, top).query("n_inputs > 0")
+
+    axes = axes_for(ax, 8.6, max(4.4, 1.4 + 0.4 * (0 if named is None else len(named))))
+    style = {"linewidth": 0, "alpha": 0.5, "rasterized": len(points) > 1000}
+    for chosen, colour, _, label in _by_significance(points["q"].to_numpy() < SIGNIFICANT):
+        area = np.clip(600 / np.sqrt(len(points)), 6, 40)
+        axes.scatter(sizes[chosen], scores[chosen], area, colour, label=label, **style)
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    axes.set_xscale("log")
+    largest = max(sizes.max(), 2) if len(sizes) else 2
+    steps = [step * 10**power for power in range(8) for step in (1, 3)]
+    axes.set_xticks(steps, [f"{step:,}" for step in steps])
+    axes.minorticks_off()
+    axes.set_xlim(0.8, 1.25 * largest)
+    axes.set_ylabel(_SCORE, fontsize=9)
+    if named is not None:
+        _name_points(axes, named)
+    about = "Measured inputs upstream of the node"
+    if sizes.nunique() > 1 and scores.nunique() > 1:
+        about += f" (Spearman with score: {sizes.rank().corr(scores.rank()):.2f})"
+    title = "All targets" if target is None else target_title(ranking, target)
+    _finish(axes, title, about, named is not None and named["ties"].any())
+    _legend(axes)
+    return axes.figure
+
+
+def _name_points(axes: Any, nodes: pd.DataFrame) -> None:
+    """Names stand in a column to the right, in the order in which no two lines cross."""
+    from scipy.optimize import linear_sum_assignment
+
+    points, names = nodes[["n_inputs", "score"]].to_numpy(float), captions(nodes, 38, 2)
+    axes.autoscale_view()
+    slots = np.array([(1.03, 1 - (row + 0.5) / max(len(names), 8)) for row in range(len(names))])
+    inside = (axes.transData - axes.transAxes).transform(points)
+    lengths = np.linalg.norm(inside[:, None] - slots.reshape(-1, 2), axis=2)
+    line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "relpos": (0, 0.5)}
+    for node, slot in zip(*linear_sum_assignment(lengths), strict=True):
+        options = {"arrowprops": line, "fontsize": _FONT, "va": "center", **LITERAL}
+        axes.annotate(names[node], points[node], slots[slot], textcoords="axes fraction", **options)
+    axes.scatter(nodes["n_inputs"], nodes["score"], 40, "none", edgecolors=INK, linewidth=0.8)
+
+
+def _by_significance(passed: np.ndarray) -> list[tuple[np.ndarray, str, str, str]]:
+    """The members, edge colour, face colour and name of each kind of dot that occurs."""
+    kinds = [
+        (~passed, GREY, "white", f"q \N{GREATER-THAN OR EQUAL TO} {SIGNIFICANT}"),
+        (passed, RED, "#e58a8f", f"q < {SIGNIFICANT}"),
+    ]
+    return [kind for kind in kinds if kind[0].any()]
+
+
+def _finish(axes: Any, title: str, below: str, ties: bool) -> None:
+    axes.set_title(wrapped(title, 44, 2), loc="left", fontsize=11, pad=22, **LITERAL)
+    axes.set_xlabel(below + f"\n{TIES_NOTE}" * bool(ties), fontsize=_FONT)
+    axes.tick_params(labelsize=_FONT)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _legend(axes: Any) -> None:
+    spacing = {"borderaxespad": 0, "handletextpad": 0.1, "columnspacing": 1}
+    place = {"loc": "lower left", "bbox_to_anchor": (0, 1)}
+    axes.legend(ncols=3, frameon=False, fontsize=_FONT, **place, **spacing)

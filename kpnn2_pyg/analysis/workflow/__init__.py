@@ -1,0 +1,1 @@
+"""What the commands do: from a prior, a table and labels to a folder of results, and onward."""

@@ -1,0 +1,109 @@
+"""From a study to a folder of results."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from kpnn2_pyg.analysis.pictures import write_graphml
+from kpnn2_pyg.analysis.pictures.selection import (
+    MEASURES,
+    SIGNIFICANT,
+    leaders,
+    ranked,
+    target_names,
+    target_title,
+)
+from kpnn2_pyg.analysis.pictures.text import printable
+from kpnn2_pyg.analysis.ranking import rank_nodes
+from kpnn2_pyg.analysis.training import fit_predictor
+from kpnn2_pyg.analysis.workflow.prediction import CHECKPOINT, StoredPredictor
+from kpnn2_pyg.analysis.workflow.report import is_report, report_html
+from kpnn2_pyg.analysis.workflow.study import Study
+from kpnn2_pyg.analysis.workflow.verdict import judge
+from kpnn2_pyg.analysis.writing import check_writable, replacing, write_csv
+from kpnn2_pyg.checkpoint.store import save_checkpoint
+from kpnn2_pyg.errors import Kpnn2Error, preview
+from kpnn2_pyg.nn.weights import weight_table
+
+REPORT = "report.html"
+FILES = (REPORT, "nodes.csv", "edges.csv", "network.graphml", "ranking.nc", CHECKPOINT)
+
+_PRINTED = 3
+
+
+def check_folder(folder: Path, inputs: Iterable[Any] = ()) -> None:
+    """Refuse a folder that cannot be written, or where results would replace other files."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise Kpnn2Error(f"'{existing}' is not a folder. Choose another place for the results.")
+    check_writable(existing)
+    taken = [name for name in FILES if os.path.lexists(folder / name)]
+    read = {Path(path).expanduser().resolve() for path in inputs}
+    if is_report(folder / REPORT):
+        taken = [n for n in taken if not (folder / n).is_file() or (folder / n).resolve() in read]
+    if taken:
+        raise Kpnn2Error(
+            f"The results would replace {preview(taken)} in '{folder}', which this run reads or "
+            "which no earlier run wrote. Choose another folder, or move those files.",
+            taken,
+        )
+
+
+def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any) -> xr.Dataset:
+    """Rank, train on all samples, and write `FILES`. ``settings`` are those of `rank_nodes`.
+
+    ``sources`` says where the study came from, for the report.
+    """
+    arguments = study.spec, study.table, study.labels
+    ranking = rank_nodes(*arguments, groups=study.groups, **settings)
+    shared = {key: settings[key] for key in ("task", "steps", "seed", "device") if key in settings}
+    trained = fit_predictor(*arguments, **shared)
+    model = StoredPredictor.of(trained, study.counts, study.table.shape[1])
+    page = report_html(study, ranking, model, sources)
+
+    check_folder(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder) as draft:
+        (draft / REPORT).write_text(page, encoding="utf-8", errors="replace")
+        write_csv(_node_table(ranking), draft / "nodes.csv")
+        write_csv(_edge_table(model), draft / "edges.csv")
+        write_graphml(draft / "network.graphml", model, ranking)
+        # This version of netCDF, which SciPy reads and writes, has no 64-bit integers.
+        stored = ranking.assign_attrs(seed=str(ranking.attrs["seed"]))
+        stored.to_netcdf(draft / "ranking.nc", engine="scipy")
+        save_checkpoint(draft / CHECKPOINT, model)
+    return ranking
+
+
+def summary(study: Study, ranking: xr.Dataset) -> Iterator[str]:
+    """The gist of the report, as lines for a terminal."""
+    verdict = judge(ranking, study.labels)
+    yield from (f"Did the prior help? {verdict.headline}", verdict.detail, "")
+    yield f"Top nodes by score (* q < {SIGNIFICANT}: prediction, not causation):"
+    for target in target_names(ranking):
+        yield f"  {printable(target_title(ranking, target))}"
+        for node in leaders(ranking, target, _PRINTED).itertuples():
+            name = node.label if node.label == node.Index else f"{node.label} ({node.Index})"
+            yield f"    {node.score:5.2f}{'*' if node.q < SIGNIFICANT else ' '} {printable(name)}"
+
+
+def _node_table(ranking: xr.Dataset) -> pd.DataFrame:
+    tables = {target: ranked(ranking, target) for target in target_names(ranking)}
+    table = pd.concat(tables, names=["target"]).reset_index()
+    first = ["target", "node", "label", *MEASURES]
+    return table[first + [column for column in table if column not in first]]
+
+
+def _edge_table(model: StoredPredictor) -> pd.DataFrame:
+    spec = model.spec
+    table = weight_table(model)[["source", "target", "weight"]]
+    labels = {f"{end}_label": table[end].map(spec.labels) for end in ("source", "target")}
+    table = table.assign(**labels)
+    if spec.registry.signs.any():
+        ends = (spec.registry.positions(table[end]) for end in ("source", "target"))
+        table["sign"] = spec.registry.signs[spec.registry.find_edges(*ends)]
+    return table.sort_values(["target", "source"])

@@ -1,0 +1,107 @@
+"""A predictor that remembers what was done to counts, and its use on new data."""
+
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+import torch
+
+from kpnn2_pyg.analysis.predictor import Predictor
+from kpnn2_pyg.analysis.workflow.table import (
+    blocks,
+    feature_names,
+    log_normalised,
+    looks_like_counts,
+)
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
+
+CHECKPOINT = "model.safetensors"
+
+# In standard deviations of the training data.
+_FAR = 2.0
+
+
+class StoredPredictor(Predictor):
+    """``counts`` is as for `prepare`; ``features`` is how many the training table had."""
+
+    counts: str | None = None
+    features: int = 0
+
+    @classmethod
+    def of(cls, predictor: Predictor, counts: str | None, features: int) -> Self:
+        with torch.random.fork_rng(devices=[]):
+            stored = cls(predictor.spec, len(predictor.targets))
+        stored.load_state_dict(predictor.state_dict())
+        stored.counts, stored.features = counts, features
+        return stored.eval()
+
+    @classmethod
+    def find(cls, path: Path) -> Self:
+        """From a checkpoint, or from the folder of results that holds it."""
+        return cls.load(path / CHECKPOINT if path.is_dir() else path)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {**super().get_extra_state(), "counts": self.counts, "features": self.features}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.counts, self.features = state.get("counts"), state.get("features", 0)
+
+
+def predict(
+    model: StoredPredictor, table: Any, *, counts: str | None = None, fill_missing: bool = False
+) -> pd.DataFrame:
+    """A row per sample. With ``fill_missing``, absent inputs are read as their training mean."""
+    inputs, features = model.spec.input_nodes, set(feature_names(table))
+    if len(table) == 0:
+        raise Kpnn2Error("The data have no samples. Give at least one.")
+    if absent := [name for name in inputs if name not in features]:
+        lack = f"The data lack {len(absent):,} of the model's {len(inputs):,} inputs"
+        if not fill_missing or len(absent) == len(inputs):
+            raise AlignmentError(
+                f"{lack}: {preview(absent)}. If they are spelled differently, use restore_names. "
+                "If just a few were not measured, `fill_missing=True` reads them as their "
+                "training mean.",
+                absent,
+            )
+        warnings.warn(f"{lack}, which are read as their training mean.", stacklevel=2)
+    if (counts or _counts_as_trained(model, table)) == "log":
+        table = log_normalised(table)
+        if (
+            abs(table.shape[1] - model.features) > 0.2 * model.features > 0
+            and model.counts == "log"
+        ):
+            warnings.warn(
+                f"Counts are totalled over {table.shape[1]:,} features, but in training over "
+                f"{model.features:,}. Give the same features for the same scale.",
+                stacklevel=2,
+            )
+    _check_scale(model, next(blocks(table, inputs)))
+    return pd.concat([model.predict(block) for block in blocks(table, inputs)]).reset_index()
+
+
+def _counts_as_trained(model: StoredPredictor, table: Any) -> str | None:
+    if model.counts == "keep" or looks_like_counts(table) == (model.counts == "log"):
+        return model.counts
+    if model.counts == "log":
+        raise Kpnn2Error(
+            "The model was trained from raw counts, but these data do not look like counts. Pass "
+            "`counts=log` if they are, or `counts=keep` if they are log(1 + counts per 10,000)."
+        )
+    raise Kpnn2Error(
+        "The data look like raw counts, but the model was trained on other values. Normalise them "
+        "as the training data were; `counts=log` gives log(1 + counts per 10,000). To use them as "
+        "they are, pass `counts=keep`."
+    )
+
+
+def _check_scale(model: StoredPredictor, block: pd.DataFrame) -> None:
+    x = torch.tensor(block.to_numpy("float32"))
+    distances = model.scaled(x).abs()[x.isfinite() & (model.gain > 0)]
+    if len(distances) and distances.median() > _FAR:
+        warnings.warn(
+            f"Most values lie over {_FAR:g} standard deviations from the training mean. Check that "
+            "the data have the units and the normalisation of the training data.",
+            stacklevel=3,
+        )

@@ -1,0 +1,152 @@
+"""A prior, a table and labels, cut to what they share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kpnn2_pyg.analysis.workflow.table import (
+    feature_names,
+    log_normalised,
+    looks_like_counts,
+    sample_names,
+    take_samples,
+)
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.prior.adjacency import parse_adjacency
+from kpnn2_pyg.prior.inspection import check_prior
+from kpnn2_pyg.prior.layered import parse_layered
+from kpnn2_pyg.prior.pruning import PruneReport, prune
+from kpnn2_pyg.prior.shaping import cut_depth, filter_sets
+from kpnn2_pyg.prior.signs import SIGN
+from kpnn2_pyg.prior.spec import Spec
+
+
+@dataclass(frozen=True)
+class Study:
+    """Ready for `rank_nodes`. ``coverage`` and ``notes`` say what was left out or changed."""
+
+    spec: Spec
+    table: Any
+    labels: pd.Series
+    groups: pd.Series | None
+    counts: str | None
+    coverage: dict[str, str]
+    notes: list[str]
+
+
+def prepare(
+    edges: pd.DataFrame,
+    table: Any,
+    labels: pd.Series,
+    groups: pd.Series | None = None,
+    *,
+    counts: str | None = None,
+    min_size: int | None = None,
+    max_size: int | None = None,
+    depth: int | None = None,
+    cyclic: bool = False,
+) -> Study:
+    """Keep the labelled samples and the measured part of the prior.
+
+    Sizes count measured inputs. ``counts`` is ``"log"`` to normalise them, or ``"keep"``.
+    """
+    features, notes = feature_names(table), []
+    everyone = len(table)
+    table, labels, groups = _labelled(table, labels, groups, notes)
+    if counts is None and looks_like_counts(table):
+        raise Kpnn2Error(
+            "The data look like raw counts, in which a sample's depth raises every pathway at "
+            "once. Pass `counts=log` to use log(1 + counts per 10,000), or `counts=keep` if these "
+            "whole numbers are meant as they are."
+        )
+    if counts == "log":
+        table = log_normalised(table)
+        notes.append("Counts were normalised to log(1 + counts per 10,000).")
+
+    measured, report = prune(edges, inputs=features)
+    notes += report.hints
+    spec = _parsed(measured, report, min_size, max_size, depth, cyclic)
+    computed = set(spec.registry.names).difference(spec.input_nodes)
+    if unread := [name for name in features if name in computed]:
+        notes.append(
+            f"The data have {preview(unread)}, which the model computes and does not read. To "
+            "read them too, use separate_nodes."
+        )
+    inputs = len(report.kept_inputs) + len(report.unmeasured_inputs)
+    nodes = len({*edges["source"].unique(), *edges["target"].unique()}) - inputs
+    coverage = {
+        "Samples used": _share(len(table), everyone),
+        "Inputs of the prior that were measured": _share(len(report.kept_inputs), inputs),
+        "Features of the data that the model reads": _share(len(spec.input_nodes), len(features)),
+        "Other nodes of the prior that were tested": _share(len(computed), nodes),
+    }
+    return Study(spec, table, labels, groups, counts, coverage, notes)
+
+
+def _labelled(
+    table: Any, labels: pd.Series, groups: pd.Series | None, notes: list[str]
+) -> tuple[Any, pd.Series, pd.Series | None]:
+    samples = sample_names(table)
+    kept = np.ones(len(samples), dtype=bool)
+    for what, values in (("label", labels), ("group", groups)):
+        if values is None:
+            continue
+        known = values.dropna()
+        blank = kept & ~samples.isin(known.index[known.astype(str).str.strip() != ""])
+        kept &= ~blank
+        if not kept.any():
+            raise AlignmentError(f"No sample is left with a {what}. Check the column of {what}s.")
+        if names := samples[blank].tolist():
+            notes.append(
+                f"{len(names):,} of {len(samples):,} samples have no {what} and were left out: "
+                f"{preview(names)}."
+            )
+        if words := sorted({"NA", "N/A", "NaN", "nan"}.intersection(known.unique())):
+            notes.append(f"{brief(words[0])} counts as a {what}. For none, leave the cell blank.")
+    if not kept.all():
+        table, samples = take_samples(table, np.flatnonzero(kept)), samples[kept]
+    return table, labels.loc[samples], None if groups is None else groups.loc[samples].astype(str)
+
+
+def _parsed(
+    edges: pd.DataFrame,
+    report: PruneReport,
+    min_size: int | None,
+    max_size: int | None,
+    depth: int | None,
+    cyclic: bool,
+) -> Spec:
+    sign = SIGN if SIGN in edges else None
+    if cyclic:
+        if (min_size, max_size, depth) != (None, None, None):
+            raise Kpnn2Error("`min_size`, `max_size` and `depth` need layers. Leave them out.")
+        inputs = report.kept_inputs
+        others = sorted(set(edges["target"].unique()).difference(inputs))
+        if not others:
+            raise Kpnn2Error(
+                "Every node of the prior is measured, so none is left to rank. If one name stands "
+                "for a factor and a gene, use separate_nodes."
+            )
+        return parse_adjacency(edges[edges["target"].isin(others)], sign=sign)
+    try:
+        if depth is not None:
+            edges = cut_depth(edges, depth)
+        if (min_size, max_size) != (None, None):
+            edges = filter_sets(edges, 1 if min_size is None else min_size, max_size)
+        return parse_layered(edges, sign=sign)
+    except Kpnn2Error:
+        facts = check_prior(edges).facts
+        if not (facts["cycles"] or facts["self-loops"]):
+            raise
+        raise Kpnn2Error(
+            f"The prior has feedback ({facts.get('nodes on cycles', 0):,} nodes on cycles, "
+            f"{facts['self-loops']:,} self-loops), so it has no layers. If one name stands for a "
+            "factor and for its gene, as in regulons, use separate_nodes. For a signalling "
+            "network, pass `cyclic=True`. `kpnn2-pyg check` names the nodes."
+        ) from None
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part:,} of {whole:,} ({part / whole:.1%})"

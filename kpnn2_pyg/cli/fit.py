@@ -1,0 +1,78 @@
+"""``kpnn2-pyg fit``."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kpnn2_pyg.analysis.workflow import fitting
+from kpnn2_pyg.analysis.workflow.study import Study, prepare
+from kpnn2_pyg.cli import inputs, labels
+from kpnn2_pyg.cli.flags import Flags, switch, valued
+
+SHAPING = Flags(
+    min_size=valued("--min-size", "remove sets with fewer measured inputs", int),
+    max_size=valued("--max-size", "remove sets with more measured inputs", int),
+    depth=valued("--depth", "keep this many levels of sets, from the top", int),
+    cyclic=switch("--cyclic", "the prior has feedback loops"),
+    counts=inputs.COUNTS,
+)
+TRAINING = Flags(
+    task=valued("--task", "for labels of whole numbers", choices=["classification", "regression"]),
+    folds=valued("--folds", "parts of the samples, each held out in turn (5)", int),
+    repeats=valued("--repeats", "repeats with new folds and weights (3)", int),
+    steps=valued("--steps", "optimiser steps per model (grows with the samples)", int),
+    seed=valued("--seed", "for the folds and the weights (0)", int),
+    n_jobs=valued("--jobs", "processes, or -1 for one per core (1); changes no result", int),
+    device=valued("--device", "cpu (the default), cuda, cuda:1, ..."),
+)
+
+
+def add_parser(commands: Any) -> ArgumentParser:
+    about = "rank a prior's nodes by how well they predict labels; write a report and a model"
+    usage = "%(prog)s --prior FILE --data FILE --labels FILE|COLUMN --out FOLDER [options]"
+    parser = commands.add_parser("fit", help=about, description=about, usage=usage)
+    add = parser.add_argument
+    add("--prior", required=True, metavar="FILE", help=f"a file, or '{inputs.BUILT_IN_PRIOR}'")
+    add("--data", required=True, metavar="FILE", help="a table of measurements, or h5ad")
+    add("--labels", required=True, metavar="FILE|COLUMN", help="a file, or a column of the data")
+    add("--out", required=True, metavar="FOLDER", type=Path, help="for the results")
+    add(
+        "--groups",
+        metavar="FILE|COLUMN",
+        help="the donor or cell line of each sample: a file, or a column of the labels or data",
+    )
+    SHAPING.add_to(parser.add_argument_group("preparing the prior and the data"))
+    TRAINING.add_to(parser.add_argument_group("training"))
+    inputs.add_prior_flags(parser)
+    inputs.add_data_flags(parser)
+    labels.add_flags(parser)
+    return parser
+
+
+def run(options: Namespace) -> int:
+    folder = options.out.expanduser()
+    given = options.prior, options.data, options.labels, options.groups
+    fitting.check_folder(folder, filter(None, [*given, options.map_ids, options.mapping]))
+    edges = inputs.read_prior(options)
+    table, y, groups = labels.read(options, inputs.read_data(options, edges))
+    with inputs.DATA.in_errors():
+        study = SHAPING.call(prepare, options, edges, table, y, groups)
+    study = replace(study, notes=list(map(inputs.DATA.translate, study.notes)))
+    titles = zip(("Prior", "Data", "Labels", "Groups"), given, strict=True)
+    return run_study(study, folder, {title: name for title, name in titles if name}, options)
+
+
+def run_study(study: Study, folder: Path, sources: Mapping[str, str], options: Namespace) -> int:
+    for name, share in study.coverage.items():
+        print(f"{name}: {share}", flush=True)
+    for note in study.notes:
+        print(f"note: {note}", flush=True)
+    sources = {**sources, "Command": shlex.join(["kpnn2-pyg", *options.arguments])}
+    with TRAINING.in_errors():
+        ranking = fitting.fit(study, folder, sources, **TRAINING.given(options))
+    print("", *fitting.summary(study, ranking), sep="\n")
+    print(f"\nWrote {', '.join(fitting.FILES)}.\nOpen {folder / fitting.REPORT} in a browser.")
+    return 0

@@ -1,0 +1,100 @@
+"""The flags for labels and groups, and reading them from a file or from a column."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import kpnn2_pyg as kp
+from kpnn2_pyg.analysis.workflow.table import sample_names
+from kpnn2_pyg.cli.flags import Flags, column, switch, valued, yes_or_no
+from kpnn2_pyg.cli.inputs import table_flags
+from kpnn2_pyg.errors import brief, preview
+
+# How read_labels ends its message when the file merely lacks some samples.
+_ONLY_ABSENT = "drop them from the data."
+
+
+def _flags(what: str, short: str) -> Flags:
+    return Flags(
+        column=valued(f"--{short}column", f"the column that holds the {what}", column),
+        index=valued(f"--{what}-index", "the column that names the samples", column),
+        by_position=switch(f"--{short}by-position", "the rows are in the order of the samples"),
+        header=valued(f"--{what}-header", "whether the first row names the columns", yes_or_no),
+        decimal=valued(f"--{what}-decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
+        **table_flags(what),
+    )
+
+
+LABELS, GROUPS = _flags("labels", ""), _flags("groups", "groups-")
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    LABELS.add_to(parser.add_argument_group("reading the labels, where the file leaves a doubt"))
+    GROUPS.add_to(parser.add_argument_group("reading the groups, where the file leaves a doubt"))
+
+
+def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | None]:
+    """The measurements without any column that was read here, the labels, and the groups."""
+    settings, groups = LABELS.given(options), None
+    if _is_file(options.labels):
+        labels = _from_file(options.labels, table, LABELS, settings)
+    else:
+        labels = _from_data(options, table, options.labels, "--labels")
+    if options.groups is not None and _is_file(options.groups):
+        groups = _from_file(options.groups, table, GROUPS, GROUPS.given(options))
+    elif options.groups is not None:
+        try:
+            groups = _from_data(options, table, options.groups, "--groups")
+        except kp.ReadError as error:
+            if not _is_file(options.labels):
+                raise
+            try:
+                settings["column"] = options.groups
+                groups = _from_file(options.labels, table, LABELS, settings)
+            except kp.ReadError as second:
+                raise kp.ReadError(f"{str(error)[:450]} Nor do the labels: {second}") from None
+    if isinstance(table, pd.DataFrame):
+        for source, values in ((options.labels, labels), (options.groups, groups)):
+            if values is not None and (not _is_file(source) or _same(source, options.data)):
+                table = table.drop(columns=[values.name], errors="ignore")
+    return table, labels, groups
+
+
+def _from_file(path: str, table: Any, flags: Flags, settings: dict[str, Any]) -> pd.Series:
+    """The values of those samples that the file has."""
+    samples = sample_names(table)
+    with flags.in_errors():
+        try:
+            return kp.read_labels(path, samples, **settings)
+        except kp.AlignmentError as error:
+            present = samples[~samples.isin(error.offenders)]
+            if present.empty or not str(error).endswith(_ONLY_ABSENT):
+                raise
+            return kp.read_labels(path, present, **settings)
+
+
+def _from_data(options: Namespace, table: Any, name: str, flag: str) -> pd.Series:
+    neither = f"{flag} {brief(name)} is no file, and the data have no such column"
+    if not isinstance(table, pd.DataFrame):
+        if name not in table.obs:
+            raise kp.ReadError(f"{neither}; their obs has {preview(list(table.obs)) or 'none'}.")
+        return table.obs[name]
+    settings = {"sep": options.data_sep, "sheet": options.data_sheet, "decimal": options.decimal}
+    try:
+        return kp.read_labels(options.data, table, column=name, by_position=True, **settings)
+    except kp.Kpnn2Error as error:
+        if name in table.columns:
+            raise
+        raise kp.ReadError(f"{neither}. Check its name and folder.") from error
+
+
+def _is_file(name: str) -> bool:
+    path = os.path.expanduser(name)
+    return os.path.exists(path) and not os.path.isdir(path)
+
+
+def _same(first: str, second: str) -> bool:
+    return Path(first).expanduser().samefile(Path(second).expanduser())

@@ -1,0 +1,53 @@
+"""``kpnn2-pyg predict``."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from kpnn2_pyg.analysis.workflow.prediction import CHECKPOINT, StoredPredictor, predict
+from kpnn2_pyg.analysis.writing import check_file, replacing_file, write_csv
+from kpnn2_pyg.cli import inputs
+from kpnn2_pyg.cli.flags import Flags, switch
+from kpnn2_pyg.errors import Kpnn2Error
+
+PREDICTING = Flags(
+    fill_missing=switch("--fill-missing", "read inputs that the data lack as their training mean"),
+    counts=inputs.COUNTS,
+)
+
+
+def add_parser(commands: Any) -> ArgumentParser:
+    about = "apply the model from fit to new samples"
+    usage = "%(prog)s --checkpoint FOLDER|FILE --data FILE [--out FILE] [options]"
+    parser = commands.add_parser("predict", help=about, description=about, usage=usage)
+    add = parser.add_argument
+    add(
+        "--checkpoint",
+        required=True,
+        type=Path,
+        metavar="FOLDER|FILE",
+        help=f"the results of fit, or their {CHECKPOINT}",
+    )
+    add("--data", required=True, metavar="FILE", help="a table of measurements, or h5ad")
+    add("--out", type=Path, metavar="FILE", help="a CSV file; by default the table is printed")
+    PREDICTING.add_to(parser)
+    inputs.add_data_flags(parser)
+    return parser
+
+
+def run(options: Namespace) -> int:
+    checkpoint = options.checkpoint.expanduser()
+    read = checkpoint, checkpoint / CHECKPOINT, Path(options.data).expanduser()
+    if options.out is not None and check_file(options.out) in map(Path.resolve, read):
+        raise Kpnn2Error(f"--out would replace '{options.out}', which is read. Name another file.")
+    model = StoredPredictor.find(checkpoint)
+    with inputs.DATA.in_errors():
+        table = PREDICTING.call(predict, options, model, inputs.read_data(options, model.spec))
+    if options.out is None:
+        write_csv(table, sys.stdout)
+        return 0
+    with replacing_file(options.out) as draft:
+        write_csv(table, draft)
+    print(f"Wrote predictions for {len(table):,} samples to {options.out}.")
+    return 0
