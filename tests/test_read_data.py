@@ -63,6 +63,18 @@ def test_binary_formats(tmp_path, transposed):
         same(kp.read_table(tmp_path / name, kp.parse_layered(PRIOR)), table)
 
 
+@pytest.mark.parametrize("cell", ["NA", "n/a", "oops"])
+def test_a_wide_matrix(write, cell):
+    table = pd.DataFrame(np.arange(6000.0).reshape(200, 30)).add_prefix("g").add_prefix("s", axis=0)
+    table.iloc[150, 15] = np.nan
+    path = write(table.to_csv(na_rep=cell) + "\n")
+    if cell == "oops":
+        with pytest.raises(kp.ReadError, match="line 152: 'oops' in column 17"):
+            kp.read_table(path)
+    else:
+        same(kp.read_table(path), table)
+
+
 def test_gct(write):
     expected = pd.DataFrame([[1, 3], [2, np.nan]], ["s", "t"], ["NA", "B"])
     old = "#1.2\n2\t2\nName\tDescription\ts\tt\nE1\tNA\t1\t2\nE2\tB\t3\t\n"

@@ -71,14 +71,17 @@ def test_a_respelled_file_gives_the_clean_result(read, how, extra):
 @pytest.mark.parametrize("seed", range(20))
 def test_any_names_survive_pythons_csv_writer(read, seed):
     rng = random.Random(seed)
-    letters = "ab ,;\"'|é#0" + "\n" * (seed % 2)
+    letters = "ab ,;\"'|é#0"
 
     def name(i):
         return f"n{''.join(rng.choices(letters, k=rng.randrange(4)))}{i}"
 
     rows = [(name(i), "t" + name(i)) for i in range(rng.choice([3, 250]))]
+    note = "two,\nlines" if seed % 2 else "one line"
     out = io.StringIO()
-    csv.writer(out, delimiter=rng.choice(",;\t")).writerows([("source", "target"), *rows])
+    csv.writer(out, delimiter=rng.choice(",;\t")).writerows(
+        [("source", "target", "note"), *((*row, note) for row in rows)]
+    )
     assert pairs(read(out.getvalue())) == rows
 
 
@@ -185,6 +188,7 @@ def test_a_faulty_row_is_named_by_its_line(read, row, message, before):
         ("", "empty"),
         (",,\n,,\n", "no rows"),
         ("source,target\n", "no rows below"),
+        ('source,target\n"a,P\nb,P\n"c,P\nd,P\n', "line 2: .* stray quote"),
         ("a\nb\n", "two columns"),
         ("P,a\nP,b\n", "`source=1` with `target=0`"),
         ("source,target\na,P,1\nb,P,1\n", "The header has 2 names"),
@@ -194,7 +198,7 @@ def test_a_faulty_row_is_named_by_its_line(read, row, message, before):
         ("source,target\na,P\n".encode("utf-16"), "not UTF-8"),
         (",".join(["x" * 5000] * 50) + "\n", "No header"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_faulty_file_gets_a_short_message(read, content, message):
     with pytest.raises(kp.ReadError, match=message) as caught:

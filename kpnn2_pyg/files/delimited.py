@@ -18,43 +18,55 @@ import pyarrow.csv
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.files.grid import Grid, flags, ragged_error
+from kpnn2_pyg.files.numbers import MISSING
 from kpnn2_pyg.files.source import Source
 
 Row = tuple[int, list[str]]
 
 TOP_ROWS = 100
-_TOP_CHARACTERS = 100_000
+_TOP_BYTES = 20_000
 _FEWEST_TOP_ROWS = 8
 _CELLS_AT_ONCE = 2**20
+# Names and notes stand at the sides of a matrix, so these many columns there stay text.
+_MARGIN = 8
+_QUOTED = re.compile(r'"(?<![^\s,;|]")(?:[^"]|"")*+"')
 _NOT_A_ROW = re.compile(r'```.*|"?sep=.?"?')
 
 
-def read_delimited(source: Source, sep: str | None, spaces: bool) -> Grid:
-    """With ``spaces``, a file without any other separator is split at spaces."""
+def read_delimited(source: Source, sep: str | None, spaces: bool, matrix: bool) -> Grid:
+    """With ``spaces``, a file without any other separator is split at spaces.
+
+    With ``matrix``, the inner columns are read as numbers at once, if they all are.
+    """
     if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and sep not in '"\r\n'):
         raise Kpnn2Error(f"`sep=` must be one character, such as ',' or '\\t', not {brief(sep)}.")
-    text = source.read_text()
+    text = source.read_utf8()
     sep = sep or _separator(source, text, spaces)
     lines = _Lines(text)
     rows = _rows(source, lines, sep)
     top = list(_top(rows, lines))
     width = table_width(top, source)
-    rest = _read_regular(text, lines, sep, width) or columns_of(rows, width, source)
+    inner = range(_MARGIN, width - _MARGIN) if matrix and sep != ";" else range(0)
+    rest = (
+        (inner and _read_regular(lines, sep, width, inner))
+        or _read_regular(lines, sep, width, range(0))
+        or columns_of(rows, width, source)
+    )
     return assemble(source, top, *rest, sep)
 
 
 class _Lines:
     """The lines of a text, without a copy of it, and how far they have been read."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: bytes) -> None:
         self.text, self.offset, self.count = text, 0, 0
 
     def __iter__(self) -> Iterator[str]:
         while self.offset < len(self.text):
             start = self.offset
-            self.offset = self.text.find("\n", start) + 1 or len(self.text)
+            self.offset = self.text.find(b"\n", start) + 1 or len(self.text)
             self.count += 1
-            yield self.text[start : self.offset]
+            yield self.text[start : self.offset].decode()
 
 
 def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
@@ -77,7 +89,7 @@ def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
 
 def _unclosed(lines: _Lines, cells: list[str]) -> bool:
     """Whether a cell of several lines ran to the end of the file."""
-    return lines.offset == len(lines.text) and cells[-1].endswith(lines.text[-2:])
+    return lines.offset == len(lines.text) and cells[-1].encode().endswith(lines.text[-2:])
 
 
 def _top(rows: Iterator[Row], lines: _Lines) -> Iterator[Row]:
@@ -85,11 +97,11 @@ def _top(rows: Iterator[Row], lines: _Lines) -> Iterator[Row]:
     for row in rows:
         yield row
         count += not row[1][0].startswith(("#", "!"))
-        if count >= (TOP_ROWS if lines.offset < _TOP_CHARACTERS else _FEWEST_TOP_ROWS):
+        if count >= (TOP_ROWS if lines.offset < _TOP_BYTES else _FEWEST_TOP_ROWS):
             return
 
 
-def _separator(source: Source, text: str, spaces: bool) -> str:
+def _separator(source: Source, text: bytes, spaces: bool) -> str:
     """The character that splits most of the first rows into the same number of cells."""
     lines = _Lines(text)
     sample = [
@@ -97,7 +109,7 @@ def _separator(source: Source, text: str, spaces: bool) -> str:
         for _, (line,) in _top(((0, [line]) for line in lines if not line.isspace()), lines)
     ]
     sample = [line for line in sample if not line.startswith(("#", "!"))] or sample
-    sample = [re.sub(r'"[^"]*"', "x", line) if '"' in line else line for line in sample]
+    sample = _QUOTED.sub("x", "\n".join(sample)).split("\n")
     fits = {}
     for sep in "\t,;|":
         counts = Counter(n for line in sample if (n := line.count(sep)))
@@ -128,29 +140,26 @@ def table_width(top: list[Row], source: Source) -> int:
     return votes.most_common(1)[0][0]
 
 
-def _read_regular(text: str, lines: _Lines, sep: str, width: int) -> tuple[list[Any], Any] | None:
+def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[Any, Any] | None:
     """The remaining rows, if each is one line of ``width`` cells."""
-    rest = text[lines.offset :].encode()
-    quoted = b'"' in rest
-    if not rest or sep == " " or not sep.isascii() or b"```" in rest[-100:]:
+    text, start = lines.text, lines.offset
+    quoted = text.find(b'"', start) >= 0
+    if start == len(text) or sep == " " or not sep.isascii() or b"```" in text[-100:]:
         return None
-    if quoted and sep.encode() + b' "' in rest:
+    if quoted and text.find(b' "', start) >= 0 and text.find(sep.encode() + b' "', start) >= 0:
         return None
-    names = list(map(str, range(width)))
+    kinds = {str(i): pa.float64() if i in numeric else pa.string() for i in range(width)}
+    block = min(2**13 * width + 2**20, 2**28)
     try:
         table = pyarrow.csv.read_csv(
-            pa.py_buffer(rest),
-            pyarrow.csv.ReadOptions(
-                column_names=names, block_size=min(2**12 * width + 2**20, 2**28)
-            ),
+            pa.py_buffer(text)[start:],
+            pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=block),
             pyarrow.csv.ParseOptions(delimiter=sep, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
-            ),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=kinds, null_values=MISSING),
         )
     except pa.ArrowInvalid:
         return None
-    if quoted and len(table) != rest.count(b"\n") + (not rest.endswith(b"\n")):
+    if quoted and len(table) != text.count(b"\n", start) + (not text.endswith(b"\n")):
         return None
     return table.columns, np.arange(len(table)) + lines.count + 1
 
@@ -164,11 +173,16 @@ def columns_of(rows: Iterable[Row], width: int, source: Source) -> tuple[list[An
             if len(cells) < width or any(cells[width:]):
                 raise ragged_error(source, line, cells, width)
             lines.append(line)
-        for chunk, column in zip(
-            chunks, zip(*(row[1] for row in batch), strict=False), strict=False
-        ):
+        columns = zip(*(cells[:width] for _, cells in batch), strict=True)
+        for chunk, column in zip(chunks, columns, strict=True):
             chunk.append(pa.array(column, pa.string()))
     return [pa.chunked_array(chunk, pa.string()) for chunk in chunks], np.array(lines, np.int64)
+
+
+def _are_blank(cells: Any) -> Any:
+    if cells.type != pa.string():
+        return flags(cells.is_null())
+    return flags(pc.equal(pc.utf8_trim_whitespace(cells), ""))
 
 
 def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: str | None) -> Grid:
@@ -177,14 +191,14 @@ def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: s
     for column in body:
         if len(blank):
             cells = column if len(blank) == len(lines) else column.take(blank)
-            blank = blank[flags(pc.equal(pc.utf8_trim_whitespace(cells), ""))]
+            blank = blank[_are_blank(cells)]
     if len(blank):
         keep = np.delete(np.arange(len(lines)), blank)
         body, lines = [column.take(keep) for column in body], lines[keep]
 
     def is_blank(column: int) -> bool:
         above = (cells[column] for _, cells in top if len(cells) >= len(body))
-        return not any(above) and not any(map(str.strip, body[column].unique().to_pylist()))
+        return not any(above) and _are_blank(body[column]).all()
 
     first, last = 0, len(body)
     while last - first > 1 and is_blank(last - 1):

@@ -118,6 +118,13 @@ class Grid:
                 rows[0],
                 lines,
             )
+        if self.separator and (np.diff(self.lines[start:]) > 1).any():
+            swallowed = pc.and_(*(pc.match_substring(values, c) for c in ("\n", self.separator)))
+            if len(rows := np.flatnonzero(flags(swallowed))):
+                raise self.error(
+                    f"The {what} runs over several rows. Remove its stray quote mark.",
+                    start + rows[0],
+                )
         return values
 
 

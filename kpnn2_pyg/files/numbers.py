@@ -1,6 +1,7 @@
 """Cells as numbers. What could be read in two ways is refused."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,9 @@ from numpy.typing import NDArray
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.files.grid import Grid, flags
 
-_MISSING = ["", "NA", "N/A", "NaN", "None", "null", "#N/A", "<NA>"]
-_MISSING_CELLS = pa.array(
-    sorted({f(word) for word in _MISSING for f in (str, str.lower, str.upper)})
-)
-_MISSING_WORDS = frozenset(map(str.lower, _MISSING))
+_NO_VALUE = ["", "NA", "N/A", "NaN", "None", "null", "#N/A", "<NA>"]
+MISSING = sorted({spell(word) for word in _NO_VALUE for spell in (str, str.lower, str.upper)})
+_MISSING_CELLS = pa.array(MISSING)
 _TRUTH = pa.array(["False", "True", "FALSE", "TRUE", "false", "true"])
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)$"
 _LIKE_A_NUMBER = r"^[(<>+\-\x{2212}\p{Sc} ]*[.,]?\p{Nd}[\p{Nd}.,'\p{Zs}]*([eE][+-]?\d+)?[)%\-]?$"
@@ -27,7 +26,7 @@ def as_text_array(texts: Sequence[str]) -> Any:
 
 
 def is_word(cell: str) -> bool:
-    return cell[:1].isalpha() and cell.lower() not in _MISSING_WORDS
+    return cell[:1].isalpha() and cell not in MISSING
 
 
 def is_missing(cells: Any) -> Any:
@@ -101,11 +100,12 @@ def _fill_plain(out: Any, grid: Grid, columns: Sequence[int], start: int, kind: 
         flat = pa.chunked_array([[cell for cells in top for cell in cells]], pa.string())
         out[:, :above] = convert(flat).reshape(len(columns), above)
         for first in range(0, len(columns), step):
-            group = [grid.body[column][skipped:] for column in columns[first : first + step]]
-            if len({column.type for column in group}) > 1:
-                group = [column.cast(kind, safe=False) for column in group]
-            flat = pa.chunked_array([c for column in group for c in column.chunks], group[0].type)
-            out[first : first + step, above:] = convert(flat).reshape(len(group), -1)
+            chosen = range(first, min(first + step, len(columns)))
+            for own, run in groupby(chosen, lambda i: grid.body[columns[i]].type):
+                places = list(run)
+                parts = [part for i in places for part in grid.body[columns[i]][skipped:].chunks]
+                values = convert(pa.chunked_array(parts, own)).reshape(len(places), -1)
+                out[places[0] : places[-1] + 1, above:] = values
     except pa.ArrowException:
         return False
     return True

@@ -71,19 +71,22 @@ class Source:
         return b"".join(chunks)
 
     def read_text(self) -> str:
-        """UTF-8, with accents composed and every line end as ``\\n``."""
+        return self.read_utf8().decode()
+
+    def read_utf8(self) -> bytes:
+        """Valid UTF-8, with accents composed and every line end as ``\\n``."""
         data = self.read_bytes()
         try:
-            text = data.decode("utf-8-sig")
-            if "\0" in text:
+            if b"\0" in data:
                 raise UnicodeDecodeError("utf-8", data, data.index(0), 0, "")
+            if not data.isascii():
+                data = unicodedata.normalize("NFC", data.decode("utf-8-sig")).encode()
         except UnicodeDecodeError as cause:
             raise self.error(
                 "This is not UTF-8 text. Save the file as UTF-8 (in Excel: 'CSV UTF-8'), or give "
                 "a compressed or binary file its usual extension.",
                 data.count(b"\n", 0, cause.start) + 1,
             ) from None
-        if not text or text.isspace():
+        if not data or data.isspace():
             raise self.error("The file is empty. Fetch or export it again.")
-        text = unicodedata.normalize("NFC", text)
-        return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+        return b"\n".join(data.splitlines()) + b"\n" if b"\r" in data else data

@@ -20,7 +20,12 @@ _PARQUET = (".parquet", ".pq")
 
 
 def read_grid(
-    source: Source, sep: str | None = None, sheet: str | int | None = None, spaces: bool = True
+    source: Source,
+    sep: str | None = None,
+    sheet: str | int | None = None,
+    *,
+    spaces: bool = True,
+    matrix: bool = False,
 ) -> Grid:
     if source.format in _SPREADSHEETS:
         return _read_spreadsheet(source, sheet)
@@ -28,7 +33,7 @@ def read_grid(
         raise source.error("It is not a spreadsheet. Leave out `sheet=`.")
     if source.format in _PARQUET:
         return _read_parquet(source)
-    return read_delimited(source, sep, spaces)
+    return read_delimited(source, sep, spaces, matrix)
 
 
 def _read_spreadsheet(source: Source, sheet: str | int | None) -> Grid:

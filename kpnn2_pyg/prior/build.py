@@ -64,7 +64,8 @@ def build_registry(
 
 
 def refuse_repeats(edges: Edges) -> None:
-    if twice := edges.pairs(edges.keys().duplicated()):
+    if edges.has_repeats():
+        twice = edges.pairs(edges.keys().duplicated())
         raise PriorError(
             f"The prior repeats {preview(twice)}. An edge has one weight: merge repeated rows "
             "with `edges, report = prune(edges)`.",

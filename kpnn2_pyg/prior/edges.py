@@ -8,7 +8,10 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
+from pandas.api.types import infer_dtype
 
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import PriorError, preview
@@ -40,9 +43,8 @@ class Edges:
 
     def to_table(self) -> pd.DataFrame:
         """``source`` and ``target`` as text, then the other columns."""
-        table = self.attributes.copy()
-        table.insert(0, "source", self.names[self.sources])
-        table.insert(1, "target", self.names[self.targets])
+        ends = {"source": self.names[self.sources], "target": self.names[self.targets]}
+        table = pd.DataFrame({**ends, **dict(self.attributes.copy().items())}, copy=False)
         used = self.marks(self.sources) | self.marks(self.targets)
         return with_labels(table, self.labels, self.names[used])
 
@@ -54,6 +56,10 @@ class Edges:
     def keys(self) -> pd.Index:
         """One integer per row, equal where rows repeat an edge."""
         return pd.Index(self.sources * len(self.names) + self.targets)
+
+    def has_repeats(self) -> bool:
+        keys = np.sort(self.sources * len(self.names) + self.targets)
+        return bool((keys[1:] == keys[:-1]).any())
 
     def marks(self, nodes: Any) -> Mask:
         """A flag per node, set for ``nodes``."""
@@ -83,15 +89,25 @@ def read_edges(prior: Any) -> Edges:
     """Check the names in a DataFrame or directed graph. Repeated rows are kept."""
     table = _graph_table(prior) if isinstance(prior, nx.Graph) else prior
     _check_table(table)
-    ends = _as_text(table["source"].tolist() + table["target"].tolist())
-    names = sorted(set(ends))
-    _check_spelling(names)
-    code = {name: i for i, name in enumerate(names)}
-    codes = np.fromiter(map(code.__getitem__, ends), np.int64, len(ends))
-    attributes = table.drop(columns=ENDS).reset_index(drop=True)
-    attributes.attrs = {}
-    sources, targets = codes[: len(table)], codes[len(table) :]
-    return Edges(np.array(names, dtype=object), sources, targets, attributes, labels_of(prior))
+    names, sources, targets = encode_names(*(_as_text(table[end]) for end in ENDS))
+    _check_spelling(names.tolist())
+    attributes = pd.DataFrame(index=pd.RangeIndex(len(table)))
+    if table.shape[1] > len(ENDS):
+        attributes = table.drop(columns=ENDS).reset_index(drop=True)
+        attributes.attrs = {}
+    return Edges(names, sources, targets, attributes, labels_of(prior))
+
+
+def encode_names(sources: Any, targets: Any) -> tuple[NDArray[np.object_], Indices, Indices]:
+    """The sorted names in two Arrow arrays of text, and each entry's position among them."""
+    parts = [part for end in (sources, targets) for part in getattr(end, "chunks", [end])]
+    encoded = pa.chunked_array([part.cast(pa.large_string()) for part in parts]).dictionary_encode()
+    names = encoded.chunks[-1].dictionary
+    order = pc.sort_indices(names)
+    position = np.argsort(order.to_numpy())
+    codes = position[np.concatenate([part.indices.to_numpy() for part in encoded.chunks])]
+    sorted_names = names.take(order).to_numpy(zero_copy_only=False)
+    return sorted_names, codes[: len(sources)], codes[len(sources) :]
 
 
 def append_rows(*tables: pd.DataFrame) -> pd.DataFrame:
@@ -147,18 +163,25 @@ def _check_table(table: Any) -> None:
         raise PriorError(
             f"The prior has {len(table):,} rows; the limit is {MAX_EDGES:,}. Filter it first."
         )
-    if rows := table.index[table[ENDS].isna().any(axis=1)].tolist():
+
+
+def _as_text(column: pd.Series) -> Any:
+    """A column of names as an Arrow array of text."""
+    if isinstance(column.dtype, pd.StringDtype) or infer_dtype(column, skipna=False) == "string":
+        try:
+            text = pa.array(column.array if column.dtype != object else column.to_numpy())
+        except UnicodeEncodeError as cause:
+            raise PriorError(f"The name {cause.object!a:.80} is not valid text.") from None
+        if not text.null_count:
+            return text
+    if rows := column.index[column.isna()].tolist():
         raise PriorError(
             f"The prior lacks a name in row {preview(rows)}. Fill in or drop those rows. pandas "
             "reads names such as NA as missing unless given keep_default_na=False.",
             rows,
         )
-
-
-def _as_text(names: list[Any]) -> list[str]:
+    names = column.tolist()
     kinds = set(map(type, names))
-    if kinds == {str}:
-        return names
     inexact = (float, bool, np.floating, np.bool_)
     if odd := [name for name in names if not isinstance(name, (str, int, np.integer, *inexact))]:
         raise PriorError(f"Node names must be text or numbers, not {preview(odd)}.", odd)
@@ -166,9 +189,9 @@ def _as_text(names: list[Any]) -> list[str]:
         warnings.warn(
             "Some node names are floats or booleans. They become text, so 1.0 and 1 are two "
             "nodes. Read names as text, with dtype=str.",
-            stacklevel=5,
+            stacklevel=6,
         )
-    return list(map(str, names))
+    return pa.array(list(map(str, names)), pa.large_string())
 
 
 def _check_spelling(names: list[str]) -> None:

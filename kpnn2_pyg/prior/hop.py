@@ -10,6 +10,7 @@ import torch
 
 from kpnn2_pyg.prior.slots import Slots, Wired
 from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.prior.topology import distinct
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 
@@ -80,7 +81,7 @@ class Hop(Wired):
         registry = spec.registry
         targets = registry.layer_positions(target_layer)
         edges = slice(*np.searchsorted(registry.targets, [targets[0], targets[-1] + 1]))
-        read = np.unique(registry.sources[edges])
+        read = distinct(registry.sources[edges])
         beneath = registry.layer_positions(target_layer - 1)
         if read[-1] >= beneath[0]:
             read = np.concatenate([read[read < beneath[0]], beneath])

@@ -17,9 +17,9 @@ def merge_repeats(edges: Edges) -> Edges:
     Where a column differs among an edge's rows it holds all their values, joined by ``"; "``.
     In the column ``sign``, a known sign wins over an unknown one, and opposite signs raise.
     """
-    groups, distinct = pd.factorize(edges.keys().to_numpy())
-    if len(distinct) == len(groups):
+    if not edges.has_repeats():
         return edges
+    groups, distinct = pd.factorize(edges.keys().to_numpy())
     first = np.zeros(len(distinct), dtype=np.int64)
     first[groups[::-1]] = np.arange(len(groups))[::-1]
     merged = edges.take(first)

@@ -15,11 +15,17 @@ _CYCLE_SHOWN = 8
 _BITSET_BUDGET = 2**32
 
 
+def distinct(codes: Indices) -> Indices:
+    """As ``np.unique``, whose hashing is many times slower than sorting."""
+    ordered = np.sort(codes)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def interior_graph(sources: Indices, targets: Indices) -> nx.DiGraph:
     """The graph among the nodes that have a parent."""
     graph = nx.DiGraph()
-    graph.add_nodes_from(np.unique(targets).tolist())
-    inner = np.isin(sources, targets)
+    graph.add_nodes_from(distinct(targets).tolist())
+    inner = np.isin(sources, targets, kind="table")
     graph.add_edges_from(zip(sources[inner].tolist(), targets[inner].tolist(), strict=True))
     return graph
 
@@ -48,7 +54,7 @@ def nodes_on_cycles(graph: nx.DiGraph) -> set[int]:
 
 def reachable(graph: nx.DiGraph, starts: Indices) -> list[int]:
     """``starts`` and everything downstream of them."""
-    inside = [node for node in np.unique(starts).tolist() if node in graph]
+    inside = [node for node in distinct(starts).tolist() if node in graph]
     return starts.tolist() + [node for layer in nx.bfs_layers(graph, inside) for node in layer]
 
 

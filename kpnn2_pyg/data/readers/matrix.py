@@ -70,7 +70,7 @@ def read_table(
         return read_h5ad(file, known, features_in, index, layer)
     if layer is not None:
         raise file.error("Only an h5ad file has layers. Leave out `layer=`.")
-    grid = read_grid(file, sep, sheet)
+    grid = read_grid(file, sep, sheet, matrix=index is None)
     if features is not None or samples is not None:
         given = (None if v is None else name_list(v, "features") for v in (features, samples))
         layout = headerless_layout(grid, features_in == "rows", *given)
