@@ -2,6 +2,7 @@
 
 from kpnn2_pyg import datasets
 from kpnn2_pyg.analysis import *  # noqa: F403
+from kpnn2_pyg.analysis.pictures import *  # noqa: F403
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec, save_checkpoint
 from kpnn2_pyg.checkpoint.transfer import TransferReport, transfer_weights
 from kpnn2_pyg.data.align import align_inputs

@@ -47,12 +47,12 @@ def read_delimited(source: Source, sep: str | None, spaces: bool, matrix: bool) 
     top = list(_top(rows, lines))
     width = table_width(top, source)
     inner = range(_MARGIN, width - _MARGIN) if matrix and sep != ";" else range(0)
-    rest = (
+    body, numbers = (
         (inner and _read_regular(lines, sep, width, inner))
         or _read_regular(lines, sep, width, range(0))
         or columns_of(rows, width, source)
     )
-    return assemble(source, top, *rest, sep)
+    return assemble(source, top, body, numbers, sep)
 
 
 class _Lines:

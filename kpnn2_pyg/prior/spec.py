@@ -57,6 +57,11 @@ class Spec(Immutable):
             f"edges={self.registry.num_edges})"
         )
 
+    def _repr_html_(self) -> str:
+        from kpnn2_pyg.prior.summary import summary_html
+
+        return summary_html(self)
+
     @property
     def labels(self) -> pd.Series:
         """Each node's display label, by ID. A node without one shows its ID."""
