@@ -26,9 +26,11 @@ ACTIVATIONS = (
     activations.LEAKY_RELU,
     activations.ELU,
 )
+# Triton 3.9 warns unless this is stated.
+_OPTIONS = {"enable_fp_fusion": True}
 # A program is one warp, which holds this many edges of this many samples at a time.
 _EDGES, _SAMPLES = 16, 64
-_BLOCK = {"EDGES": _EDGES, "SAMPLES": _SAMPLES, "num_warps": 1}
+_BLOCK = {"EDGES": _EDGES, "SAMPLES": _SAMPLES, "num_warps": 1, **_OPTIONS}
 
 
 def forward(
@@ -169,4 +171,5 @@ def _transpose(source: Tensor, out: Tensor) -> None:
     """Into a contiguous matrix, which may be wider. PyTorch's own copy is not tiled."""
     (rows, columns), width = source.shape, out.shape[1]
     grid = (_blocks(width, _SAMPLES) * _blocks(columns, _SAMPLES),)
-    _sweeps().transpose[grid](source, source.stride(0), rows, columns, out, width, _SAMPLES)
+    arguments = source, source.stride(0), rows, columns, out, width, _SAMPLES
+    _sweeps().transpose[grid](*arguments, **_OPTIONS)
