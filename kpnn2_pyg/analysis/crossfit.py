@@ -15,8 +15,7 @@ from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 
 _STRATA = 10
-# Enough samples for a sign, or for the size of a contribution.
-_SUBSAMPLE = 2048
+_RELIANCE_SAMPLES = 200
 _VALUES_AT_ONCE = 2**17
 
 
@@ -65,14 +64,24 @@ def fit_network(
             seen = np.concatenate(folds[:stage])
             trainer.teach_nodes(seen, -(-recipe.steps // (len(folds) - 1)))
             if tested:
-                found.append(_test(predictor, samples, y, _thinned(seen), folds[stage]))
+                found.append(_test(predictor, samples, y, seen, folds[stage]))
         trainer.teach_output(seen, recipe.steps)
         estimates = predictor.estimates(samples.inputs, folds[-1])
         if not tested:
             return Fit(estimates)
         total = Evidence(*np.sum(found, axis=0))
-        reliance = _reliance(predictor, samples.inputs[_thinned(folds[-1])])
+        some = np.sort(trainer.random.permutation(len(folds[-1]))[:_RELIANCE_SAMPLES])
+        reliance = _reliance(predictor, samples.inputs[folds[-1][some]])
     return Fit(estimates, total.correlation(), total.z(), reliance)
+
+
+def perfect_z(samples: Samples, folds: list[Indices]) -> Floats:
+    """Per target, the z that `fit_network` would give a node that equals the outcome."""
+    found = [
+        [fold_evidence(y[rows, None], y[rows], samples.groups[rows]) for rows in folds[1:]]
+        for y in _test_columns(samples.outcome).T
+    ]
+    return np.concatenate([Evidence(*np.sum(target, axis=0)).z() for target in found])
 
 
 def _test_columns(outcome: Outcome) -> Floats:
@@ -85,14 +94,22 @@ def _test_columns(outcome: Outcome) -> Floats:
     return ndtri((counts.cumsum() - counts / 2) / len(levels))[levels, None]
 
 
-def _thinned(rows: Indices) -> Indices:
-    return rows[:: -(-len(rows) // _SUBSAMPLE)]
-
-
 @torch.no_grad()
-def _activities(predictor: Predictor, inputs: Inputs, rows: Indices) -> np.ndarray:
-    parts = (predictor.activities(predictor.scaled(inputs[part])) for part in inputs.parts(rows))
-    return torch.cat([part.cpu() for part in parts]).numpy()
+def _activities(predictor: Predictor, x: Tensor) -> Tensor:
+    return predictor.activities(predictor.scaled(x)).cpu()
+
+
+def _slopes(predictor: Predictor, inputs: Inputs, y: Floats, rows: Indices) -> Floats:
+    """``[targets, units]``: least squares of ``y`` on each unit alone."""
+    centre = y[rows].mean(axis=0)
+    total, squares = torch.zeros(2, predictor.units, dtype=torch.float64)
+    products = total.new_zeros(y.shape[1], predictor.units)
+    for part in inputs.parts(rows):
+        activities = _activities(predictor, inputs[part]).double()
+        products += torch.from_numpy(y[part] - centre).T @ activities
+        total += activities.sum(dim=0)
+        squares += activities.square_().sum(dim=0)
+    return (products / (squares - total**2 / len(rows)).clamp(min=1e-9)).numpy()
 
 
 def _unit_starts(predictor: Predictor) -> Indices:
@@ -103,11 +120,11 @@ def _unit_starts(predictor: Predictor) -> Indices:
 
 def _test(predictor: Predictor, samples: Samples, y: Floats, seen: Indices, new: Indices) -> Floats:
     """`Evidence` as ``[field, target, node]``. The seen rows say how to read a node's units."""
-    known = torch.from_numpy(_activities(predictor, samples.inputs, seen)).double()
-    known -= known.mean(dim=0)
-    slopes = torch.from_numpy(y[seen] - y[seen].mean(axis=0)).T @ known
-    weights = (slopes / (known.square().sum(dim=0) + 1e-12)).numpy()
-    activities, starts = _activities(predictor, samples.inputs, new), _unit_starts(predictor)
+    inputs, starts = samples.inputs, _unit_starts(predictor)
+    weights = _slopes(predictor, inputs, y, seen)
+    activities = np.concatenate(
+        [_activities(predictor, inputs[part]) for part in inputs.parts(new)]
+    )
     result = np.empty((len(Evidence._fields), len(weights), len(predictor.nodes)))
     step = max(1, _VALUES_AT_ONCE // len(new))
     for first in range(0, len(predictor.nodes), step):
@@ -126,11 +143,9 @@ def _reliance(predictor: Predictor, x: Tensor) -> Floats:
     """How much the change in each output from silencing a node varies between these samples."""
     spec, x = predictor.spec, x.to(predictor.mean.device)
     # What reaches the head directly is all there is for a node that feeds no other.
-    with torch.no_grad():
-        weights = predictor.head.weight.cpu()
-        weights = (weights if len(weights) == 1 else weights - weights.mean(dim=0)).numpy()
-        activities = predictor.activities(predictor.scaled(x)).cpu().numpy()
-    starts = _unit_starts(predictor)[:-1]
+    weights = predictor.head.weight.numpy(force=True)
+    weights = weights if len(weights) == 1 else weights - weights.mean(axis=0)
+    activities, starts = _activities(predictor, x).numpy(), _unit_starts(predictor)[:-1]
     result = np.stack([np.add.reduceat(activities * w, starts, 1).std(axis=0) for w in weights])
     place = {name: position for position, name in enumerate(predictor.nodes)}
     for target in range(len(weights) if spec.hidden_nodes else 0):

@@ -146,7 +146,7 @@ class Predictor(nn.Module):
 
 def standardised(x: Tensor, mean: Tensor, gain: Tensor) -> Tensor:
     """Missing values become the mean, and outliers are clipped."""
-    return ((x - mean) * gain).nan_to_num(0, 0, 0).clamp(-_LARGEST_INPUT, _LARGEST_INPUT)
+    return (x - mean).mul_(gain).nan_to_num_(0, 0, 0).clamp_(-_LARGEST_INPUT, _LARGEST_INPUT)
 
 
 def class_logits(out: Tensor) -> Tensor:

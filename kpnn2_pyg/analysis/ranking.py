@@ -8,7 +8,8 @@ import torch
 import xarray as xr
 from tqdm.auto import tqdm
 
-from kpnn2_pyg.analysis.crossfit import Fit, draw_folds, fit_network
+from kpnn2_pyg.analysis.crossfit import Fit, draw_folds, fit_network, perfect_z
+from kpnn2_pyg.analysis.evidence import Floats
 from kpnn2_pyg.analysis.performance import fit_linear, metrics
 from kpnn2_pyg.analysis.predictor import Factory, computed_nodes
 from kpnn2_pyg.analysis.samples import Samples, read_samples
@@ -90,12 +91,14 @@ def rank_nodes(
     splits = [draw_folds(samples, folds, seeds(seed, _FOLDS, r)) for r in range(repeats)]
 
     jobs: dict[tuple[str, int, int], Any] = {}
+    perfect = []
     for repeat, split in enumerate(splits):
         priors = {"prior": spec}
         if "rewired" in controls:
             priors["rewired"] = rewire(spec, int(seeds(seed, _WIRING, repeat).generate_state(1)[0]))
         for fold in range(folds):
             order = split[fold + 1 :] + split[: fold + 1]
+            perfect.append(perfect_z(samples, order))
             start = int(seeds(seed, _WEIGHTS, repeat, fold).generate_state(1)[0])
             for name, prior in priors.items():
                 arguments = prior, samples, order, recipe, start, name == "prior"
@@ -114,6 +117,7 @@ def rank_nodes(
         _node_variables(by_model["prior"], node_coordinates["n_inputs"][1], top),
         {"target": list(outcome.targets), **node_coordinates, "repeat": np.arange(repeats)},
     )
+    result["perfect_p"] = "target", _p_value(np.mean(perfect, axis=0))
     result["performance"] = _performance(by_model, samples, splits)
     classes = outcome.classes or ()
     result.attrs = {
@@ -194,7 +198,6 @@ def _node_coordinates(spec: Spec, samples: Samples) -> dict[str, Any]:
 
 
 def _node_variables(fits: list[list[Fit]], sizes: Indices, top: int) -> dict[str, Any]:
-    from scipy.special import ndtr
     from scipy.stats import false_discovery_control
 
     correlation, z, reliance = (
@@ -204,18 +207,27 @@ def _node_variables(fits: list[list[Fit]], sizes: Indices, top: int) -> dict[str
     # A node's ancestors see all that it sees. Of two that predict alike, prefer the specific one.
     score = correlation * np.maximum(sizes, 1) ** -_PARSIMONY
     # The fits share their samples, so their mean counts as one test, not as many.
-    p = ndtr(-z.mean(axis=0)).clip(min=np.finfo(np.float64).tiny)
+    p = _p_value(z.mean(axis=0))
+    # Over the whole table alone, targets with many discoveries would lend some to those with none.
+    overall = false_discovery_control(p.ravel()).reshape(p.shape)
+    q = np.maximum(overall, false_discovery_control(p, axis=1))
     leading = (score >= np.sort(score, axis=2)[:, :, [-top]]) & (score > 0)
     dims = "target", "node"
     return {
         "score": (dims, score.mean(axis=0)),
         "p": (dims, p),
-        "q": (dims, false_discovery_control(p.ravel()).reshape(p.shape)),
+        "q": (dims, q),
         "reliance": (dims, reliance.mean(axis=0)),
         "stability": (dims, leading.mean(axis=0)),
         "correlation": (dims, correlation.mean(axis=0)),
         "repeat_score": (("repeat", *dims), score),
     }
+
+
+def _p_value(z: Floats) -> Floats:
+    from scipy.special import ndtr
+
+    return ndtr(-z).clip(min=np.finfo(np.float64).tiny)
 
 
 def _performance(

@@ -22,6 +22,7 @@ MAX_CLASSES = 200
 _MISSING = float(np.finfo(np.float32).min)
 _VALUES_PER_READ = 2**22
 _DENSE_VALUES = 2**25
+_ROWS_IN_CACHE = 64
 
 
 class Inputs:
@@ -71,18 +72,16 @@ class Inputs:
 
     def scaling(self, rows: Indices) -> tuple[Tensor, Tensor]:
         """Each input's mean over its known values, and 1 / sd, or 0 if it does not vary."""
-        count: Any = 0
-        mean: Any = 0
-        squares: Any = 0
-        for part in self.parts(rows):
-            block = self[part].double()
-            known, own = (~block.isnan()).sum(dim=0), block.nanmean(dim=0).nan_to_num(0)
-            count = count + known
-            shift, share = own - mean, known.double() / count.clamp(min=1)
-            squares += (block - own).square().nansum(dim=0) + shift**2 * (count - known) * share
-            mean = mean + shift * share
-        variance = squares / count.clamp(min=1)
-        return mean.float(), torch.where(variance > 0, variance.rsqrt(), 0).float()
+        count, mean, squares = torch.zeros(3, self._matrix.shape[1], dtype=torch.float64)
+        for first in range(0, len(rows), _ROWS_IN_CACHE):
+            block = self[rows[first : first + _ROWS_IN_CACHE]].double()
+            known = torch.nansum(block * 0 + 1, dim=0)
+            own = block.nansum(dim=0) / known.clamp(min=1)
+            count += known
+            shift, share = own - mean, known / count.clamp(min=1)
+            squares += block.sub_(own).square_().nansum(dim=0) + shift**2 * (count - known) * share
+            mean += shift * share
+        return mean.float(), torch.where(squares > 0, (count / squares).sqrt(), 0).float()
 
 
 @dataclass(frozen=True)

@@ -170,12 +170,15 @@ class Trainer:
         predictor.mean, predictor.gain = (t.to(self.device) for t in self.inputs.scaling(rows))
         optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.95), fused=True)
         rates = [group["lr"] for group in optimizer.param_groups]
+        dropped = round(256 * dropout)
         for step, batch in enumerate(self._batches(len(rows), steps)):
             x = predictor.scaled(self.inputs[rows[batch]])
-            kept = torch.from_numpy(self.random.random(x.shape, dtype=np.float32) >= dropout)
+            draws = np.frombuffer(self.random.bytes(x.numel()), np.uint8).reshape(x.shape)
+            kept = torch.from_numpy((draws >= dropped).view(np.uint8))
+            x.mul_(kept.to(x).mul_(256 / (256 - dropped)))
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * (1 - step / steps)
-            loss(predictor.activities(x * kept.to(x) / (1 - dropout)), batch).backward()
+            loss(predictor.activities(x), batch).backward()
             optimizer.step()
             optimizer.zero_grad()
         predictor.eval()
