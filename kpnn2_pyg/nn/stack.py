@@ -13,10 +13,12 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import probability, require
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.kernels.activations import fused_form
-from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
+from kpnn2_pyg.kernels.autograd import has_walk_kernel, run_walk
 from kpnn2_pyg.kernels.dropout import dropout_gate
+from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.activation import Activation, activate, gated, make_activation
+from kpnn2_pyg.nn.distributed import depending_on
 from kpnn2_pyg.nn.guard import check_guards
 from kpnn2_pyg.nn.linear import check_input
 from kpnn2_pyg.nn.mixing import make_mix
@@ -138,11 +140,11 @@ class HopStack(nn.Module):
         if edge_index is not None and is_hooked(self.rows):
             out, values = self._run(x, edge_index, self._selections.taps(True), closed)
             self.rows.show(values)
-            activations = values.index_select(1, taps.to(x.device))
+            activations = values.index_select(1, recent(taps, x.device))
         else:
             out, activations = self._run(x, edge_index, taps, closed)
         if closed is not None:
-            out = out.masked_fill(closed[walk.inputs :][walk.emit].to(out.device), 0)
+            out = out.masked_fill(recent(closed[walk.inputs :][walk.emit], out.device), 0)
         if len(leading) != 1:
             out, activations = (t.view(*leading, t.shape[-1]) for t in (out, activations))
         return out if return_activations is False else (out, activations)
@@ -163,7 +165,7 @@ class HopStack(nn.Module):
             if factor is not None:
                 factor, probe = factor.to(wide).expand(x.shape[0], -1), None
                 gate = factor if gate is None else gate * factor
-        form = self._fused_form(hops) if probe is None and has_kernel(wide) else None
+        form = self._fused_form(hops) if probe is None and has_walk_kernel(wide) else None
         if form is not None:
             x = wide
         if closed is not None:
@@ -218,10 +220,10 @@ class HopStack(nn.Module):
             if probe is not None:
                 value = probe(value, spec.hops[i].slots.target_axis)
             values[i + 1] = value if gates is None else gated(value, gates[i])
-        out = gather(sums, spec.output_routes)
+        out = depending_on(gather(sums, spec.output_routes), self.norms, self.acts)
         if len(taps) == 0:
             return out, x[:, :0]
-        return out, torch.cat(list(values.values()), dim=1).index_select(1, taps.to(x.device))
+        return out, torch.cat(list(values.values()), dim=1).index_select(1, recent(taps, x.device))
 
     def _definition(
         self, taps: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None

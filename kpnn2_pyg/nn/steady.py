@@ -17,6 +17,7 @@ from kpnn2_pyg.arguments import positive_integer, probability, require
 from kpnn2_pyg.errors import ConvergenceError, Kpnn2Error, preview
 from kpnn2_pyg.kernels.activations import IDENTITY, MICHAELIS_MENTEN, fused_form
 from kpnn2_pyg.kernels.autograd import has_kernel
+from kpnn2_pyg.kernels.resident import recent, resident
 from kpnn2_pyg.kernels.settling import settle
 from kpnn2_pyg.nn.activation import Activation, MichaelisMenten, activate, gated, make_activation
 from kpnn2_pyg.nn.linear import check_input
@@ -138,10 +139,12 @@ class SteadyState(nn.Module):
         if edge_index is not None and is_hooked(self.rows):
             self.rows.show(state)
         state = state.view(*leading, state.shape[1])
-        out = state.index_select(-1, self._outputs.to(x.device))
+        out = state.index_select(-1, resident(self._outputs, x.device))
         if return_activations is False:
             return out
-        return out, state.index_select(-1, self._selections.taps(return_activations).to(x.device))
+        return out, state.index_select(
+            -1, recent(self._selections.taps(return_activations), x.device)
+        )
 
     def loop_gain(self, x: Tensor | Data, steps: int = 32) -> Tensor:
         """Per sample, the factor by which one iteration scales a small lasting disturbance.
@@ -161,7 +164,7 @@ class SteadyState(nn.Module):
         with torch.inference_mode(False), torch.enable_grad():
             sums = sums.clone().requires_grad_()
             (slope,) = torch.autograd.grad(activate(self.acts[-1], sums).sum(), sums)
-        slope = slope.index_fill(1, self._inputs.to(sums.device), 0)
+        slope = slope.index_fill(1, resident(self._inputs, sums.device), 0)
         weight, tiny = layer.effective_weight().to(sums.dtype), torch.finfo(sums.dtype).tiny
         # Any start that is unrelated to the prior will do, and this one draws no random numbers.
         disturbance = torch.arange(layer.in_features).square().cos().to(slope).expand_as(slope)
@@ -175,7 +178,11 @@ class SteadyState(nn.Module):
         return log_gain.exp().view(leading)
 
     def _settle(self, x: Tensor, edge_index: Tensor | None, closed: Tensor | None) -> Tensor:
-        layer, inputs, units = self.layer, self._inputs.to(x.device), np.arange(self.spec.state_dim)
+        layer, inputs, units = (
+            self.layer,
+            resident(self._inputs, x.device),
+            np.arange(self.spec.state_dim),
+        )
         weight = layer.effective_weight().to(x.dtype)
         bias = None if layer.bias is None else layer.bias.to(x.dtype)
         if layer.is_masked() and (mask := layer.mask_for(x, edge_index)) is not None:
@@ -185,7 +192,7 @@ class SteadyState(nn.Module):
         if gate is not None:
             probe = None
         if closed is not None:
-            gate = (~closed).to(x) * (1 if gate is None else gate)
+            gate = recent(~closed, x.device).to(x.dtype) * (1 if gate is None else gate)
 
         def send(values: Tensor) -> Tensor:
             """The state that follows from the activations."""
