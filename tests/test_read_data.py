@@ -116,6 +116,43 @@ def test_a_first_column_of_numbers_is_data_unless_it_names_rows(write):
     assert list(kp.read_table(write("t,s,gene\n1,2,B\n3,4,NA\n"), PRIOR).index) == ["t", "s"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Entrez_Gene_Id,Hugo_Symbol,s,t\n,B,1,2\n7,NA,3,4\n",
+        "Gene Symbol\tLocus ID\tCytoband\ts\tt\nB\t7\t1p\t1\t2\nNA\t8\t2q\t3\t4\n",
+        '!Series\t"x"\n!begin\n"ID_REF"\t"s"\t"t"\n"B"\t1\t2\n"NA"\t3\t4\n!end\n',
+        '"gene"\t"s"\t"t"\n"1"\t"B"\t1\t2\n"2"\t"NA"\t3\t4\n',
+        "gene,s,t\nB,1,2\n# 007,5,6\n# a note\nNA,3,4\n",
+        "gene,s,t\nB (7157),1,2\nNA|4609,3,4\n",
+    ],
+    ids=["cBioPortal", "GISTIC", "GEO", "write.table", "comments", "DepMap and TCGA"],
+)
+def test_what_common_tools_write(write, text):
+    table = kp.restore_names(kp.read_table(write(text), PRIOR), PRIOR)
+    same(table, pd.DataFrame([[1, 3], [2, 4]], ["s", "t"], ["B", "NA"]))
+
+
+def test_numbered_samples_keep_their_numbers(tmp_path, write):
+    path = tmp_path / "d.parquet"
+    pd.DataFrame({"B": [1.0, 2.0]}, pd.RangeIndex(1, 3, name="patient")).to_parquet(path)
+    assert list(kp.read_table(path, PRIOR).index) == ["1", "2"]
+    from_r = write('"","id","y"\n"1",2,"A"\n"2",1,"B"\n')
+    assert kp.read_labels(from_r, ["1", "2"], column="y").tolist() == ["B", "A"]
+
+
+def test_doubts_about_labels_are_raised(write):
+    with pytest.raises(kp.ReadError, match="could be a header"):
+        kp.read_labels(write("P04637\tTP53\nP01106\tMYC\n"))
+    with pytest.raises(kp.AlignmentError, match="another order"):
+        kp.read_labels(write("id,y\nt,A\nz,B\n"), ["s", "t"], by_position=True)
+    path = write("id,y\ns,A\nt,NA\n")
+    with pytest.raises(kp.ReadError, match="line 3: 'NA' could be"):
+        kp.read_labels(path, ["s", "t"])
+    assert kp.read_labels(path, ["s", "t"], missing="NA").isna().tolist() == [False, True]
+    assert kp.read_labels(path, ["s", "t"], missing="").tolist() == ["A", "NA"]
+
+
 def test_repeated_features(write):
     path = write("gene,s\nB,1\nx,1\nB,3\nx,5\n")
     with pytest.raises(kp.ReadError, match="'B' is repeated, first in lines 2, 4"):
@@ -139,6 +176,10 @@ def test_repeated_features(write):
         ("id,B\ns,1\nTotal,1\n", "line 3: 'Total'"),
         ("B,0.5,1.5\nNA,1,2\n", "first row holds numbers"),
         ("id,B,NA\nB,1,2\nNA,3,4\n", "`features_in='rows'`"),
+        ("B\t10\nNA\t20\n", "first row holds numbers"),
+        ("s,t,u\nB,1,2,\nNA,3,4,\n", "The header has 3 names"),
+        ("id,s,t\nB,1,#DIV/0!\n", "'#DIV/0!' in column 3"),
+        ("id,s,t\nB,1,2\nValues are TPM,,\n", "line 3: 'Values are TPM'"),
         ("id,ENSG00000141510\ns,1\n", "Neither its rows"),
     ],
 )

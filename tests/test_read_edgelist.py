@@ -53,6 +53,7 @@ RESPELLINGS = {
     "blank rows": lambda rows: text_of([[""], HEADER, *rows[:-1], ["", "", ""], [" "], rows[-1]]),
     "title": lambda rows: "My prior, version 2\nExported;today\n\n" + text_of([HEADER, *rows]),
     "comments": lambda rows: "# a, b, c\n" * 150 + text_of([HEADER, *rows]),
+    "inner comment": lambda rows: text_of([HEADER, *rows[:-1], ["# a", "b", "c"], rows[-1]]),
     "blank columns": lambda rows: text_of([["", *row, ""] for row in [HEADER, *rows]]),
     "column order": lambda rows: text_of([row[::-1] for row in [HEADER, *rows]]),
     "R's row names": lambda rows: text_of([HEADER, *([str(i), *r] for i, r in enumerate(rows))]),
@@ -153,6 +154,15 @@ def test_opposite_signs_name_the_edge_and_its_lines(read):
     assert caught.value.offenders == [("a", "P")]
 
 
+def test_incomplete_rows_go_only_on_request(read):
+    text = "gene,pathway\n" + "a,P\nb,\n" * 80 + "c,Q\n"
+    with pytest.raises(kp.ReadError, match="`skip_incomplete=True`"):
+        read(text)
+    assert pairs(read(text, skip_incomplete=True)) == [("a", "P"), ("c", "Q")]
+    with pytest.raises(kp.ReadError, match="line 1: This row has 2 cells"):
+        read("a,P\nb,P,x,y\nc,P,x,y\n", 0, 1, header=False)
+
+
 def test_other_columns_and_labels(read):
     edges = read("source,target,target_label,n,code\na,P,Growth,1,007\nb,P,Growth,2,8\nb,P,,2,9\n")
     assert edges.to_dict("list") == {
@@ -193,12 +203,13 @@ def test_a_faulty_row_is_named_by_its_line(read, row, message, before):
         ("P,a\nP,b\n", "`source=1` with `target=0`"),
         ("source,target\na,P,1\nb,P,1\n", "The header has 2 names"),
         ("source,target,source\na,P,b\n", "Several columns"),
+        ("TF,Target,Source\nMYC,TERT,TRRUST\n", "allows both"),
         ("a,b;c\nd,e;f\n", "`sep=`"),
         ("source,target\né,P\n".encode("cp1252"), "line 2: This is not UTF-8"),
         ("source,target\na,P\n".encode("utf-16"), "not UTF-8"),
         (",".join(["x" * 5000] * 50) + "\n", "No header"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_faulty_file_gets_a_short_message(read, content, message):
     with pytest.raises(kp.ReadError, match=message) as caught:

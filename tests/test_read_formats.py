@@ -24,7 +24,7 @@ def labels(edges):
 @pytest.mark.parametrize(
     ("text", "edges", "shown"),
     [
-        ("S\tna\tNA\tb\t\t\r\nEmpty\tna\r\n\r\n", {("NA", "S"), ("b", "S")}, {}),
+        ("S\tna\tNA\tb\t\t\r\nEmpty\tna\r\nNo genes\t\t\r\n\r\n", {("NA", "S"), ("b", "S")}, {}),
         ("Growth\tR-HSA-1\ta\ta\n", {("a", "R-HSA-1")}, {"R-HSA-1": "Growth"}),
         ('GO:1\t"Growth, fast"\ta\n', {("a", "GO:1")}, {"GO:1": "Growth, fast"}),
         ("S\t\ta,1.0\tb,0.5\n", {("a", "S"), ("b", "S")}, {}),
@@ -47,6 +47,7 @@ def test_gmt(write, text, edges, shown):
         ("S\ta\tb\nT\tb\ta\n", "`first_member=1`"),
         ("".join(f"S{i}\tna\tKEGG\tg{i}\n" for i in range(10)), "`first_member=3`"),
         ("S\tna\n", "no edges"),
+        ("T cells\tCD3D\tCD3E\nB cells\tCD19\tMS4A1\n", "`first_member=1`"),
     ],
 )
 def test_faulty_gmt(write, text, message):
@@ -69,6 +70,9 @@ def test_sif_follows_cytoscapes_rules(write):
         kp.read_sif(tabs, undirected=["PP"])
     with pytest.raises(kp.ReadError, match="line 2"):
         kp.read_sif(write("n.sif", "a pd b\na b\n"))
+    assert len(kp.read_sif(write("n.sif", "source_id\ttype\ttarget_id\na\tpd\tb\n"))) == 1
+    with pytest.raises(kp.ReadError, match="read_edgelist"):
+        kp.read_sif(write("n.sif", "source\ttarget\tinteraction\na\tb\tpd\n"))
     with pytest.raises(kp.PriorError, match="lines 1, 2: .*opposite"):
         kp.read_sif(write("n.sif", "a 1 b\na -1 b\n"))
 

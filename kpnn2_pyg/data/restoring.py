@@ -13,8 +13,8 @@ from kpnn2_pyg.prior.spec import node_names
 def restore_names(data: Any, prior: Any, *, ignore_case: bool = False) -> Any:
     """Spell the data's feature names as the prior does, where only one name can be meant.
 
-    This undoes R's punctuation (``HLA.A``), version numbers (``ENSG00000141510.18``) and
-    surrounding spaces. Names that the prior has are never changed.
+    This undoes R's punctuation (``HLA.A``), version numbers (``ENSG00000141510.18``), appended
+    IDs (``TP53 (7157)``) and surrounding spaces. Names that the prior has are never changed.
 
     Parameters
     ----------

@@ -90,7 +90,7 @@ def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> 
     positions = {name: position for position, name in enumerate(others)}
     if missing := [name for name in samples if name not in positions]:
         if found := near_misses(missing, set(others).difference(samples)):
-            fix = str(found[0])
+            fix = f"{found[0].finding}: spell the samples alike in both."
         raise AlignmentError(
             f"{len(missing):,} of {len(samples):,} samples are absent from {what}: "
             f"{preview(missing)}. Its own names are {preview(others) or 'none'}. {fix}",

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.files.grid import Grid, flags, ragged_error
+from kpnn2_pyg.files.grid import Grid, flags, is_comment, ragged_error
 from kpnn2_pyg.files.numbers import MISSING
 from kpnn2_pyg.files.source import Source
 
@@ -72,13 +72,16 @@ class _Lines:
 def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
     stripped = (line.strip(" \n") + "\n" if sep == " " else line for line in lines)
     reader = csv.reader(stripped, delimiter=sep, skipinitialspace=True)
-    line = 1
+    line, in_table = 1, False
     try:
         for cells in reader:
             if lines.count > line and _unclosed(lines, cells):
                 raise csv.Error("a quote is not closed")
             cells = [cell.strip() for cell in cells]
-            if any(cells) and not (_NOT_A_ROW.fullmatch(cells[0]) and not any(cells[1:])):
+            is_row = any(cells[1:]) or (any(cells) and not _NOT_A_ROW.fullmatch(cells[0]))
+            # A comment at the top may be the header.
+            if is_row and not (in_table and is_comment(cells)):
+                in_table = in_table or (any(cells[1:]) and not is_comment(cells))
                 yield line, cells
             line = lines.count + 1
     except csv.Error as cause:
@@ -146,20 +149,23 @@ def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[
     quoted = text.find(b'"', start) >= 0
     if start == len(text) or sep == " " or not sep.isascii() or b"```" in text[-100:]:
         return None
+    # GEO ends a matrix with a comment, which should not cost the fast path.
+    last = text.rfind(b"\n", start, len(text) - 1) + 1
+    end = last if last and text.startswith(b"!", last) else len(text)
     if quoted and text.find(b' "', start) >= 0 and text.find(sep.encode() + b' "', start) >= 0:
         return None
     kinds = {str(i): pa.float64() if i in numeric else pa.string() for i in range(width)}
     block = min(2**13 * width + 2**20, 2**28)
     try:
         table = pyarrow.csv.read_csv(
-            pa.py_buffer(text)[start:],
+            pa.py_buffer(text)[start:end],
             pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=block),
             pyarrow.csv.ParseOptions(delimiter=sep, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(check_utf8=False, column_types=kinds, null_values=MISSING),
         )
     except pa.ArrowInvalid:
         return None
-    if quoted and len(table) != text.count(b"\n", start) + (not text.endswith(b"\n")):
+    if quoted and len(table) != text.count(b"\n", start, end - 1) + 1:
         return None
     return table.columns, np.arange(len(table)) + lines.count + 1
 
@@ -186,12 +192,14 @@ def _are_blank(cells: Any) -> Any:
 
 
 def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: str | None) -> Grid:
-    """A grid without blank rows, and without the blank columns at its sides."""
+    """A grid without blank rows and comments, and without the blank columns at its sides."""
     blank = np.arange(len(lines))
     for column in body:
         if len(blank):
             cells = column if len(blank) == len(lines) else column.take(blank)
             blank = blank[_are_blank(cells)]
+    if sep is not None:
+        blank = np.r_[blank, np.flatnonzero(flags(pc.starts_with(body[0], "# ")))]
     if len(blank):
         keep = np.delete(np.arange(len(lines)), blank)
         body, lines = [column.take(keep) for column in body], lines[keep]
@@ -208,4 +216,5 @@ def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: s
     rows = [
         cells if any(cells[:first]) or any(cells[last:]) else cells[first:last] for _, cells in top
     ]
-    return Grid(source, rows, body[first:last], np.r_[[line for line, _ in top], lines], sep)
+    short = frozenset(row for row, (_, cells) in enumerate(top) if len(cells) == last < len(body))
+    return Grid(source, rows, body[first:last], np.r_[[line for line, _ in top], lines], sep, short)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,10 @@ from kpnn2_pyg.files.source import Source
 def flags(condition: Any) -> NDArray[np.bool_]:
     """An Arrow condition as a NumPy mask; null is false."""
     return np.array(condition.fill_null(False), dtype=bool)
+
+
+def is_comment(cells: list[str]) -> bool:
+    return cells[0].startswith(("# ", "##", "!"))
 
 
 def header_key(name: str) -> str:
@@ -37,6 +41,8 @@ class Grid:
         The other rows, as one Arrow array per column.
     lines
         The line in the file of each row.
+    cut_short
+        The top rows that lacked a cell for a blank last column, which is not in the grid.
     """
 
     source: Source
@@ -44,6 +50,7 @@ class Grid:
     body: list[Any]
     lines: NDArray[np.int64]
     separator: str | None = None
+    cut_short: frozenset[int] = frozenset()
 
     @property
     def width(self) -> int:
@@ -58,11 +65,19 @@ class Grid:
     def first_row(self, filled: int) -> int:
         """The first row that is no title or comment: one with this many filled cells."""
         for row, cells in enumerate(self.top):
-            if sum(map(bool, cells)) >= filled and len(cells) <= self.width:
-                text = cells[0]
-                if not (text.startswith(("# ", "##", "!")) or (len(cells) < self.width - 1)):
-                    return row
+            fits = self.width - 1 <= len(cells) <= self.width
+            if fits and sum(map(bool, cells)) >= filled and not is_comment(cells):
+                return row
         return 0
+
+    def first_data_row(self, filled: int) -> int:
+        """As `first_row`, without a header: a row of several cells right above it is no title."""
+        row = self.first_row(filled)
+        while row and self.lines[row - 1] + 1 == self.lines[row]:
+            if is_comment(self.top[row - 1]) or sum(map(bool, self.top[row - 1])) < 2:
+                break
+            row -= 1
+        return row
 
     def header(self, row: int) -> list[str]:
         """A row as one name per column. R leaves out the name above the row names."""
@@ -76,6 +91,13 @@ class Grid:
         for row, cells in enumerate(self.top[start:], start):
             if len(cells) != self.width:
                 raise ragged_error(self.source, self.lines[row], cells, self.width)
+
+    def select(self, start: int, keep: NDArray[np.bool_]) -> "Grid":
+        """With only these of the rows from ``start`` on."""
+        keep = np.r_[np.ones(start, dtype=bool), keep]
+        top = [cells for cells, kept in zip(self.top, keep, strict=False) if kept]
+        body = [column.filter(keep[len(self.top) :]) for column in self.body]
+        return replace(self, top=top, body=body, lines=self.lines[keep])
 
     def text(self, column: int, start: int) -> Any:
         """A column from row ``start`` on, as an Arrow array of trimmed text."""
@@ -106,7 +128,7 @@ class Grid:
             f"{self.width - 1}."
         )
 
-    def names(self, column: int, start: int, what: str) -> Any:
+    def names(self, column: int, start: int, what: str, advice: str = "") -> Any:
         """As `text`, for a column in which every cell must be filled."""
         values = self.text(column, start)
         if len(rows := np.flatnonzero(flags(pc.equal(values, ""))) + start):
@@ -114,7 +136,7 @@ class Grid:
             others = f", as in lines {preview(lines[1:])}" if lines[1:] else ""
             raise self.error(
                 f"The {what} is missing{others}. Fill it in, or delete rows that are not part of "
-                "the table, such as units and totals.",
+                f"the table, such as units and totals.{advice}",
                 rows[0],
                 lines,
             )

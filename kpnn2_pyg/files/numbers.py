@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.files.grid import Grid, flags
 
-_NO_VALUE = ["", "NA", "N/A", "NaN", "None", "null", "#N/A", "<NA>"]
+_NO_VALUE = ["", "NA", "N/A", "NaN", "None", "null", "#N/A", "<NA>", "Filtered"]
 MISSING = sorted({spell(word) for word in _NO_VALUE for spell in (str, str.lower, str.upper)})
 _MISSING_CELLS = pa.array(MISSING)
 _TRUTH = pa.array(["False", "True", "FALSE", "TRUE", "false", "true"])
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)$"
-_LIKE_A_NUMBER = r"^[(<>+\-\x{2212}\p{Sc} ]*[.,]?\p{Nd}[\p{Nd}.,'\p{Zs}]*([eE][+-]?\d+)?[)%\-]?$"
+_LIKE_A_NUMBER = (
+    r"^[(<>+\-\x{2212}\p{Sc} ]*[.,]?\p{Nd}[\p{Nd}.,'\p{Zs}]*([eE][+-]?\d+)?[)%\-]?$|^#[A-Z/0]+[!?]$"
+)
 _THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+$"
 
 

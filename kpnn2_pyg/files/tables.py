@@ -81,6 +81,11 @@ def _read_parquet(source: Source) -> Grid:
         raise source.damaged(cause, "Parquet") from None
     # pandas stores its index last; a text file would have it first.
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    for numbers in (entry for entry in index if isinstance(entry, dict)):
+        if numbers["name"] is not None or (numbers["start"], numbers["step"]) != (0, 1):
+            values = np.arange(numbers["start"], numbers["stop"], numbers["step"])
+            if len(values) == len(table):
+                table = table.add_column(0, str(numbers["name"] or ""), pa.array(values))
     names = table.column_names
     order = sorted(range(len(names)), key=lambda column: names[column] not in index)
     header = ["" if names[i].startswith("__index_level_") else names[i].strip() for i in order]

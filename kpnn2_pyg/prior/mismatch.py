@@ -14,7 +14,7 @@ _DATE = re.compile(
     r"\d\d?/\d\d?/\d{2,4}",
     re.IGNORECASE,
 )
-_VERSION = re.compile(r"^((?:ENS[A-Z]*|[NX][MRP]_)\d+)\.\d+$|^(\d+)\.0$")
+_VERSION = re.compile(r"^((?:ENS[A-Z]*|[NX][MRP]_)\d+)\.\d+$|^(\d+)\.0$|^(.+?)(?: \(\d+\)|\|\d+)$")
 _NOT_IN_R = re.compile(r"[^\w.]")
 _ID_KINDS = {
     "Ensembl IDs": re.compile(r"ENS[A-Z]*\d{11}(\.\d+)?"),
@@ -29,7 +29,7 @@ _SAMPLED = 200
 
 def _without_version(name: str) -> str:
     name = name.strip()
-    return _VERSION.sub(r"\1\2", name) if "." in name else name
+    return name if name.isalnum() else _VERSION.sub(r"\1\2\3", name)
 
 
 def _as_in_r(name: str) -> str:
@@ -59,7 +59,7 @@ CASE = Respelling(
     "`ignore_case=True`",
 )
 RESPELLINGS = (
-    Respelling(_without_version, "by spaces or a version number"),
+    Respelling(_without_version, "by spaces, a version number or an appended ID"),
     Respelling(_as_in_r, "in punctuation, as R rewrites it"),
     CASE,
 )
@@ -73,12 +73,15 @@ class NearMisses:
     pairs: dict[str, str]
 
     def __str__(self) -> str:
+        return f"{self.finding}: use {self.respelling.fix}."
+
+    @property
+    def finding(self) -> str:
         written, meant = next(iter(self.pairs.items()))
         count = len(self.pairs)
         return (
             f"{count:,} {'name differs' if count == 1 else 'names differ'} only "
-            f"{self.respelling.cause} ({brief(written)} for {brief(meant)}): use "
-            f"{self.respelling.fix}."
+            f"{self.respelling.cause} ({brief(written)} for {brief(meant)})"
         )
 
 

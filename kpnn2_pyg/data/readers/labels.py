@@ -1,13 +1,15 @@
 """Tables with a value per name: classes, outcomes, groups, display labels, other IDs."""
 
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.arguments import name_list, optional, require
+from kpnn2_pyg.arguments import name_collection, name_list, optional, require
 from kpnn2_pyg.data.readers.h5ad import open_h5ad
+from kpnn2_pyg.data.readers.header import heads_names
 from kpnn2_pyg.data.readers.layout import numbered
 from kpnn2_pyg.data.tables import is_anndata, join_samples
 from kpnn2_pyg.errors import AlignmentError, brief, preview
@@ -19,6 +21,8 @@ from kpnn2_pyg.files.tables import read_grid
 _BY_POSITION = "If its rows are in the order of the samples, pass `by_position=True`."
 # With more distinct values than this, words among numbers are mistakes and not classes.
 _FEW_CLASSES = 10
+_MAYBE_MISSING = ["NA", "N/A", "n/a", "NaN", "nan", "#N/A", "<NA>"]
+_TITLES = {"label", "class", "group", "type", "cell_type", "condition", "value", "y", "from", "to"}
 
 
 def read_labels(
@@ -28,6 +32,7 @@ def read_labels(
     column: str | int | None = None,
     index: str | int | None = None,
     by_position: bool = False,
+    missing: Iterable[str] | None = None,
     header: bool | None = None,
     decimal: str | None = None,
     sep: str | None = None,
@@ -44,6 +49,8 @@ def read_labels(
         leaves a doubt.
     by_position
         Take the rows in the order of ``samples``, for a file that does not name them.
+    missing
+        The words that stand for no value among text: ``"NA"``, or ``""`` if that is a class.
     header
         Whether the first row names the columns, where the file leaves a doubt.
     decimal, sep, sheet
@@ -64,8 +71,8 @@ def read_labels(
 
     grid = read_grid(file, sep, sheet, spaces=not by_position)
     joined = set() if by_position else set(names or ())
-    row = _header_row(grid, joined, column, optional(header, bool, "header"))
-    start = grid.first_row(min(2, grid.width)) if row is None else row + 1
+    row = _header_row(grid, set(names or ()), column, optional(header, bool, "header"))
+    start = grid.first_data_row(min(2, grid.width)) if row is None else row + 1
     grid.check_rows(start)
     titles = None if row is None else grid.header(row)
     namer = _name_column(grid, start, titles, index, joined)
@@ -80,8 +87,10 @@ def read_labels(
         own = grid.text(namer, start).to_pylist() if grid.width > 1 else numbered(len(grid) - start)
     rows = _rows(file, own, names, by_position)
     values = _values(grid, chosen, start, rows, decimal)
-    if values.dtype == object and (names is not None or 2 * len(set(values)) <= len(values)):
-        _refuse_two_spellings(grid, start + rows, values)
+    if values.dtype == object:
+        values = _without_missing(grid, start + rows, values, missing, names is not None)
+        if names is not None or 2 * len(set(values)) <= len(values):
+            _refuse_two_spellings(grid, start + rows, values)
     return pd.Series(values, own if names is None else names, name=titles and titles[chosen])
 
 
@@ -105,9 +114,10 @@ def _header_row(grid: Grid, samples: set[str], column: Any, header: bool | None)
     first = grid.first_row(min(2, grid.width))
     if header is False:
         return None
+    if isinstance(column, str):
+        rows = [i for i, row in enumerate(grid.top) if header_key(column) in map(header_key, row)]
+        return min(rows, key=lambda row: grid.top[row][0].startswith("#"), default=first)
     for row, cells in enumerate(grid.top):
-        if isinstance(column, str) and header_key(column) in map(header_key, cells):
-            return row
         if not samples.isdisjoint(cells):
             if row == first and not header:
                 return None
@@ -116,22 +126,38 @@ def _header_row(grid: Grid, samples: set[str], column: Any, header: bool | None)
             first += int(gaps[-1]) + 1 if len(gaps) else 0
             break
     cells = grid.top[first]
-    if header or isinstance(column, str) or len(cells) != grid.width or not cells[0]:
+    if header or len(cells) != grid.width or not cells[0]:
         return first
     below = [row for row in grid.top[first + 1 :] if len(row) == grid.width]
-    like_data = like_numbers(as_text_array(cells)).any() or any(
+    if like_numbers(as_text_array(cells)).any() or any(
         cell == row[i] for row in below for i, cell in enumerate(cells) if cell
+    ):
+        return None
+    above_numbers = below and like_numbers(as_text_array(below[0])).any()
+    if samples or above_numbers or any(heads_names(c) or header_key(c) in _TITLES for c in cells):
+        return first
+    raise grid.error(
+        f"{preview(cells)} could be a header or a row of the table. Say which with `header=True` "
+        "or `header=False`.",
+        first,
     )
-    return None if like_data else first
 
 
 def _name_column(grid: Grid, start: int, titles: Any, index: Any, samples: set[str]) -> int:
+    """The column that names most samples. Untitled row numbers give way to a column of IDs."""
     if index is not None:
         return grid.position(index, titles, "index")
-    if not samples:
-        return 0
-    counts = [len(samples.intersection(grid.text(i, start).to_pylist())) for i in range(grid.width)]
-    return counts.index(max(counts))
+    columns = [grid.text(i, start).to_pylist() for i in range(grid.width if samples else 1)]
+    counts = [len(samples.intersection(cells)) for cells in columns]
+    best = [i for i, count in enumerate(counts) if count == max(counts)]
+    announced = [i for i in best if titles and titles[i] and heads_names(titles[i])]
+    best = announced or best
+    if max(counts) and any(columns[i] != columns[best[0]] for i in best[1:]):
+        choices = preview([titles[i] or i for i in best] if titles else best)
+        raise grid.source.error(
+            f"Several columns could name the samples: {choices}. Choose one with `index=`."
+        )
+    return best[0]
 
 
 def _only_other_column(grid: Grid, titles: list[str] | None, namer: int) -> int:
@@ -149,7 +175,7 @@ def _only_other_column(grid: Grid, titles: list[str] | None, namer: int) -> int:
 def _rows(file: Source, own: list[str], samples: list[str] | None, by_position: bool) -> Any:
     """The file's row for each sample."""
     if samples is not None and not by_position:
-        positional = len(own) == len(samples) and set(own).isdisjoint(samples)
+        positional = len(own) == len(samples) and _are_row_numbers(own)
         fix = _BY_POSITION if positional else "Add them, or drop them from the data."
         return join_samples(samples, own, file.name, fix)
     if samples is not None and len(own) != len(samples):
@@ -158,11 +184,37 @@ def _rows(file: Source, own: list[str], samples: list[str] | None, by_position: 
             "matched by position. Name the samples in it, or say with `header=` whether its "
             "first row is a header."
         )
-    if samples is not None and own != samples and sorted(own) == sorted(samples):
+    if samples is not None and not _are_row_numbers(own) and _misplaced(own, samples):
         raise AlignmentError(
-            f"{file.name} names the samples, in another order. Leave out `by_position=True`."
+            f"{file.name} names samples, in another order. Leave out `by_position=True`."
         )
     return np.arange(len(own))
+
+
+def _are_row_numbers(names: list[str]) -> bool:
+    counted = numbered(len(names) + 1)
+    return names in (counted[:-1], counted[1:])
+
+
+def _misplaced(names: list[str], samples: list[str]) -> bool:
+    known = set(samples)
+    return any(name != sample for name, sample in zip(names, samples, strict=True) if name in known)
+
+
+def _without_missing(grid: Grid, rows: Any, texts: Any, missing: Any, are_classes: bool) -> Any:
+    """Among text, NA may be R's missing value. It is surely a name only if it is there once."""
+    if missing is not None:
+        words = [missing] if isinstance(missing, str) else name_collection(missing, "missing")
+        return np.where(pd.Series(texts).isin(words), None, texts)
+    doubtful = np.flatnonzero(pd.Series(texts).isin(_MAYBE_MISSING))
+    if len(doubtful) > (0 if are_classes else 1):
+        word = brief(texts[doubtful[0]])
+        raise grid.error(
+            f"{word} could be a value or stand for none. Pass `missing={word}` if it stands for "
+            "none, and `missing=''` if it is a value.",
+            rows[doubtful[0]],
+        )
+    return texts
 
 
 def _values(grid: Grid, column: int, start: int, rows: Any, decimal: str | None) -> Any:

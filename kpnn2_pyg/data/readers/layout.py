@@ -1,22 +1,17 @@
 """Where the names and the numbers are in a table of measurements."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from kpnn2_pyg.data.readers.header import find_header, heads_names
 from kpnn2_pyg.data.readers.orientation import Known
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.grid import Grid, header_key
 from kpnn2_pyg.files.numbers import holds_text, is_word
 
-_CORNER = re.compile(r"((sample|gene|cell|protein|feature|patient)s?_?)?(id|name|symbol)?")
-_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
-_TITLE_ROWS = 8
 _TOTALS = ("total", "totals", "sum", "grand_total")
-# What featureCounts and cBioPortal put between a gene's name and its numbers.
-_ABOUT_GENES = {"chr", "start", "end", "strand", "length", "entrez", "entrez_id", "entrez_gene_id"}
+# What featureCounts puts between a gene's name and its numbers.
+_ABOUT_GENES = {"chr", "start", "end", "strand", "length"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +29,7 @@ def named_layout(
     grid: Grid, known: Known, features_in: str | None, index: Any, drop: list[Any]
 ) -> Layout:
     """A header names the columns, and mostly one column names the rows."""
-    row, header = _header(grid, known)
+    row, header = find_header(grid, known)
     start = row + 1
     dropped = {grid.position(column, header, "drop") for column in drop}
     columns = [column for column in range(grid.width) if column not in dropped]
@@ -53,7 +48,8 @@ def named_layout(
     else:
         in_rows = features_in == "rows"
 
-    notes = {namer, *texts} | ({0} if _is_corner(header[0], known) else set())
+    ids = {c for c in columns if (c == 0 or header[c]) and heads_names(header[c])}
+    notes = {namer, *texts, *(c for c in ids if header[c] not in known.names)}
     if in_rows:
         notes.update(c for c in columns if header_key(header[c]) in _ABOUT_GENES)
     else:
@@ -67,64 +63,13 @@ def named_layout(
     return Layout(start, columns, row_names, [header[column] for column in columns], in_rows)
 
 
-def _header(grid: Grid, known: Known) -> tuple[int, list[str]]:
-    row = _header_row(grid, known)
-    grid.check_rows(row + 1)
-    cells, header = grid.top[row], grid.header(row)
-    if len(header) != grid.width or (cells != header and _is_corner(cells[0], known)):
-        raise grid.error(
-            f"The header has {len(cells):,} names, but the rows have {grid.width:,} cells. Name "
-            "every column.",
-            row,
-        )
-    numbers = _numbers(header, known)
-    unlike_names = len(set(numbers)) < len(numbers) or not all(map(str.isdigit, numbers))
-    if 2 * len(numbers) >= len(header) and unlike_names:
-        raise grid.error(
-            f"The first row holds numbers ({preview(cells)}), not names. Add a header, or name "
-            "the axes of a bare matrix with `features=` and `samples=`.",
-            row,
-        )
-    return row, header
-
-
-def _header_row(grid: Grid, known: Known) -> int:
-    """The first full row, unless a neighbour is plainly the header."""
-    top, after_gap = grid.top, np.diff(grid.lines[: len(grid.top)], prepend=0) > 1
-    filled = max(sum(map(bool, cells)) for cells in top if len(cells) <= grid.width)
-    row = grid.first_row(max(min(2, grid.width), filled - 1))
-    if _numbers(top[row], known):
-        is_below_header = row and not after_gap[row] and sum(map(bool, top[row - 1])) > 1
-        return row - 1 if is_below_header else row
-    for later, cells in enumerate(top[row + 1 : row + _TITLE_ROWS], row + 1):
-        if _numbers(cells, known):
-            continue
-        below_title = after_gap[later] and sum(map(bool, top[row])) < sum(map(bool, cells))
-        names_features = known.names.isdisjoint(top[row]) and known.names.intersection(cells[1:])
-        if (below_title or names_features) and len(set(cells)) > len(cells) // 2 + 1:
-            return later
-    return row
-
-
-def _numbers(cells: list[str], known: Known) -> list[str]:
-    """A row's numbers, unless it starts as a header does or they are the prior's names."""
-    if _is_corner(cells[0], known):
-        return []
-    return [cell for cell in cells[1:] if _NUMBER.fullmatch(cell) and cell not in known.names]
-
-
-def _is_corner(name: str, known: Known) -> bool:
-    """Whether this is what headers have above the names of rows."""
-    return bool(_CORNER.fullmatch(header_key(name))) and name not in known.names
-
-
 def _name_column(
     grid: Grid, start: int, header: list[str], columns: list[int], texts: list[int], known: Known
 ) -> int | None:
     """The column with most of the prior's names; or else the first that tells rows apart."""
 
     def announced(column: int) -> bool:
-        return header[column] != "" and _is_corner(header[column], known)
+        return header[column] != "" and heads_names(header[column])
 
     names = {column: grid.text(column, start).to_pylist() for column in texts}
     # A column with numbers among its names must be the first, or be announced, or match the prior.
@@ -135,6 +80,7 @@ def _name_column(
         if column == 0 or has_word or announced(column):
             cells = grid.text(column, start).to_pylist()
             are_ids = len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+            are_ids &= not header[0].isupper() and not known.count([header[:1]])[0]
             is_first = column == 0 and (has_word or are_ids or not header[0])
             named = has_word and len(known.names.intersection(cells)) > 1
             if is_first or named or announced(column):
@@ -162,11 +108,13 @@ def _check(grid: Grid, row: int, header: list[str], columns: list[int], names: l
             "every column.",
             row,
         )
-    if header_key(names[-1]) in _TOTALS:
-        raise grid.error(f"{brief(names[-1])} is not a measurement. Delete this row.", -1)
+    last = len(grid) - 1
+    is_footnote = " " in names[-1] and not any(grid.text(c, last)[0].as_py() for c in columns)
+    if is_footnote or header_key(names[-1]) in _TOTALS:
+        raise grid.error(f"{brief(names[-1])} is not a measurement. Delete this row.", last)
 
 
-def gct_layout(grid: Grid, known: Known, index: Any) -> Layout:
+def gct_layout(grid: Grid, known: Known, index: Any, drop: list[Any]) -> Layout:
     """GCT 1.2 and 1.3: a version, the sizes, a header, and then notes on columns and rows."""
     version, sizes = grid.top[0][0], " ".join(grid.top[1] if len(grid.top) > 2 else []).split()
     if version == "#1.2":
@@ -193,7 +141,9 @@ def gct_layout(grid: Grid, known: Known, index: Any) -> Layout:
     row_names = names[counts.index(max(counts))]
     if not any(counts):
         known.features_in_rows(grid.source, row_names, [])
-    return Layout(start, list(range(first, grid.width)), row_names, header[first:], True)
+    dropped = {grid.position(column, header, "drop") for column in drop}
+    columns = [column for column in range(first, grid.width) if column not in dropped]
+    return Layout(start, columns, row_names, [header[column] for column in columns], True)
 
 
 def headerless_layout(

@@ -75,7 +75,7 @@ def read_table(
         given = (None if v is None else name_list(v, "features") for v in (features, samples))
         layout = headerless_layout(grid, features_in == "rows", *given)
     elif file.format == ".gct" or grid.top[0][0] in ("#1.2", "#1.3"):
-        layout = gct_layout(grid, known, index)
+        layout = gct_layout(grid, known, index, dropped)
     else:
         layout = named_layout(grid, known, features_in, index, dropped)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from kpnn2_pyg.arguments import optional, repeated
+from kpnn2_pyg.arguments import optional, repeated, require
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.files.grid import Grid, flags, header_key
 from kpnn2_pyg.files.numbers import typed
@@ -33,6 +33,7 @@ _DIRECTED_HEADERS = [
     ("regulator", "target"),
 ]
 _LABEL_SUFFIXES = ("_label", "_genesymbol")
+_SKIP = " `skip_incomplete=True` leaves out all such rows."
 _DRUGCELL_KINDS = {"default", "gene"}
 
 
@@ -42,6 +43,7 @@ def read_edgelist(
     target: Column | None = None,
     *,
     sign: Column | Sequence[Column] | bool | None = None,
+    skip_incomplete: bool = False,
     header: bool | None = None,
     sep: str | None = None,
     sheet: str | int | None = None,
@@ -56,6 +58,8 @@ def read_edgelist(
     sign
         A column of signs or of signed numbers, or a pair of 0/1 columns (activating,
         inhibiting), which becomes the column ``sign``. Usual ones are found; False turns that off.
+    skip_incomplete
+        Leave out rows that lack a source or a target, as BioMart writes them.
     header
         Whether the first row names the columns, if they are given by number.
     sep, sheet
@@ -70,13 +74,20 @@ def read_edgelist(
         raise Kpnn2Error("Give both `source=` and `target=`, or neither.")
     grid = read_grid(Source(path), sep, sheet)
     row, ends = _layout(grid, (source, target), optional(header, bool, "header"))
-    start = grid.first_row(2) if row is None else row + 1
+    start = grid.first_data_row(2) if row is None else row + 1
     grid.check_rows(start)
     names = None if row is None else _header(grid, row)
     first, second = (grid.position(end, names, what) for end, what in zip(ends, ENDS, strict=True))
     if first == second:
         raise Kpnn2Error("`source=` and `target=` are the same column. Name two different ones.")
-    sources, targets = grid.names(first, start, "source"), grid.names(second, start, "target")
+    if require(skip_incomplete, bool, "skip_incomplete"):
+        filled = (flags(pc.not_equal(grid.text(end, start), "")) for end in (first, second))
+        grid = grid.select(start, np.logical_and(*filled))
+        grid.check_rows(start)
+    sources, targets = (
+        grid.names(first, start, "source", _SKIP),
+        grid.names(second, start, "target", _SKIP),
+    )
     if names is None and header is None and source is not None:
         _refuse_possible_header(grid, start, sources, targets)
     if names is not None:
@@ -116,9 +127,15 @@ def _layout(grid: Grid, ends: tuple[Any, Any], header: bool | None) -> tuple[int
         wanted: list[Any] = [named] if named else _DIRECTED_HEADERS
         for row, cells in enumerate(grid.top):
             keys = set(map(header_key, cells))
-            for pair in wanted:
-                if keys.issuperset(map(header_key, pair)):
-                    return row, pair if ends[0] is None else ends
+            fitting = [pair for pair in wanted if keys.issuperset(map(header_key, pair))]
+            if len(fitting) > 1 and ends[0] is None:
+                raise grid.error(
+                    f"The header allows both {brief(fitting[0])} and {brief(fitting[1])}. Choose "
+                    "the columns with `source=` and `target=`.",
+                    row,
+                )
+            if fitting:
+                return row, fitting[0] if ends[0] is None else ends
     if ends[0] is not None:
         return first if header or (named and header is None) else None, ends
     if grid.width == 3 and {cells[-1].lower() for cells in grid.top[first:]} <= _DRUGCELL_KINDS:

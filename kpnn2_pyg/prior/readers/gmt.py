@@ -16,7 +16,9 @@ from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _DATABASE_ID = re.compile(r"R-[A-Z]{3}-\d+|(GO|HP|MP|KEGG|WP|REAC|CORUM):\S+|WP\d+|[a-z]{3}\d{5}")
-_WEIGHT = r",-?\d+(\.\d+)?$"
+_WEIGHT = r",-?\d+(\.\d+)?([eE][+-]?\d+)?$"
+_SYMBOL = r"^([A-Z][A-Z0-9-]{2,11}|[A-Z][a-z]{1,4}\d+[a-z]\w{0,3})$"
+_EMPTY_SET = re.compile(r"^[^\t\n]*\t[\t ]*$", re.MULTILINE)
 # In fewer sets than this, one gene may well come first in all.
 _MANY_SETS = 10
 
@@ -33,7 +35,8 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
         The number from 0 of the field where members start, if the file leaves a doubt.
     """
     file = Source(path)
-    fields = Fields.split(file.read_text(), "# ")
+    text = file.read_text()
+    fields = Fields.split(_EMPTY_SET.sub("", text) if "\t\n" in text else text, "# ")
     rows = fields.below_title()
     if len(rows) == 0 or (rows.counts == 1).any():
         raise file.error(
@@ -80,9 +83,10 @@ def _first_member(file: Source, rows: Fields) -> int:
                 rows.lines[0],
             )
     second = rows.column(1)
-    like_genes = flags(pc.is_in(second, rows.rest(2)[0])) & flags(
-        pc.not_equal(second, rows.column(0))
-    )
+    like_genes = flags(pc.is_in(second, rows.rest(2)[0]))
+    if not _DATABASE_ID.fullmatch(second[0].as_py()):
+        like_genes |= flags(pc.match_substring_regex(second, _SYMBOL))
+    like_genes &= flags(pc.not_equal(second, rows.column(0)))
     if like_genes.mean() >= 0.5 and len(second.unique()) > 1:
         raise file.error(
             f"The second field should describe a set, but holds genes such as "

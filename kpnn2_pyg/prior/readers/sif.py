@@ -1,5 +1,6 @@
 """Cytoscape's simple interaction format: per line a source, an interaction and its targets."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,7 +16,11 @@ from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.prior.readers.result import edge_table
 from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
 
-_HEADERS = ("source", "from", "participant_a", "node1", "nodea")
+_FIRST = r"(source|from|participant_a|node_?[1a])"
+_HEADER = re.compile(
+    rf"{_FIRST}\w*\t(?!target|to\t)[^\t]+\t(target|to|participant_b|node_?[2b])\w*"
+)
+_TABLE_HEADER = re.compile(rf"(.*\t)?({_FIRST}\t.*|(source|target)\w*\t(.*\t)?(source|target).*)")
 
 
 def read_sif(path: FilePath, *, undirected: Iterable[str] = ()) -> pd.DataFrame:
@@ -34,10 +39,11 @@ def read_sif(path: FilePath, *, undirected: Iterable[str] = ()) -> pd.DataFrame:
     file = Source(path)
     text = file.read_text()
     rows = Fields.split(text, "# ", tabs="\t" in text).below_title()
-    if len(rows) and rows.column(0)[0].as_py().lower() in _HEADERS:
-        if rows.counts[0] > 3:
-            raise file.error("This is a table with a header. Use read_edgelist.", rows.lines[0])
+    first = "\t".join(rows[:1].rest(0)[0].to_pylist()).lower()
+    if _HEADER.fullmatch(first):
         rows = rows[1:]
+    elif _TABLE_HEADER.fullmatch(first):
+        raise file.error("This is a table with a header. Use read_edgelist.", rows.lines[0])
     incomplete = (rows.counts == 2) | flags(pc.equal(rows.column(0), ""))
     unsplit = (rows.counts == 1) & flags(pc.match_substring_regex(rows.column(0), r"\S+ +\S+ +\S"))
     if len(rows) == 0 or (incomplete | unsplit).any():

@@ -14,7 +14,7 @@ from kpnn2_pyg.registry import Indices
 _PAIRS = [("stimulation", "inhibition"), ("is_stimulation", "is_inhibition")]
 # These hold signs only if every value is one and some are negative: weights of 1 are not signs.
 _SOMETIMES_SIGNS = ("weight", "mor", "effect", "interaction", "mode", "regulation", "type")
-_FLAGS = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0, "": 0}
+_FLAGS = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0, "": 0, "na": 0}
 
 
 def find_signs(
