@@ -1,4 +1,4 @@
-"""PyG's ``Explainer`` for models built on a prior."""
+"""PyG's ``Explainer`` for models built on a prior or a complex."""
 
 import warnings
 from typing import Any
@@ -21,6 +21,7 @@ from kpnn2_pyg.explain.feed import Feed, borrowed, in_order
 from kpnn2_pyg.explain.proxy import Proxy
 from kpnn2_pyg.nn.rows import NodeRows
 from kpnn2_pyg.pyg_private import set_model_arguments
+from kpnn2_pyg.simplicial import SANConv
 
 
 class Explainer(explain.Explainer):
@@ -171,7 +172,10 @@ class Explainer(explain.Explainer):
             proxy.reduce = self.algorithm.reduce
         if self.model_config.task_level == ModelTaskLevel.node:
             # PyG cuts a node's explanation to as many hops as there are layers.
-            layers = sum(isinstance(module, MessagePassing) for module in self.model.modules())
+            layers = sum(
+                module.reach if isinstance(module, SANConv) else isinstance(module, MessagePassing)
+                for module in self.model.modules()
+            )
             proxy.depth = nn.ModuleList(NodeRows(feed.registry) for _ in range(layers))
         return proxy
 
@@ -185,5 +189,7 @@ def _named(found: Any, proxy: Proxy, cohort: bool) -> NamedExplanation:
     found.n_id = nodes.repeat(graphs)
     found.batch = torch.arange(graphs, device=rows.device).repeat_interleave(len(nodes))
     found.registry, found.feed, found.cohort = feed.registry, feed, cohort
+    if feed.lifted:
+        found.edge_type = proxy.graph.from_model(feed.graph.edge_type)  # type: ignore[union-attr]
     set_model_arguments(found, ["feed", "cohort"])
     return found

@@ -9,6 +9,7 @@ from torch_geometric.explain import Explanation
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.labels import label_scored_nodes
+from kpnn2_pyg.simplicial.labels import NEIGHBOURHOODS
 
 
 class NamedExplanation(Explanation):
@@ -28,22 +29,30 @@ class NamedExplanation(Explanation):
         return self._finished(label_scored_nodes(scores, self.feed.spec, self._observations()))
 
     def edge_scores(self) -> xr.DataArray:
-        """``edge_mask`` along ``edge``, which is indexed by ``source`` and ``target``."""
+        """``edge_mask`` along ``edge``, which is indexed by ``source`` and ``target``.
+
+        On a complex it is also indexed by ``neighbourhood``.
+        """
         mask, registry = self._mask("edge_mask").numpy(), self.registry
         sources, targets = self.n_id[self.edge_index].cpu().numpy()
-        keys, columns = np.unique(targets * registry.num_nodes + sources, return_inverse=True)
+        types = self.edge_type.cpu().numpy() if self.feed.lifted else 0
+        keys = 2 * (targets * registry.num_nodes + sources) + types
+        keys, columns = np.unique(keys, return_inverse=True)
+        keys, types = np.divmod(keys, 2)
         places = self.batch[self.edge_index[0]].cpu().numpy(), columns
         scores = np.full((len(self._observations()), len(keys)), np.nan, dtype=mask.dtype)
         scores[places] = 0
         np.add.at(scores, places, mask)
         names = [registry.names_at(end) for end in np.divmod(keys, registry.num_nodes)[::-1]]
-        edges = pd.MultiIndex.from_arrays(names, names=["source", "target"])
+        names += [NEIGHBOURHOODS[types]] if self.feed.lifted else []
+        levels = ["source", "target", "neighbourhood"][: len(names)]
+        edges = pd.MultiIndex.from_arrays(names, names=levels)
         labelled = xr.DataArray(
             scores,
             dims=["observation", "edge"],
             coords=xr.Coordinates.from_pandas_multiindex(edges, "edge"),
         )
-        if (labels := self.feed.spec.label_array) is not None:
+        if (labels := getattr(self.feed.spec, "label_array", None)) is not None:
             labelled["source_label"] = "edge", labels[keys % registry.num_nodes]
             labelled["target_label"] = "edge", labels[keys // registry.num_nodes]
         return self._finished(labelled.assign_coords(observation=self._observations()))

@@ -17,10 +17,11 @@ from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
-from kpnn2_pyg.graph import prior_edges, tile_edges
+from kpnn2_pyg.graph import check_graph, prior_edges, tile_edges
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.rows import input_rows, node_rows
-from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.prior.spec import Spec, registry_of
+from kpnn2_pyg.simplicial import SANConv
 
 _GRAPH_ARGUMENTS = ("data", "batch", "graph")
 
@@ -35,8 +36,11 @@ class Feed:
     def __init__(
         self, model: nn.Module, x: Any, edge_index: Any, arguments: dict[str, Any]
     ) -> None:
-        self.spec = model_spec(model)
-        self.registry = registry = self.spec.registry
+        # A lifted graph names its own rows, since a SAN serves any complex.
+        typed = isinstance(x, Data) and "edge_type" in x and _holds_san(model)
+        self.lifted = typed and check_graph(x)[0].layout == "simplicial"
+        self.spec = check_graph(x)[0] if self.lifted else model_spec(model)
+        self.registry = registry = registry_of(self.spec)
         self.arguments = arguments
         if isinstance(x, PriorDataset) and len(x):
             x = next(iter(DataLoader(x, len(x), device=next(model.parameters()).device)))
@@ -48,7 +52,8 @@ class Feed:
             values = x.iloc[:, align_inputs(x.columns, registry)].to_numpy(np.float64, copy=True)
             x = torch.from_numpy(np.ascontiguousarray(values)).to(like)
         if self.graph is not None or edge_index is not None:
-            self.static = isinstance(x, Tensor) and x.dim() == 3
+            given = x.x if self.lifted else x
+            self.static = isinstance(given, Tensor) and given.dim() == 3
             rows, self.edge_index, _ = node_rows(x, edge_index, registry)
             self.rows = rows.detach()
             self.features = input_rows(self.rows, registry)
@@ -96,7 +101,7 @@ class Feed:
         named_graph = first.name in _GRAPH_ARGUMENTS and first.annotation is not Tensor
         takes_graph = named_graph or first.annotation in (Data, Batch)
         takes_edges = self.rows is not None and any(o.name == "edge_index" for o in others)
-        if not (takes_graph or takes_edges or required):
+        if not (takes_graph or takes_edges or required or self.lifted):
             out = model(features.squeeze(2), **self.arguments)
         else:
             graph = self._graph(features)
@@ -156,6 +161,10 @@ def model_spec(model: nn.Module) -> Spec:
         for module in require(model, nn.Module, "model").modules()
         if isinstance(module, NamedLayer) and module.slots is not None
     }
+    if not specs and _holds_san(model):
+        raise Kpnn2Error(
+            "A SAN's rows are named by its graph. Pass the whole Data from cx.to_data(rank, x)."
+        )
     if len(specs) != 1:
         raise Kpnn2Error(
             f"Scores are named by one prior, but the model's layers come from {len(specs)}. "
@@ -193,6 +202,10 @@ def assigned(target: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
+
+
+def _holds_san(model: nn.Module) -> bool:
+    return any(isinstance(m, SANConv) for m in require(model, nn.Module, "model").modules())
 
 
 def _as_features(x: Any, inputs: int) -> Tensor:

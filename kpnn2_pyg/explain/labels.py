@@ -101,12 +101,14 @@ def scored_nodes(registry: NameRegistry) -> Indices:
     return np.setdiff1d(np.arange(registry.num_nodes), registry.outputs)
 
 
-def label_scored_nodes(scores: Tensor, spec: Spec, observations: Any) -> xr.DataArray:
+def label_scored_nodes(
+    scores: Tensor, spec: Spec | NameRegistry, observations: Any
+) -> xr.DataArray:
     """From ``[samples, nodes]``, the input and hidden nodes by name."""
-    nodes = scored_nodes(spec.registry)
+    nodes = scored_nodes(registry := registry_of(spec))
     values, coords = _as_array(scores)[:, nodes], {"observation": np.asarray(observations)}
     return label_units(
-        values, ["observation", "node"], spec, spec.registry.offsets[nodes], coords
+        values, ["observation", "node"], spec, registry.offsets[nodes], coords
     ).drop_vars("unit", errors="ignore")
 
 

@@ -15,6 +15,7 @@ from kpnn2_pyg.graph import locate_edges, match_edges, prior_edges, tile_edges
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.pyg_private import Explainable, stored_attention
 from kpnn2_pyg.registry import NameRegistry
+from kpnn2_pyg.simplicial import SANConv
 
 # (layer, the explained graph's position of each of its edges or -1, arguments, messages)
 MessageHook = Callable[[Any, Tensor, dict[str, Any], Tensor], Tensor | None]
@@ -29,12 +30,18 @@ class ExplainedGraph:
         self.edge_index, self.registry, self.samples = edge_index, registry, samples
         self.graphs = 1 if shared else samples
 
+    def from_model(self, values: Tensor) -> Tensor:
+        """A value per pair that a SAN is given, as one per edge of this graph."""
+        edges = self.edge_index.shape[1]
+        return values[:edges].repeat(max(1, edges // max(1, len(values))))
+
     @contextmanager
     def masked(self, model: nn.Module, mask: Tensor) -> Iterator[None]:
         """Scale each message by its edge's entry. Edges outside this graph are left alone."""
         positions = locate_edges(self.edge_index, self.registry, self.graphs)
         prior_mask = mask.view(self.graphs, -1) if positions is None else mask[positions]
         padded = torch.cat([mask, mask.new_ones(1)])
+        every_sample = mask.expand(self.samples // self.graphs, -1)
 
         def scale(layer: Any, places: Tensor, _: Any, messages: Tensor) -> Tensor:
             trailing = messages.dim() - 1 - layer.node_dim % messages.dim()
@@ -43,6 +50,8 @@ class ExplainedGraph:
         with ExitStack() as stack:
             for layer in _explained(model, NamedLayer):
                 stack.enter_context(assigned(layer, "prior_mask", prior_mask))
+            for layer in _explained(model, SANConv):
+                stack.enter_context(assigned(layer, "pair_mask", every_sample))
             stack.enter_context(self._watching(model, scale))
             yield
 
@@ -62,7 +71,14 @@ class ExplainedGraph:
             added = torch.tensor(edges < 0, device=places.device).repeat(self.samples)
             found.append((places.masked_fill(added, -1), alpha.flatten(0, 1)))
 
+        def from_san(layer: SANConv, inputs: Any, _: Tensor) -> None:
+            alpha = inputs[0]["alpha"].unflatten(1, (-1, layer.heads)).transpose(0, 1).flatten(0, 1)
+            places = torch.arange(len(alpha), device=alpha.device) % self.edge_index.shape[1]
+            found.append((places, alpha.detach()))
+
         with ExitStack() as stack:
+            for layer in _explained(model, SANConv):
+                stack.enter_context(layer.register_message_forward_hook(from_san))
             for layer in _explained(model, NamedLayer):
                 if layer.slots is not None:
                     stack.enter_context(assigned(layer, "attention_sink", from_ours))

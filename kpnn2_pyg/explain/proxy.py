@@ -48,6 +48,8 @@ class Proxy(nn.Module):
         edges = feed.edges(1 if cohort else samples)
         if cohort:
             edges = edges[:, edges[0] < nodes]
+            if feed.lifted and not feed.static:
+                _check_same_pairs(feed.graph, edges, nodes, samples)
         elif feed.static:
             edges = tile_edges(edges, nodes, samples)
         self.graph = ExplainedGraph(edges, feed.registry, samples, cohort)
@@ -123,3 +125,15 @@ class Proxy(nn.Module):
             scores = scatter(torch.cat(means), torch.cat(owned), 0, edges.shape[1], reduce)
             self.receiver.show_attention(edges, scores[:, None])
         return out
+
+
+def _check_same_pairs(batch: Any, edges: Tensor, nodes: int, samples: int) -> None:
+    """Pairs of simplices are matched by position, as two may have the same ends."""
+    types = batch.edge_type[: edges.shape[1]].repeat(samples)
+    if not (
+        torch.equal(batch.edge_index, tile_edges(edges, nodes, samples))
+        and torch.equal(batch.edge_type, types)
+    ):
+        raise Kpnn2Error(
+            "A cohort's graphs must list the same pairs. Make them with one cx.to_data."
+        )

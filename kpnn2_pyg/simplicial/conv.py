@@ -40,6 +40,8 @@ class SANConv(Guarded, Explainable):
         ``P``. Each branch has one attention matrix, applied up to this many times.
     harmonic_steps
         ``J``. 0 gives a plain skip term and None no term. ``eps`` follows from ``L``.
+    harmonic_gain
+        Scales the initial ``W_h``. Many steps leave little of a local signal, and this offsets it.
     heads, concat
         Each head has ``out_channels``; they are joined, or else averaged.
     signed
@@ -59,6 +61,8 @@ class SANConv(Guarded, Explainable):
 
     SUPPORTS_FUSED_EDGE_INDEX = True
     slots = None
+    # Set by kpnn2_pyg.Explainer for the length of a call: [samples, pairs].
+    pair_mask: Tensor | None = None
 
     def __init__(
         self,
@@ -67,6 +71,7 @@ class SANConv(Guarded, Explainable):
         *,
         hops: int = 2,
         harmonic_steps: int | None = 5,
+        harmonic_gain: float = 1.0,
         heads: int = 1,
         concat: bool = True,
         signed: bool = False,
@@ -79,6 +84,10 @@ class SANConv(Guarded, Explainable):
             raise Kpnn2Error(
                 f"`harmonic_steps` must be None or an integer from 0, not {brief(harmonic_steps)}."
             )
+        if not (isinstance(harmonic_gain, int | float) and 0 <= harmonic_gain < math.inf):
+            raise Kpnn2Error(
+                f"`harmonic_gain` must be a number from 0, not {brief(harmonic_gain)}."
+            )
         if not isinstance(branches, str) or branches not in _BRANCHES:
             raise Kpnn2Error(
                 f"`branches` must be one of {preview(list(_BRANCHES))}, not {brief(branches)}."
@@ -88,6 +97,7 @@ class SANConv(Guarded, Explainable):
         self.hops, self.heads = positive_integer(hops, "hops"), positive_integer(heads, "heads")
         self.concat, self.signed = require(concat, bool, "concat"), require(signed, bool, "signed")
         self.harmonic_steps, self.branches = harmonic_steps, branches
+        self.harmonic_gain = float(harmonic_gain)
         self.negative_slope = probability(negative_slope, "negative_slope")
         self.dropout = probability(dropout, "dropout")
 
@@ -109,7 +119,12 @@ class SANConv(Guarded, Explainable):
         ):
             nn.init.uniform_(parameter, -math.sqrt(6 / fans), math.sqrt(6 / fans))
         if self.harmonic_weight is not None:
-            nn.init.xavier_uniform_(self.harmonic_weight)
+            nn.init.xavier_uniform_(self.harmonic_weight, self.harmonic_gain)
+
+    @property
+    def reach(self) -> int:
+        """How many steps from neighbour to neighbour a signal can travel in this layer."""
+        return max(self.hops, self.harmonic_steps or 0)
 
     def guards(self) -> dict[str, str]:
         names = "signed", "harmonic_steps", "branches", "concat", "negative_slope"
@@ -146,8 +161,8 @@ class SANConv(Guarded, Explainable):
         # Half precision is mixed in float32.
         dtype, mixing = hops[0].dtype, torch.promote_types(hops[0].dtype, torch.float32)
         hops = [hop.to(mixing) for hop in hops]
-        entries = take(weights, 0, pairs.order).to(mixing)
-        mask = self._mask(pairs, entries)
+        entries = take(weights, 0, pairs.order).to(mixing).view(-1, 1, 1)
+        mask = self._mask(pairs, len(signals), mixing)
 
         alpha = self._attend(hops, pairs.branches)
         factor = mask
@@ -164,7 +179,7 @@ class SANConv(Guarded, Explainable):
         return out, alpha if x.dim() == 3 else alpha[0]
 
     def message(self, x_j: Tensor, alpha: Tensor, factor: OptTensor) -> Tensor:
-        return x_j * (alpha if factor is None else alpha * factor[:, None]).unsqueeze(-1)
+        return x_j * (alpha if factor is None else alpha * factor).unsqueeze(-1)
 
     def aggregate(self, inputs: Tensor, index: Tensor, dim_size: int) -> Tensor:
         return segment_sum(inputs, index, None, dim_size)
@@ -182,16 +197,18 @@ class SANConv(Guarded, Explainable):
             parameter, (0, 0, 0, 0, *((0, 1) if self.branches == "down" else (1, 0)))
         )
 
-    def _mask(self, pairs: Pairs, like: Tensor) -> Tensor | None:
-        if (mask := edge_mask(self)) is None:
+    def _mask(self, pairs: Pairs, signals: int, dtype: torch.dtype) -> Tensor | None:
+        """An explainer's factors ``[pairs, signals or 1, 1]``, if there are any."""
+        mask = edge_mask(self) if self.pair_mask is None else self.pair_mask
+        count = pairs.edge_index.shape[1]
+        if mask is None or count == 0:
             return None
-        if mask.shape != pairs.edge_index.shape[1:]:
+        if mask.numel() not in (count, signals * count):
             raise Kpnn2Error(
-                f"The edge mask has {mask.numel():,} entries, but this layer was given "
-                f"{pairs.edge_index.shape[1]:,} pairs. Explain with the layer's own edge_index, or "
-                "set its `explain` to False."
+                f"The edge mask has {mask.numel():,} entries, but this layer was given {count:,} "
+                "pairs. Explain with the layer's own edge_index, or set its `explain` to False."
             )
-        return take(mask, 0, pairs.order).to(like.dtype)
+        return take(mask.reshape(-1, count).T, 0, pairs.order).to(dtype).unsqueeze(2)
 
     def _attend(self, hops: list[Tensor], csr: Csr) -> Tensor:
         """``[pairs, signals, heads]``: each simplex is scored once, and each pair adds two."""
@@ -208,10 +225,10 @@ class SANConv(Guarded, Explainable):
         alpha = edge_softmax(scores, csr)
         if self.branches == "both":
             return alpha
-        return alpha * (csr.targets % 2 == _BRANCHES[self.branches][0]).view(-1, 1, 1)
+        return alpha * (csr.targets % 2).eq(_BRANCHES[self.branches][0]).view(-1, 1, 1)
 
     def _by_row(self, x: Tensor) -> Tensor:
-        """``[signals, simplices, branches * heads * k]`` as ``[2 * simplices, signals, heads, k]``."""
+        """``[signals, simplices, 2 * heads * k]`` as ``[2 * simplices, signals, heads, k]``."""
         return x.unflatten(2, (2, self.heads, -1)).flatten(1, 2).transpose(0, 1)
 
     def _spread(self, hops: list[Tensor], alpha: Tensor, factor: OptTensor, pairs: Pairs) -> Tensor:
@@ -221,12 +238,13 @@ class SANConv(Guarded, Explainable):
         hops = [self._by_row(hop) for hop in hops]
         if self.fuse and has_attention_kernel(*hops, alpha) and not are_messages_hooked(self):
             edges = EdgeIndex(pairs.edge_index, sparse_size=(2 * size,) * 2, sort_order="col")
-            alpha, factor = alpha if factor is None else alpha * factor.view(-1, 1, 1), None
+            alpha, factor = alpha if factor is None else alpha * factor, None
         else:
             # Hooks expect the messages in the order of the caller's edge_index.
             edges = _unsorted(pairs.edge_index.T, pairs).T
+            if factor is not None:
+                factor = _unsorted(factor, pairs).expand_as(alpha).flatten(1)
             alpha = _unsorted(alpha, pairs).flatten(1)
-            factor = None if factor is None else _unsorted(factor, pairs)
             hops = [hop.flatten(1, 2) for hop in hops]
         out = None
         for hop in reversed(hops):
@@ -243,11 +261,11 @@ class SANConv(Guarded, Explainable):
         weight: Any = self.harmonic_weight
         filter_first = weight.shape[0] <= weight.shape[1]
         rows = (x if filter_first else x @ weight).to(entries.dtype).transpose(0, 1)
-        z, step = rows.flatten(1)[:, None, None], pairs.step.to(entries.dtype).view(-1, 1, 1, 1)
+        # Signals that share their entries are filtered as the channels of one.
+        z = rows.flatten(1)[:, None, None] if entries.shape[1] == 1 else rows.unsqueeze(2)
+        step = pairs.step.to(entries.dtype).view(-1, 1, 1, 1)
         for _ in range(self.harmonic_steps or 0):
-            z = torch.addcmul(
-                z, step, edge_mix(entries.view(-1, 1, 1), z, pairs.simplices), value=-1
-            )
+            z = torch.addcmul(z, step, edge_mix(entries, z, pairs.simplices), value=-1)
         z = z.reshape(rows.shape).transpose(0, 1)
         return z.to(x.dtype) @ weight if filter_first else z
 
