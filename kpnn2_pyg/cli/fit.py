@@ -59,7 +59,7 @@ def run(options: Namespace) -> int:
     edges = inputs.read_prior(options)
     table, y, groups = labels.read(options, inputs.read_data(options, edges))
     with inputs.DATA.in_errors():
-        study = SHAPING.call(prepare, options, edges, table, y, groups)
+        study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer)
     study = replace(study, notes=list(map(inputs.DATA.translate, study.notes)))
     titles = zip(("Prior", "Data", "Labels", "Groups"), given, strict=True)
     return run_study(study, folder, {title: name for title, name in titles if name}, options)

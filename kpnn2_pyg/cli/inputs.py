@@ -47,7 +47,7 @@ DATA = Flags(
     index=valued("--data-index", "the column that names the rows, or of an h5ad's var", column),
     drop=valued("--drop", "a column that is no measurement; repeatable", column, action="append"),
     repeats=valued("--repeats-as", "merge features of one name", choices=["mean", "sum"]),
-    layer=valued("--layer", "h5ad: a layer, or raw"),
+    layer=valued("--layer", "h5ad: a layer, raw, or X"),
     decimal=valued("--decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
     **table_flags("data"),
 )
@@ -93,6 +93,8 @@ def read_prior(options: Namespace) -> pd.DataFrame:
 
 def read_data(options: Namespace, prior: Any) -> Any:
     """The DataFrame or AnnData that ``options.data`` names."""
+    if options.layer == "X":
+        options = Namespace(**{**vars(options), "layer": None})
     table = DATA.call(kp.read_table, options, options.data, prior)
     if options.restore_names or options.ignore_case:
         table = kp.restore_names(table, prior, ignore_case=options.ignore_case)

@@ -55,7 +55,7 @@ def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | No
                 settings["column"] = options.groups
                 groups = _from_file(options.labels, table, LABELS, settings)
             except kp.ReadError as second:
-                raise kp.ReadError(f"{str(error)[:450]} Nor do the labels: {second}") from None
+                raise kp.ReadError(f"{str(error)[:450]} In the labels: {second}") from None
     if isinstance(table, pd.DataFrame):
         for source, values in ((options.labels, labels), (options.groups, groups)):
             if values is not None and (not _is_file(source) or _same(source, options.data)):
@@ -77,18 +77,20 @@ def _from_file(path: str, table: Any, flags: Flags, settings: dict[str, Any]) ->
 
 
 def _from_data(options: Namespace, table: Any, name: str, flag: str) -> pd.Series:
-    neither = f"{flag} {brief(name)} is no file, and the data have no such column"
+    no_file = f"{flag} {brief(name)} is no file"
     if not isinstance(table, pd.DataFrame):
         if name not in table.obs:
-            raise kp.ReadError(f"{neither}; their obs has {preview(list(table.obs)) or 'none'}.")
+            columns = preview(list(table.obs)) or "none"
+            raise kp.ReadError(f"{no_file}, nor a column of the data's obs, which has {columns}.")
         return table.obs[name]
     settings = {"sep": options.data_sep, "sheet": options.data_sheet, "decimal": options.decimal}
     try:
         return kp.read_labels(options.data, table, column=name, by_position=True, **settings)
     except kp.Kpnn2Error as error:
-        if name in table.columns:
-            raise
-        raise kp.ReadError(f"{neither}. Check its name and folder.") from error
+        if name in table.columns:  # a row, where features are in rows
+            return table[name]
+        reason = str(error).replace("`column=`", flag).replace("`column`", flag)
+        raise kp.ReadError(f"{no_file}, so it was sought in the data. {reason}") from None
 
 
 def _is_file(name: str) -> bool:

@@ -10,6 +10,7 @@ from kpnn2_pyg.analysis.writing import check_file, replacing_file, write_csv
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags, switch
 from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.files.source import Source
 
 PREDICTING = Flags(
     fill_missing=switch("--fill-missing", "read inputs that the data lack as their training mean"),
@@ -42,6 +43,11 @@ def run(options: Namespace) -> int:
     if options.out is not None and check_file(options.out) in map(Path.resolve, read):
         raise Kpnn2Error(f"--out would replace '{options.out}', which is read. Name another file.")
     model = StoredPredictor.find(checkpoint)
+    if options.layer is None and Source(options.data).format == ".h5ad":
+        options.layer = model.origin.layer
+        if options.layer not in (None, "X"):
+            about = "as in training; --layer X chooses the main matrix"
+            print(f"note: reading layer '{options.layer}', {about}.", file=sys.stderr)
     with inputs.DATA.in_errors():
         table = PREDICTING.call(predict, options, model, inputs.read_data(options, model.spec))
     if options.out is None:

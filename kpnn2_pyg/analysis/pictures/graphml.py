@@ -44,8 +44,7 @@ def write_graphml(
             raise Kpnn2Error("`target` chooses among the targets of a `ranking`. Pass one.")
         ranking = ranking.sel(target=[target := one_target(ranking, target)])
     registry = spec.registry
-    if unfit := [name for name in registry.names if _NOT_XML.search(name)]:
-        raise Kpnn2Error(f"XML cannot hold the control characters in {preview(unfit)}.", unfit)
+    check_names(spec)
 
     graph = nx.DiGraph()
     kinds = dict.fromkeys(spec.output_nodes, "output") | dict.fromkeys(spec.input_nodes, "input")
@@ -62,6 +61,14 @@ def write_graphml(
         _add_scores(graph, ranking)
     with replacing_file(path) as draft:
         nx.write_graphml_xml(graph, draft)
+
+
+def check_names(spec: Spec) -> None:
+    if unfit := [name for name in spec.registry.names if _NOT_XML.search(name)]:
+        raise Kpnn2Error(
+            f"GraphML cannot hold the control characters in {preview(unfit)}. Rename those nodes.",
+            unfit,
+        )
 
 
 def _add_scores(graph: nx.DiGraph, ranking: xr.Dataset) -> None:

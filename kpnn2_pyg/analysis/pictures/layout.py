@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 from itertools import pairwise
+from statistics import fmean
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -13,7 +15,7 @@ Place = tuple[int, float]
 
 
 def arrange(
-    graph: nx.DiGraph, heights: dict[str, float]
+    graph: nx.DiGraph, heights: dict[Any, float]
 ) -> tuple[dict[str, Place], dict[tuple[str, str], list[Place]]]:
     """The column and height of each node, and of each edge in every column that it meets.
 
@@ -37,9 +39,9 @@ def arrange(
         columns[column[node]].append(node)
     for sweep in range(_SWEEPS + 1):
         for members in columns[:: 1 if sweep % 2 else -1]:
-            wanted = {node: np.mean([y[n] for n in lanes[node] or [node]]) for node in members}
+            wanted = {node: fmean(y[n] for n in lanes[node] or [node]) for node in members}
             members.sort(key=wanted.__getitem__)
-            sizes = np.array([heights.get(node, _LANE) for node in members])  # type: ignore[call-overload]
+            sizes = np.array([heights.get(node, _LANE) for node in members])
             y.update(zip(members, _spread([wanted[n] for n in members], sizes), strict=True))
     places = {node: (column[node], y[node]) for node in lanes}
     paths = {edge: [places[node] for node in route] for edge, route in routes.items()}

@@ -69,14 +69,15 @@ def plot_subnetwork(
     places, routes = arrange(graph, {node: height + 0.06 for node, height in heights.items()})
     widths = np.zeros(max(column for column, _ in places.values()) + 1)
     for node, (column, _) in places.items():
-        widths[column] = max(widths[column], text_width(texts[node], _FONT) + 2.5 * _PADDING)
+        widths[column] = max(widths[column], text_width(texts[node], _FONT) + 3 * _PADDING)
     lefts = _MARGIN + np.cumsum(widths + _GAP) - widths - _GAP
     spans = [(y - heights[node] / 2, y + heights[node] / 2) for node, (_, y) in places.items()]
     reach = [y for route in routes.values() for _, y in route] + np.ravel(spans).tolist()
 
     width = max(lefts[-1] + widths[-1] + _MARGIN, 6.5)
     first, last = min(reach) - _ABOVE, max(reach) + _BELOW
-    figure = Picture((width, last - first), layout="none")
+    figure = Picture((width, last - first))
+    figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(last, first))
     axes.set_axis_off()
     _draw_edges(axes, graph, routes, lefts, widths)
@@ -86,7 +87,8 @@ def plot_subnetwork(
     title = wrapped(target_title(ranking, target), 70, 2)
     axes.text(_MARGIN, first + 0.12, title, fontsize=11, va="top", **LITERAL)
     notes = [
-        "Red: positive weight. Blue, dashed: negative. Thicker: larger.",
+        "Red: positive weight. Blue, dashed: negative. Thicker: larger."
+        + " Arrowhead: right to left." * any(r[0][0] > r[-1][0] for r in routes.values()),
         f"Yellow: top nodes; * q < {SIGNIFICANT}. " + f"{TIES_NOTE}." * bool(best["ties"].any()),
         "Nodes are turned to rise with the model's output for this target."
         if can_turn(model, target)
@@ -129,7 +131,8 @@ def _draw_edges(axes: Any, graph: nx.DiGraph, routes: Any, lefts: Any, widths: A
     largest = max((abs(weight) for *_, weight in graph.edges(data="weight")), default=0) or 1
     for edge, route in routes.items():
         forward = route[-1][0] > route[0][0]
-        points, codes = [], []
+        points: list[tuple[float, float]] = []
+        codes: list[Any] = []
         for (start, y), (end, next_y) in pairwise(route):
             x = lefts[start] + widths[start] * forward
             next_x = lefts[end] + widths[end] * (not forward)
@@ -149,7 +152,7 @@ def _draw_box(
 ) -> None:
     from matplotlib.patches import FancyBboxPatch
 
-    style = {"fc": face, "ec": INK if face == _TOP_FACE else GREY, "lw": 0.7, "zorder": 3}
+    style: Any = {"fc": face, "ec": INK if face == _TOP_FACE else GREY, "lw": 0.7, "zorder": 3}
     shape = "round,pad=0,rounding_size=0.05"
     axes.add_artist(FancyBboxPatch((left, y - height / 2), width, height, shape, **style))
     font = {"fontsize": _FONT, "color": INK, **LITERAL}

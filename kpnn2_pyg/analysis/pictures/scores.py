@@ -15,6 +15,7 @@ from kpnn2_pyg.analysis.pictures.selection import (
     one_target,
     target_names,
     target_title,
+    without_ties,
 )
 from kpnn2_pyg.analysis.pictures.text import GREY, INK, LITERAL, RED, captions, wrapped
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SCORE = "Score (held-out correlation)"
+_SCORE = "Score on held-out samples"
 _ROW = 0.32
 _FONT = 8.5
 _HEATMAP_ROWS = 30
@@ -46,7 +47,7 @@ def plot_ranking(
     axes = axes_for(ax, 8.6, 1.4 + _ROW * max(len(nodes), 2))
     axes.hlines(rows, spread.min(axis=1), spread.max(axis=1), color=INK, linewidth=0.8, zorder=3)
     ticks = np.repeat(rows, spread.shape[1])
-    axes.scatter(spread.ravel(), ticks, 36, INK, "|", linewidth=0.8, zorder=3, label="one repeat")
+    axes.scatter(spread.ravel(), ticks, 36, INK, marker="|", lw=0.8, zorder=3, label="one repeat")
     for chosen, colour, face, label in _by_significance(passed):
         scores = nodes["score"].to_numpy()[chosen]
         axes.scatter(scores, rows[chosen], 60, face, edgecolors=colour, zorder=2, label=label)
@@ -76,11 +77,12 @@ def plot_heatmap(
     targets = target_names(ranking := checked(ranking))
     top = max(1, min(15, _HEATMAP_ROWS // len(targets))) if top is None else top
     nodes = pd.concat([leaders(ranking, target, top) for target in targets])
-    nodes = nodes.drop_duplicates("indistinguishable")
+    nodes = without_ties(nodes, ranking.sizes["node"])
     check_shown(len(nodes))
     part = ranking[["score", "q"]].sel(node=nodes.index.to_numpy()).transpose("node", "target")
     scores, names = part["score"].to_numpy(), [wrapped(name, 32, 2) for name in targets]
     below = max(text_width(name, _FONT) for name in names)
+    turn = 90 if below > 0.35 else 0
 
     size = 5.2 + max(0.42 * len(targets), 1.6), 1.1 + below + _ROW * max(len(nodes), 4)
     axes = axes_for(ax, *size)
@@ -90,7 +92,7 @@ def plot_heatmap(
     colours = np.where(scores[rows, columns] > 0.6 * limit, "white", INK).tolist()
     axes.scatter(columns + 0.5, rows + 0.5, 9, colours, linewidth=0)
     axes.set_yticks(np.arange(len(nodes)) + 0.5, captions(nodes, 54, 2), fontsize=_FONT, **LITERAL)
-    axes.set_xticks(np.arange(len(names)) + 0.5, names, fontsize=_FONT, rotation=90, **LITERAL)
+    axes.set_xticks(np.arange(len(names)) + 0.5, names, fontsize=_FONT, rotation=turn, **LITERAL)
     axes.set_ylim(len(nodes), 0)
     axes.tick_params(length=0)
     height = min(1, 7 / len(nodes))

@@ -14,6 +14,7 @@ MAX_SHOWN = 300
 MEASURES = ["score", "p", "q", "reliance", "stability"]
 TIES_NOTE = "[+n]: n more nodes have the same measured inputs"
 
+_CROWD = 20
 _ABOUT_NODES = ["label", "n_inputs", "indistinguishable", "n_indistinguishable"]
 
 
@@ -59,8 +60,14 @@ def ranked(ranking: xr.Dataset, target: str) -> pd.DataFrame:
 def leaders(ranking: xr.Dataset, target: str, top: Any) -> pd.DataFrame:
     """The ``top`` best. Of nodes that the data cannot tell apart, one stands for its ``ties``."""
     check_shown(top := positive_integer(top, "top"))
-    table = ranked(ranking, target).drop_duplicates("indistinguishable").head(top)
-    return table.rename(columns={"n_indistinguishable": "ties"})
+    table = ranked(ranking, target).rename(columns={"n_indistinguishable": "ties"})
+    return without_ties(table, len(table)).head(top)
+
+
+def without_ties(nodes: pd.DataFrame, total: int) -> pd.DataFrame:
+    """The first of each tie, unless it spans much of the prior, as one feedback loop can."""
+    crowded = (nodes["ties"] > max(_CROWD, total / 4)) & ~nodes.index.duplicated()
+    return nodes[crowded | ~nodes.duplicated("indistinguishable")]
 
 
 def check_shown(count: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from kpnn2_pyg.analysis.pictures import write_graphml
+from kpnn2_pyg.analysis.pictures.graphml import check_names, write_graphml
 from kpnn2_pyg.analysis.pictures.selection import (
     MEASURES,
     SIGNIFICANT,
@@ -58,11 +58,12 @@ def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any)
 
     ``sources`` says where the study came from, for the report.
     """
+    check_names(study.spec)
     arguments = study.spec, study.table, study.labels
     ranking = rank_nodes(*arguments, groups=study.groups, **settings)
     shared = {key: settings[key] for key in ("task", "steps", "seed", "device") if key in settings}
     trained = fit_predictor(*arguments, **shared)
-    model = StoredPredictor.of(trained, study.counts, study.table.shape[1])
+    model = StoredPredictor.of(trained, study.origin)
     page = report_html(study, ranking, model, sources)
 
     check_folder(folder)

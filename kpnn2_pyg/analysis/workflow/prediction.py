@@ -1,4 +1,4 @@
-"""A predictor that remembers what was done to counts, and its use on new data."""
+"""A predictor that remembers how its data were prepared, and its use on new data."""
 
 import warnings
 from pathlib import Path
@@ -8,11 +8,13 @@ import pandas as pd
 import torch
 
 from kpnn2_pyg.analysis.predictor import Predictor
+from kpnn2_pyg.analysis.workflow.study import Origin
 from kpnn2_pyg.analysis.workflow.table import (
     blocks,
     feature_names,
     log_normalised,
     looks_like_counts,
+    negative_share,
 )
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 
@@ -20,20 +22,20 @@ CHECKPOINT = "model.safetensors"
 
 # In standard deviations of the training data.
 _FAR = 2.0
+_ENOUGH = 20
 
 
 class StoredPredictor(Predictor):
-    """``counts`` is as for `prepare`; ``features`` is how many the training table had."""
+    """A predictor with the `Origin` of its training data. One from `fit_predictor` loads too."""
 
-    counts: str | None = None
-    features: int = 0
+    origin = Origin()
 
     @classmethod
-    def of(cls, predictor: Predictor, counts: str | None, features: int) -> Self:
+    def of(cls, predictor: Predictor, origin: Origin) -> Self:
         with torch.random.fork_rng(devices=[]):
             stored = cls(predictor.spec, len(predictor.targets))
         stored.load_state_dict(predictor.state_dict())
-        stored.counts, stored.features = counts, features
+        stored.origin = origin
         return stored.eval()
 
     @classmethod
@@ -42,11 +44,11 @@ class StoredPredictor(Predictor):
         return cls.load(path / CHECKPOINT if path.is_dir() else path)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {**super().get_extra_state(), "counts": self.counts, "features": self.features}
+        return {**super().get_extra_state(), "origin": self.origin._asdict()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self.counts, self.features = state.get("counts"), state.get("features", 0)
+        self.origin = Origin(**state.get("origin", {}))
 
 
 def predict(
@@ -66,25 +68,27 @@ def predict(
                 absent,
             )
         warnings.warn(f"{lack}, which are read as their training mean.", stacklevel=2)
-    if (counts or _counts_as_trained(model, table)) == "log":
+    origin = model.origin
+    if (counts or _counts_as_trained(origin.counts, table)) == "log":
         table = log_normalised(table)
-        if (
-            abs(table.shape[1] - model.features) > 0.2 * model.features > 0
-            and model.counts == "log"
-        ):
+        if origin.counts == "log" and abs(table.shape[1] / origin.features - 1) > 0.2:
             warnings.warn(
                 f"Counts are totalled over {table.shape[1]:,} features, but in training over "
-                f"{model.features:,}. Give the same features for the same scale.",
+                f"{origin.features:,}. Give the same features for the same scale.",
                 stacklevel=2,
             )
-    _check_scale(model, next(blocks(table, inputs)))
+    if difference := _other_scale(model, next(blocks(table, inputs))):
+        warnings.warn(
+            f"{difference} Check that the data are normalised and scaled as in training.",
+            stacklevel=2,
+        )
     return pd.concat([model.predict(block) for block in blocks(table, inputs)]).reset_index()
 
 
-def _counts_as_trained(model: StoredPredictor, table: Any) -> str | None:
-    if model.counts == "keep" or looks_like_counts(table) == (model.counts == "log"):
-        return model.counts
-    if model.counts == "log":
+def _counts_as_trained(trained: str | None, table: Any) -> str | None:
+    if trained == "keep" or looks_like_counts(table) == (trained == "log"):
+        return trained
+    if trained == "log":
         raise Kpnn2Error(
             "The model was trained from raw counts, but these data do not look like counts. Pass "
             "`counts=log` if they are, or `counts=keep` if they are log(1 + counts per 10,000)."
@@ -96,12 +100,15 @@ def _counts_as_trained(model: StoredPredictor, table: Any) -> str | None:
     )
 
 
-def _check_scale(model: StoredPredictor, block: pd.DataFrame) -> None:
+def _other_scale(model: StoredPredictor, block: pd.DataFrame) -> str | None:
+    """What suggests that these samples are not on the scale of the training data."""
     x = torch.tensor(block.to_numpy("float32"))
     distances = model.scaled(x).abs()[x.isfinite() & (model.gain > 0)]
-    if len(distances) and distances.median() > _FAR:
-        warnings.warn(
-            f"Most values lie over {_FAR:g} standard deviations from the training mean. Check that "
-            "the data have the units and the normalisation of the training data.",
-            stacklevel=3,
-        )
+    if len(distances) < _ENOUGH:
+        return None
+    if distances.median() > _FAR:
+        return f"Most values lie over {_FAR:g} standard deviations from their training mean."
+    now, then = negative_share(block), model.origin.negative_share
+    if then is not None and min(now, then) == 0 and max(now, then) > 0.25:
+        return f"{now:.0%} of the values are negative, but {then:.0%} were in training."
+    return None

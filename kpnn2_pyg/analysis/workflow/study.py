@@ -1,15 +1,18 @@
 """A prior, a table and labels, cut to what they share."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.analysis.workflow.table import (
+    blocks,
+    drop_features,
     feature_names,
     log_normalised,
     looks_like_counts,
+    negative_share,
     sample_names,
     take_samples,
 )
@@ -23,6 +26,15 @@ from kpnn2_pyg.prior.signs import SIGN
 from kpnn2_pyg.prior.spec import Spec
 
 
+class Origin(NamedTuple):
+    """What new data must share with the training data. A checkpoint keeps it."""
+
+    counts: str | None = None
+    layer: str | None = None
+    features: int = 0
+    negative_share: float | None = None
+
+
 @dataclass(frozen=True)
 class Study:
     """Ready for `rank_nodes`. ``coverage`` and ``notes`` say what was left out or changed."""
@@ -31,7 +43,7 @@ class Study:
     table: Any
     labels: pd.Series
     groups: pd.Series | None
-    counts: str | None
+    origin: Origin
     coverage: dict[str, str]
     notes: list[str]
 
@@ -41,6 +53,7 @@ def prepare(
     table: Any,
     labels: pd.Series,
     groups: pd.Series | None = None,
+    layer: str | None = None,
     *,
     counts: str | None = None,
     min_size: int | None = None,
@@ -51,9 +64,10 @@ def prepare(
     """Keep the labelled samples and the measured part of the prior.
 
     Sizes count measured inputs. ``counts`` is ``"log"`` to normalise them, or ``"keep"``.
+    ``layer`` is the h5ad layer that ``table`` was read from.
     """
-    features, notes = feature_names(table), []
-    everyone = len(table)
+    features, everyone = feature_names(table), len(table)
+    notes: list[str] = []
     table, labels, groups = _labelled(table, labels, groups, notes)
     if counts is None and looks_like_counts(table):
         raise Kpnn2Error(
@@ -70,6 +84,7 @@ def prepare(
     spec = _parsed(measured, report, min_size, max_size, depth, cyclic)
     computed = set(spec.registry.names).difference(spec.input_nodes)
     if unread := [name for name in features if name in computed]:
+        table = drop_features(table, unread)
         notes.append(
             f"The data have {preview(unread)}, which the model computes and does not read. To "
             "read them too, use separate_nodes."
@@ -82,7 +97,9 @@ def prepare(
         "Features of the data that the model reads": _share(len(spec.input_nodes), len(features)),
         "Other nodes of the prior that were tested": _share(len(computed), nodes),
     }
-    return Study(spec, table, labels, groups, counts, coverage, notes)
+    negative = negative_share(next(blocks(table, spec.input_nodes)))
+    origin = Origin(counts, layer, len(features), negative)
+    return Study(spec, table, labels, groups, origin, coverage, notes)
 
 
 def _labelled(

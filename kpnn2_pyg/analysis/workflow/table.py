@@ -27,6 +27,11 @@ def take_samples(table: Any, rows: np.ndarray) -> Any:
     return table.iloc[rows] if isinstance(table, pd.DataFrame) else table[rows].copy()
 
 
+def drop_features(table: Any, names: Sequence[str]) -> Any:
+    kept = ~feature_names(table).isin(names)
+    return table.loc[:, kept] if isinstance(table, pd.DataFrame) else table[:, kept].copy()
+
+
 def blocks(table: Any, names: Sequence[str]) -> Iterator[pd.DataFrame]:
     """Dense runs of samples with these columns, NaN in those that the table lacks."""
     present = feature_names(table).isin(names)
@@ -49,6 +54,10 @@ def looks_like_counts(table: Any) -> bool:
             return False
         highest = max(highest, values.max(initial=0))
     return highest > _HIGH_COUNT
+
+
+def negative_share(block: pd.DataFrame) -> float:
+    return float((block < 0).sum().sum() / max(block.count().sum(), 1))
 
 
 def log_normalised(table: Any) -> Any:

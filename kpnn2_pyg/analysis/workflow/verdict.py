@@ -43,10 +43,12 @@ def judge(ranking: xr.Dataset, labels: pd.Series) -> Verdict:
         f"{rewired:.3f} with a rewired prior and {linear:.3f} for a linear model; guessing gives "
         f"{chance:.3g}."
     )
-    if own < chance + 2 * margin:
+    # Unlike the other metrics, r2 hardly ever exceeds chance without a signal.
+    if own < chance + margin * (1 if metric == "r2" else 2):
         headline = "The network does not predict clearly better than guessing."
     else:
-        wiring = _compared(own - rewired, margin, ("Yes", "Not measurably", "No"))
+        helped = "Yes" if own - linear >= -margin else "In part"
+        wiring = _compared(own - rewired, margin, (helped, "Not measurably", "No"))
         headline = (
             f"{wiring}: the network predicts {_compared(own - rewired, margin)} one with random "
             f"wiring, and {_compared(own - linear, margin)} a linear model."
