@@ -13,39 +13,53 @@ from kpnn2_pyg.analysis.samples import Outcome, Samples
 from kpnn2_pyg.analysis.training import repeatable
 from kpnn2_pyg.registry import Indices
 
-_PENALTIES = (1e4, 1e3, 1e2, 1e1, 1.0)
+_PENALTIES = (1e4, 1e3, 1e2, 1e1, 1.0, 0.1)
+_TRIAL_SAMPLES = 250
 _MOST_VALUES = 2**27
 
 
-def metrics(outcome: Outcome, estimates: Floats) -> dict[str, float]:
+def metrics(outcome: Outcome, folds: list[Indices], by_fold: list[Floats]) -> dict[str, float]:
     """Over all samples, each estimated by a model that has not seen it."""
-    from sklearn.metrics import r2_score, roc_auc_score
-
-    y = outcome.values
+    y, estimates = outcome.values[np.concatenate(folds)], np.concatenate(by_fold)
     if outcome.classes is None:
-        flat = np.ptp(estimates) == 0
-        correlation = 0.0 if flat else np.corrcoef(y, estimates[:, 0])[0, 1]
-        return {"r2": r2_score(y, estimates[:, 0]), "pearson": correlation}
+        guess = estimates[:, 0]
+        correlation = np.corrcoef(y, guess)[0, 1] if np.ptp(guess) else 0.0
+        return {"r2": 1 - np.square(y - guess).mean() / y.var(), "pearson": correlation}
     right = estimates.argmax(axis=1) == y
+    # Two models' probabilities need not share a scale, so pairs are compared within folds.
+    wins, pairs = np.sum(list(map(_pairs_won, (outcome.values[f] for f in folds), by_fold)), axis=0)
     return {
         "accuracy": right.mean(),
         "balanced_accuracy": (np.bincount(y, right) / np.bincount(y)).mean(),
-        "auc": np.mean([roc_auc_score(y == code, p) for code, p in enumerate(estimates.T)]),
+        "auc": (wins[pairs > 0] / pairs[pairs > 0]).mean(),
     }
 
 
+def _pairs_won(y: Indices, probabilities: Floats) -> tuple[Floats, Floats]:
+    """Per class: the pairs of a member and another sample that are in order, and all pairs."""
+    from scipy.stats import rankdata
+
+    members = np.eye(probabilities.shape[1])[y]
+    count, ranks = members.sum(axis=0), rankdata(probabilities, axis=0)
+    return (ranks * members).sum(axis=0) - count * (count + 1) / 2, count * (len(y) - count)
+
+
 def fit_linear(samples: Samples, folds: list[Indices]) -> Fit:
-    """Logistic or ridge regression on the same inputs. The last training fold picks the penalty."""
+    """Logistic or ridge regression on the same inputs, its penalty chosen on training folds."""
     from sklearn.exceptions import ConvergenceWarning
-    from threadpoolctl import threadpool_limits
+    from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
     outcome = samples.outcome
     with repeatable(0, torch.device("cpu")), threadpool_limits(1), warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        trials = _linear_path(samples, np.concatenate(folds[:-2]), folds[-2], _PENALTIES)
-        y = outcome.values[folds[-2]]
-        truth = y[:, None] if outcome.classes is None else np.eye(len(outcome.classes))[y]
-        best = _PENALTIES[np.argmin([np.square(trial - truth).sum() for trial in trials])]
+        errors = np.zeros(len(_PENALTIES))
+        for number, trial in enumerate(folds[:-1][: -(-_TRIAL_SAMPLES // len(folds[0]))]):
+            train = np.concatenate(folds[:number] + folds[number + 1 : -1])
+            y = outcome.values[trial]
+            truth = y[:, None] if outcome.classes is None else np.eye(len(outcome.classes))[y]
+            found = _linear_path(samples, train, trial, _PENALTIES)
+            errors += np.square(np.array(found) - truth).sum(axis=(1, 2))
+        best = _PENALTIES[errors.argmin()]
         return Fit(_linear_path(samples, np.concatenate(folds[:-1]), folds[-1], (best,))[0])
 
 

@@ -1,5 +1,7 @@
 """A network with everything that it needs to predict from a named table."""
 
+import copy
+import inspect
 from collections.abc import Callable
 from os import PathLike
 from typing import Any, Self
@@ -26,6 +28,10 @@ Factory = Callable[[Any], nn.Module]
 
 _LARGEST_INPUT = 6.0
 _EXTRA_STEPS = 3
+_CONTRACT = (
+    "Called with `return_activations=names`, the module from `model` must return (outputs, "
+    "activations), with a column per unit of those nodes, as HopStack does."
+)
 
 
 class Predictor(nn.Module):
@@ -87,10 +93,7 @@ class Predictor(nn.Module):
         """``[samples, units]``: the value of each of ``nodes``."""
         found = self.network(scaled, return_activations=self.nodes, **options)
         if not isinstance(found, tuple) or found[1].shape != (len(scaled), self.units):
-            raise Kpnn2Error(
-                "Called with `return_activations=names`, the module from `model` must return "
-                "(outputs, activations), with a column per unit of those nodes, as HopStack does."
-            )
+            raise Kpnn2Error(_CONTRACT)
         return found[1]
 
     def forward(self, x: Tensor, **options: Any) -> Tensor:
@@ -173,4 +176,15 @@ def _network(spec: Any, model: Factory | None) -> nn.Module:
             "`model` must be a function that builds a new module from a spec, such as "
             "lambda spec: kp.HopStack(spec, act='relu')."
         )
-    return network
+    try:
+        inspect.signature(network.forward).bind(None, return_activations=())
+    except TypeError:
+        raise Kpnn2Error(_CONTRACT) from None
+    wired = (getattr(part, "slots", None) for part in network.modules())
+    if any(getattr(slots, "spec", spec) != spec for slots in wired):
+        raise Kpnn2Error(
+            "`model` must build its layers from the spec that it is called with, which for the "
+            "control is a rewired one."
+        )
+    # A copy, or a function that hands out one module would carry training from fold to fold.
+    return copy.deepcopy(network)

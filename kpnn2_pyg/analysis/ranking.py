@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from kpnn2_pyg.analysis.crossfit import Fit, draw_folds, fit_network, perfect_z
 from kpnn2_pyg.analysis.evidence import Floats
@@ -26,6 +26,7 @@ CONTROLS = ("linear", "rewired")
 FORMAT = 1
 MAX_FITS = 10_000
 
+_FEWEST_FOLDS, _USUAL_FOLDS = 3, 5
 _TOP = 20
 _PARSIMONY = 0.02
 _FOLDS, _WEIGHTS, _WIRING = range(3)
@@ -38,7 +39,7 @@ def rank_nodes(
     *,
     groups: Any = None,
     task: str | None = None,
-    folds: int = 5,
+    folds: int | None = None,
     repeats: int = 3,
     controls: Iterable[str] = CONTROLS,
     model: Factory | None = None,
@@ -65,12 +66,14 @@ def rank_nodes(
         group, such as a donor, share a fold and count as one in the test.
     task
         ``"classification"`` or ``"regression"``. Needed if ``y`` holds several whole numbers.
+    folds, repeats
+        Each repeat draws new folds: 5, or fewer if there are too few groups.
     controls
         Models to compare performance with: ``"linear"``, ``"rewired"``. They change no score.
     model
         A function from a spec to a new module that is called like `HopStack`.
     steps
-        Optimiser steps per model. The default grows with the number of samples.
+        Optimiser steps on the nodes' losses: 100, and more above 1,000 samples.
     n_jobs
         As in joblib, whose active backend runs the fits. It changes no result.
 
@@ -85,7 +88,7 @@ def rank_nodes(
     """
     controls = _checked_controls(controls)
     samples = read_samples(require(spec, Spec, "spec"), data, y, groups, task, table_options)
-    _check_design(samples, folds, repeats, "samples" if groups is None else "groups")
+    folds = _checked_folds(samples, folds, repeats, "samples" if groups is None else "groups")
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     node_coordinates = _node_coordinates(spec, samples)
     splits = [draw_folds(samples, folds, seeds(seed, _FOLDS, r)) for r in range(repeats)]
@@ -129,8 +132,9 @@ def rank_nodes(
         "reference": classes[0] if len(classes) == 2 else "",
         "n_samples": len(samples.inputs),
         "n_groups": int(samples.groups.max()) + 1,
-        "seed": int(seed),
-        "folds": int(folds),
+        # The classic netCDF format has no 64-bit integers.
+        "seed": int(seed) if seed < 2**31 else str(seed),
+        "folds": folds,
         "repeats": int(repeats),
         "steps": recipe.steps,
         "top": top,
@@ -147,18 +151,24 @@ def _checked_controls(controls: Any) -> list[str]:
     return [name for name in CONTROLS if name in names]
 
 
-def _check_design(samples: Samples, folds: Any, repeats: Any, units: str) -> None:
-    if positive_integer(folds, "folds") < 3:
-        raise Kpnn2Error(f"`folds` must be at least 3, not {folds}.")
-    if folds * positive_integer(repeats, "repeats") > MAX_FITS:
-        raise Kpnn2Error(f"`folds` times `repeats` is past the limit of {MAX_FITS:,}. Lower them.")
+def _checked_folds(samples: Samples, folds: Any, repeats: Any, units: str) -> int:
     count, outcome = samples.groups.max() + 1, samples.outcome
     pairs = np.unique(np.stack([samples.groups, outcome.values]), axis=1)
     # A fold needs two labels to compare: of two groups, or within one.
     each = 1 if pairs.shape[1] > count else 2
-    if count < each * folds:
-        fix = f"Pass folds={count // each}." if count >= 3 * each else "No test is possible."
-        raise Kpnn2Error(f"{folds} folds need {each * folds} {units}, but there are {count}. {fix}")
+    most = count // each
+    if most < _FEWEST_FOLDS:
+        raise Kpnn2Error(
+            f"Learning and testing need at least {each * _FEWEST_FOLDS} {units}, but there are "
+            f"{count}. To train without a test, use fit_predictor."
+        )
+    folds = min(_USUAL_FOLDS, most) if folds is None else folds
+    if not _FEWEST_FOLDS <= positive_integer(folds, "folds") <= most:
+        raise Kpnn2Error(
+            f"With {count:,} {units}, `folds` must be from {_FEWEST_FOLDS} to {most}, not {folds}."
+        )
+    if folds * positive_integer(repeats, "repeats") > MAX_FITS:
+        raise Kpnn2Error(f"`folds` times `repeats` is past the limit of {MAX_FITS:,}. Lower them.")
     if outcome.classes is not None and (
         rare := [outcome.classes[code] for code in np.flatnonzero(np.bincount(pairs[1]) < 2)]
     ):
@@ -167,6 +177,7 @@ def _check_design(samples: Samples, folds: Any, repeats: Any, units: str) -> Non
             "tested. Drop its samples, or merge it with another class.",
             rare,
         )
+    return int(folds)
 
 
 def _run(jobs: list[Any], n_jobs: int | None, progress: bool) -> list[Fit]:
@@ -234,8 +245,7 @@ def _performance(
     by_model: dict[str, list[list[Fit]]], samples: Samples, splits: list[list[Indices]]
 ) -> xr.DataArray:
     def measured(fits: list[Fit], split: list[Indices]) -> dict[str, float]:
-        estimates = np.concatenate([fit.estimates for fit in fits])
-        return metrics(samples.outcome, estimates[np.argsort(np.concatenate(split))])
+        return metrics(samples.outcome, split, [fit.estimates for fit in fits])
 
     found = [list(map(measured, repeats, splits)) for repeats in by_model.values()]
     return xr.DataArray(

@@ -1,12 +1,13 @@
 """A table, its outcome and its groups, as the arrays that training reads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -51,13 +52,16 @@ class Inputs:
         self.samples = dataset.samples
         self._step = max(1, _VALUES_PER_READ // dataset.registry.num_nodes)
         columns = dataset.registry.inputs
-        packed, blocks = len(dataset) * len(columns) > _DENSE_VALUES, []
+        packed = len(dataset) * len(columns) > _DENSE_VALUES
+        blocks: list[Any] = []
         for rows in self.parts(np.arange(len(dataset))):
             block = dataset.read(rows).x.numpy()[:, :, 0].take(columns, axis=1)
             block[block == _MISSING] = np.nan
-            packed = packed and (bool(blocks) or np.count_nonzero(block) < block.size / 3)
+            if not blocks and np.count_nonzero(block) > block.size / 3:
+                packed = False
             blocks.append(sparse.csr_array(block) if packed else block)
         self._matrix = sparse.vstack(blocks, format="csr") if packed else np.concatenate(blocks)
+        self.nbytes = self._matrix.size * (8 if packed else 4)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -115,6 +119,10 @@ class Samples:
     groups: Indices
     order: Indices
 
+    def __sizeof__(self) -> int:
+        """Dask sends a large argument to each worker once, not with every task."""
+        return self.inputs.nbytes
+
 
 def read_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
     return Inputs(_dataset(spec, data, None, options))
@@ -131,7 +139,7 @@ def read_samples(
     dataset = _dataset(spec, data, y, options)
     inputs = Inputs(dataset)
     order = np.argsort(np.array(inputs.samples), kind="stable")
-    outcome = _outcome(dataset, y, task)
+    outcome = _outcome(dataset, data, y, task)
     members = np.argsort(order)
     if groups is not None:
         try:
@@ -159,16 +167,20 @@ def _one_column(dataset: PriorDataset) -> NDArray[Any]:
     return values.ravel()
 
 
-def _outcome(dataset: PriorDataset, y: Any, task: str | None) -> Outcome:
-    values, name = _one_column(dataset), y if isinstance(y, str) else getattr(y, "name", None)
-    if isinstance(y, pd.DataFrame):
-        name = y.columns[0]
-    name = "y" if name is None else str(name)
+def _outcome(dataset: PriorDataset, data: Any, y: Any, task: str | None) -> Outcome:
+    values = _one_column(dataset)
+    if isinstance(y, str):
+        table = next(iter(data.values())) if isinstance(data, Mapping) else data
+        table = table[0] if isinstance(table, list | tuple) else table
+        y = table.coords[y] if isinstance(table, xr.DataArray) else table.obs[y]
+    elif isinstance(y, pd.DataFrame):
+        y = y.iloc[:, 0]
+    name = "y" if getattr(y, "name", None) is None else str(y.name)
     levels, codes = np.unique(values, return_inverse=True)
     whole = bool((levels == levels.round()).all())
     if dataset.classes is not None:
         classes = [str(dataset.classes[level]) for level in levels]
-    elif np.asarray(y).dtype == bool:
+    elif pd.api.types.infer_dtype(np.ravel(np.asarray(y))) == "boolean":
         classes = [str(bool(level)) for level in levels]
     else:
         classes = [str(int(level) if whole else level) for level in levels[: MAX_CLASSES + 1]]

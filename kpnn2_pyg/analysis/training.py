@@ -42,11 +42,9 @@ class Recipe:
         if steps is None:
             steps = round(_STEPS * math.sqrt(max(1, samples / 1000)))
         try:
-            device = torch.zeros(1, device=device).device
-        except (AssertionError, RuntimeError, TypeError) as error:
-            raise Kpnn2Error(
-                f"`device` {brief(device)} cannot be used ({str(error)[:200]}). Try 'cpu'."
-            ) from None
+            device = torch.device(device)
+        except (RuntimeError, TypeError):
+            raise Kpnn2Error(f"`device` is {brief(device)}. Give 'cpu', 'cuda' or such.") from None
         return cls(model, positive_integer(steps, "steps"), device)
 
 
@@ -91,6 +89,10 @@ def seeds(seed: Any, *purpose: int) -> np.random.SeedSequence:
 @contextmanager
 def repeatable(seed: int, device: torch.device) -> Iterator[None]:
     """One thread and a seeded generator; the caller's are restored afterwards."""
+    try:
+        device = torch.zeros(1, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise Kpnn2Error(f"`device` {device} is unusable: {str(error)[:200]}. Try 'cpu'.") from None
     gpus = [device] if device.type == "cuda" else []
     with _turn, torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
         threads = torch.get_num_threads()
@@ -111,7 +113,7 @@ class Trainer:
         self.inputs, self.outcome, self.device = samples.inputs, samples.outcome, recipe.device
         self.predictor = predictor = Predictor(spec, len(self.outcome.targets), recipe.model)
         predictor.classes, predictor.targets = self.outcome.classes, self.outcome.targets
-        predictor.to(self.device)
+        predictor.to(self.device, torch.float32)
         if recipe.model is None:
             for parameter in predictor.network.parameters():
                 parameter.detach().mul_(_INITIAL_SIZE)

@@ -11,6 +11,7 @@ import time
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
+from scipy.stats import sem, spearmanr
 
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis.upstream import upstream_inputs
@@ -73,17 +74,15 @@ def skewed_outcome(random):
 
 def null_check(results):
     alarms = sum(bool((result.q < 0.05).any()) for result in results)
-    spearman = np.mean(
-        [
-            pd.Series(scores).corr(pd.Series(result.n_inputs.values), method="spearman")
-            for result in results
-            for scores in result.score.values
-        ]
-    )
+    each = [
+        np.mean([spearmanr(scores, result.n_inputs).statistic for scores in result.score.values])
+        for result in results
+    ]
+    spearman = f"Spearman {np.mean(each):+.3f} (standard error {sem(each):.3f})"
     p = np.concatenate([result.p.values.ravel() for result in results])
     tails = ", ".join(f"{(p < level).mean():.1e} under {level}" for level in (0.05, 1e-3, 1e-4))
-    text = f"{alarms} of {len(results)} runs with q < 0.05; Spearman {spearman:+.3f}; p: {tails}"
-    return alarms <= 0.1 * len(results) and abs(spearman) <= 0.1, text
+    text = f"{alarms} of {len(results)} runs with q < 0.05; {spearman}; p: {tails}"
+    return alarms <= 0.1 * len(results) and abs(np.mean(each)) <= 0.1, text
 
 
 def planted(random, prevalence=None):
