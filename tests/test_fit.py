@@ -180,6 +180,11 @@ def test_labels_in_the_data_are_no_input(study_of):
     assert study.labels.equals(TABLE.g3) and study.groups.tolist() == DONOR.tolist()
 
 
+def test_a_word_for_no_label(study_of):
+    STATE.mask(TABLE.g5 > 6, "NA").to_csv("labels.csv")
+    assert study_of(FIT + "--labels-missing NA").labels.to_dict() == STATE[TABLE.g5 <= 6].to_dict()
+
+
 def test_groups_from_their_own_file(study_of):
     DONOR.drop("s5")[::-1].to_csv("donors.csv")
     study = study_of(FIT + "--groups donors.csv")

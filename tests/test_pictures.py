@@ -20,7 +20,7 @@ from kpnn2_pyg.analysis.pictures.layout import arrange
 from kpnn2_pyg.analysis.pictures.text import captions
 from kpnn2_pyg.analysis.pictures.weights import edge_weights
 
-LABELS = {"P": r"$\frac{$ <b>&", "Q": "Regulation of " * 12, "R": "Regulation of " * 13}
+LABELS = {"P": r"$\frac{$ <b>&", "Q": "Regulation of " * 12, "R": "W" * 200}
 QUICK = {"folds": 3, "repeats": 2, "steps": 30, "controls": [], "progress": False}
 
 
@@ -75,7 +75,7 @@ def test_the_size_plot_has_every_node(study):
     ranking = study[0]
     assert sum(len(c.get_offsets()) for c in drawn(kp.plot_size(ranking)).collections) == 15
     named = {text.get_text(): text.xy for text in drawn(kp.plot_size(ranking, "$^$")).texts}
-    assert list(named[LABELS["P"]]) == [2, ranking.score.sel(target="$^$", node="P")]
+    assert list(named["1. " + LABELS["P"]]) == [2, ranking.score.sel(target="$^$", node="P")]
 
 
 def test_the_subnetwork_shows_signs_that_follow_the_data(study):

@@ -21,7 +21,7 @@ SHAPING = Flags(
 )
 TRAINING = Flags(
     task=valued("--task", "for labels of whole numbers", choices=["classification", "regression"]),
-    folds=valued("--folds", "parts of the samples, each held out in turn (5)", int),
+    folds=valued("--folds", "parts of the samples, each held out in turn (5 if possible)", int),
     repeats=valued("--repeats", "repeats with new folds and weights (3)", int),
     steps=valued("--steps", "optimiser steps per model (grows with the samples)", int),
     seed=valued("--seed", "for the folds and the weights (0)", int),

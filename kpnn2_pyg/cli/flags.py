@@ -17,6 +17,7 @@ _FUNCTIONS = {
     "separate_nodes": "--separate-nodes",
     "map_ids": "--map-ids",
     "`cyclic=True`": "--cyclic",
+    " To train without a test, use fit_predictor.": "",
     "`y`": "--labels",
     "`groups`": "--groups",
 }

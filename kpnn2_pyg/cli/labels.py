@@ -22,6 +22,7 @@ def _flags(what: str, short: str) -> Flags:
         column=valued(f"--{short}column", f"the column that holds the {what}", column),
         index=valued(f"--{what}-index", "the column that names the samples", column),
         by_position=switch(f"--{short}by-position", "the rows are in the order of the samples"),
+        missing=valued(f"--{what}-missing", "a word for no value, such as NA", metavar="WORD"),
         header=valued(f"--{what}-header", "whether the first row names the columns", yes_or_no),
         decimal=valued(f"--{what}-decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
         **table_flags(what),
@@ -38,29 +39,45 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | None]:
     """The measurements without any column that was read here, the labels, and the groups."""
-    settings, groups = LABELS.given(options), None
-    if _is_file(options.labels):
-        labels = _from_file(options.labels, table, LABELS, settings)
-    else:
-        labels = _from_data(options, table, options.labels, "--labels")
-    if options.groups is not None and _is_file(options.groups):
-        groups = _from_file(options.groups, table, GROUPS, GROUPS.given(options))
-    elif options.groups is not None:
+    labels, groups = _read(options, table, options.labels, LABELS, "--labels"), None
+    if options.groups is not None:
         try:
-            groups = _from_data(options, table, options.groups, "--groups")
+            groups = _read(options, table, options.groups, GROUPS, "--groups")
         except kp.ReadError as error:
-            if not _is_file(options.labels):
+            if _is_file(options.groups) or not _is_file(options.labels):
                 raise
+            settings = {**LABELS.given(options), **GROUPS.given(options), "column": options.groups}
             try:
-                settings["column"] = options.groups
-                groups = _from_file(options.labels, table, LABELS, settings)
+                groups = _from_file(options.labels, table, GROUPS, settings)
             except kp.ReadError as second:
-                raise kp.ReadError(f"{str(error)[:450]} In the labels: {second}") from None
+                reason = str(second).replace("--groups-column", "--groups")
+                raise kp.ReadError(f"{str(error)[:450]} In the labels: {reason}") from None
     if isinstance(table, pd.DataFrame):
         for source, values in ((options.labels, labels), (options.groups, groups)):
             if values is not None and (not _is_file(source) or _same(source, options.data)):
                 table = table.drop(columns=[values.name], errors="ignore")
     return table, labels, groups
+
+
+def _read(options: Namespace, table: Any, name: str, flags: Flags, flag: str) -> pd.Series:
+    """From the file of this name, or else from this column of the data."""
+    if _is_file(name):
+        return _from_file(name, table, flags, flags.given(options))
+    no_file = f"{flag} {brief(name)} is no file"
+    if not isinstance(table, pd.DataFrame):
+        if name not in table.obs:
+            columns = preview(list(table.obs)) or "none"
+            raise kp.ReadError(f"{no_file}, nor a column of the data's obs, which has {columns}.")
+        return table.obs[name]
+    settings = {"sep": options.data_sep, "sheet": options.data_sheet, "decimal": options.decimal}
+    settings |= {**flags.given(options), "column": name, "by_position": True}
+    try:
+        return _from_file(options.data, table, flags, settings)
+    except kp.Kpnn2Error as error:
+        if name in table.columns:  # a row, where features are in rows
+            return table[name]
+        reason = str(error).replace(flags.flags["column"][0], flag)
+        raise kp.ReadError(f"{no_file}, so it was sought in the data. {reason}") from None
 
 
 def _from_file(path: str, table: Any, flags: Flags, settings: dict[str, Any]) -> pd.Series:
@@ -74,23 +91,6 @@ def _from_file(path: str, table: Any, flags: Flags, settings: dict[str, Any]) ->
             if present.empty or not str(error).endswith(_ONLY_ABSENT):
                 raise
             return kp.read_labels(path, present, **settings)
-
-
-def _from_data(options: Namespace, table: Any, name: str, flag: str) -> pd.Series:
-    no_file = f"{flag} {brief(name)} is no file"
-    if not isinstance(table, pd.DataFrame):
-        if name not in table.obs:
-            columns = preview(list(table.obs)) or "none"
-            raise kp.ReadError(f"{no_file}, nor a column of the data's obs, which has {columns}.")
-        return table.obs[name]
-    settings = {"sep": options.data_sep, "sheet": options.data_sheet, "decimal": options.decimal}
-    try:
-        return kp.read_labels(options.data, table, column=name, by_position=True, **settings)
-    except kp.Kpnn2Error as error:
-        if name in table.columns:  # a row, where features are in rows
-            return table[name]
-        reason = str(error).replace("`column=`", flag).replace("`column`", flag)
-        raise kp.ReadError(f"{no_file}, so it was sought in the data. {reason}") from None
 
 
 def _is_file(name: str) -> bool:

@@ -1,6 +1,7 @@
 """The commands, and how they end."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_parser(commands).set_defaults(run=command.run)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = parser.parse_args(arguments, argparse.Namespace(arguments=arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal lacks
     try:
         with warnings.catch_warnings(), _stopping_cleanly():
             warnings.showwarning = _show_warning

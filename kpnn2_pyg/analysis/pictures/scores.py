@@ -44,7 +44,8 @@ def plot_ranking(
     spread = repeats.transpose("node", ...).to_numpy().reshape(len(nodes), -1)
     rows, passed = np.arange(len(nodes)), (nodes["q"] < SIGNIFICANT).to_numpy()
 
-    axes = axes_for(ax, 8.6, 1.4 + _ROW * max(len(nodes), 2))
+    names = captions(nodes, 54, 2)
+    axes = axes_for(ax, _widest(names) + 5.2, 1.4 + _ROW * max(len(nodes), 2))
     axes.hlines(rows, spread.min(axis=1), spread.max(axis=1), color=INK, linewidth=0.8, zorder=3)
     ticks = np.repeat(rows, spread.shape[1])
     axes.scatter(spread.ravel(), ticks, 36, INK, marker="|", lw=0.8, zorder=3, label="one repeat")
@@ -52,7 +53,7 @@ def plot_ranking(
         scores = nodes["score"].to_numpy()[chosen]
         axes.scatter(scores, rows[chosen], 60, face, edgecolors=colour, zorder=2, label=label)
     axes.axvline(0, color=GREY, linewidth=0.8)
-    axes.set_yticks(rows, captions(nodes, 54, 2), fontsize=_FONT, **LITERAL)
+    axes.set_yticks(rows, names, fontsize=_FONT, **LITERAL)
     axes.set_ylim(len(nodes) - 0.4, -0.6)
     axes.grid(axis="y", color="#eceef0")
     sizes = axes.secondary_yaxis("right")
@@ -72,7 +73,7 @@ def plot_heatmap(
 
     By default ``top`` is chosen to give up to 30 rows, and at least one per target.
     """
-    from kpnn2_pyg.analysis.pictures.figure import axes_for, text_width
+    from kpnn2_pyg.analysis.pictures.figure import axes_for
 
     targets = target_names(ranking := checked(ranking))
     top = max(1, min(15, _HEATMAP_ROWS // len(targets))) if top is None else top
@@ -81,17 +82,17 @@ def plot_heatmap(
     check_shown(len(nodes))
     part = ranking[["score", "q"]].sel(node=nodes.index.to_numpy()).transpose("node", "target")
     scores, names = part["score"].to_numpy(), [wrapped(name, 32, 2) for name in targets]
-    below = max(text_width(name, _FONT) for name in names)
+    labels, below = captions(nodes, 54, 2), _widest(names)
     turn = 90 if below > 0.35 else 0
 
-    size = 5.2 + max(0.42 * len(targets), 1.6), 1.1 + below + _ROW * max(len(nodes), 4)
-    axes = axes_for(ax, *size)
+    width = max(_widest(labels), 1) + 1.4 + max(0.42 * len(targets), 2.4)
+    axes = axes_for(ax, width, 1.1 + below + _ROW * max(len(nodes), 4))
     limit = max(np.abs(scores).max(), 0.3)
     cells = axes.pcolormesh(scores, cmap="RdBu_r", vmin=-limit, vmax=limit, ec="white", lw=0.5)
     rows, columns = np.nonzero(part["q"].to_numpy() < SIGNIFICANT)
     colours = np.where(scores[rows, columns] > 0.6 * limit, "white", INK).tolist()
     axes.scatter(columns + 0.5, rows + 0.5, 9, colours, linewidth=0)
-    axes.set_yticks(np.arange(len(nodes)) + 0.5, captions(nodes, 54, 2), fontsize=_FONT, **LITERAL)
+    axes.set_yticks(np.arange(len(nodes)) + 0.5, labels, fontsize=_FONT, **LITERAL)
     axes.set_xticks(np.arange(len(names)) + 0.5, names, fontsize=_FONT, rotation=turn, **LITERAL)
     axes.set_ylim(len(nodes), 0)
     axes.tick_params(length=0)
@@ -158,8 +159,15 @@ def _name_points(axes: Any, nodes: pd.DataFrame) -> None:
     line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "relpos": (0, 0.5)}
     for node, slot in zip(*linear_sum_assignment(lengths), strict=True):
         options = {"arrowprops": line, "fontsize": _FONT, "va": "center", **LITERAL}
-        axes.annotate(names[node], points[node], slots[slot], textcoords="axes fraction", **options)
+        name = f"{node + 1}. {names[node]}"
+        axes.annotate(name, points[node], slots[slot], textcoords="axes fraction", **options)
     axes.scatter(nodes["n_inputs"], nodes["score"], 40, "none", edgecolors=INK, linewidth=0.8)
+
+
+def _widest(names: list[str]) -> float:
+    from kpnn2_pyg.analysis.pictures.figure import text_width
+
+    return max(text_width(name, _FONT) for name in names)
 
 
 def _by_significance(passed: np.ndarray) -> list[tuple[np.ndarray, str, str, str]]:

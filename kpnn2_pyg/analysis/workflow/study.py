@@ -16,7 +16,8 @@ from kpnn2_pyg.analysis.workflow.table import (
     sample_names,
     take_samples,
 )
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.arguments import repeated
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.prior.adjacency import parse_adjacency
 from kpnn2_pyg.prior.inspection import check_prior
 from kpnn2_pyg.prior.layered import parse_layered
@@ -106,6 +107,12 @@ def _labelled(
     table: Any, labels: pd.Series, groups: pd.Series | None, notes: list[str]
 ) -> tuple[Any, pd.Series, pd.Series | None]:
     samples = sample_names(table)
+    if twice := repeated(samples):
+        raise AlignmentError(
+            f"The data repeat sample {preview(twice)}. Give each its own name; in an AnnData, "
+            "obs_names_make_unique() does.",
+            twice,
+        )
     kept = np.ones(len(samples), dtype=bool)
     for what, values in (("label", labels), ("group", groups)):
         if values is None:
@@ -120,8 +127,6 @@ def _labelled(
                 f"{len(names):,} of {len(samples):,} samples have no {what} and were left out: "
                 f"{preview(names)}."
             )
-        if words := sorted({"NA", "N/A", "NaN", "nan"}.intersection(known.unique())):
-            notes.append(f"{brief(words[0])} counts as a {what}. For none, leave the cell blank.")
     if not kept.all():
         table, samples = take_samples(table, np.flatnonzero(kept)), samples[kept]
     return table, labels.loc[samples], None if groups is None else groups.loc[samples].astype(str)
