@@ -111,6 +111,7 @@ def test_a_matrix_without_names(write):
 
 
 def test_a_first_column_of_numbers_is_data_unless_it_names_rows(write):
+    assert kp.read_table(write(",s\nB,1.5\nNA,2\n"), PRIOR).loc["s"].tolist() == [1.5, 2]
     assert kp.read_table(write("B,NA\n1,2\n3,4\n"), PRIOR).shape == (2, 2)
     assert list(kp.read_table(write("patient,B\n17,2\n3,4\n"), PRIOR).index) == ["17", "3"]
     assert list(kp.read_table(write("t,s,gene\n1,2,B\n3,4,NA\n"), PRIOR).index) == ["t", "s"]
@@ -146,6 +147,9 @@ def test_doubts_about_labels_are_raised(write):
         kp.read_labels(write("P04637\tTP53\nP01106\tMYC\n"))
     with pytest.raises(kp.AlignmentError, match="another order"):
         kp.read_labels(write("id,y\nt,A\nz,B\n"), ["s", "t"], by_position=True)
+    assert kp.read_labels(write("id,y\nt,A\n"), ["s", "t"], skip_absent=True).to_dict() == {
+        "t": "A"
+    }
     path = write("id,y\ns,A\nt,NA\n")
     with pytest.raises(kp.ReadError, match="line 3: 'NA' could be"):
         kp.read_labels(path, ["s", "t"])

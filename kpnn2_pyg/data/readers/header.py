@@ -52,6 +52,8 @@ def _header_row(grid: Grid, known: Known) -> int:
     top, after_gap = grid.top, np.diff(grid.lines[: len(grid.top)], prepend=0) > 1
     filled = max(sum(map(bool, cells)) for cells in top if len(cells) <= grid.width)
     row = grid.first_row(max(min(2, grid.width), filled - 1))
+    if grid.width == 2 and row and top[row - 1][0] == "":
+        return row - 1
     if _is_data(top[row], known):
         is_below_header = row and not after_gap[row] and sum(map(bool, top[row - 1])) > 1
         return row - 1 if is_below_header else row

@@ -17,6 +17,7 @@ from kpnn2_pyg.files.grid import Grid, header_key
 from kpnn2_pyg.files.numbers import as_text_array, is_missing, like_numbers, read_numbers
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
+from kpnn2_pyg.prior.mismatch import near_misses
 
 _BY_POSITION = "If its rows are in the order of the samples, pass `by_position=True`."
 # With more distinct values than this, words among numbers are mistakes and not classes.
@@ -32,6 +33,7 @@ def read_labels(
     column: str | int | None = None,
     index: str | int | None = None,
     by_position: bool = False,
+    skip_absent: bool = False,
     missing: Iterable[str] | None = None,
     header: bool | None = None,
     decimal: str | None = None,
@@ -49,6 +51,8 @@ def read_labels(
         leaves a doubt.
     by_position
         Take the rows in the order of ``samples``, for a file that does not name them.
+    skip_absent
+        Leave out the samples that the file lacks, if it has any and the others are no respellings.
     missing
         The words that stand for no value among text: ``"NA"``, or ``""`` if that is a class.
     header
@@ -66,7 +70,9 @@ def read_labels(
         raise file.error("`by_position=True` needs `samples`.")
     if file.format == ".h5ad":
         labels = _obs_column(file, column)
-        rows = _rows(file, name_list(labels.index, "obs_names"), names, by_position)
+        own = name_list(labels.index, "obs_names")
+        names = _present(names, own) if skip_absent and not by_position else names
+        rows = _rows(file, own, names, by_position)
         return labels if names is None else labels.iloc[rows].set_axis(names)
 
     grid = read_grid(file, sep, sheet, spaces=not by_position)
@@ -85,6 +91,7 @@ def read_labels(
         raise file.error(f"It has one column, so it names no samples. {_BY_POSITION}")
     else:
         own = grid.text(namer, start).to_pylist() if grid.width > 1 else numbered(len(grid) - start)
+    names = _present(names, own) if skip_absent and not by_position else names
     rows = _rows(file, own, names, by_position)
     values = _values(grid, chosen, start, rows, decimal)
     if values.dtype == object:
@@ -170,6 +177,13 @@ def _only_other_column(grid: Grid, titles: list[str] | None, namer: int) -> int:
             f"Several columns could hold the labels: {choices}. Choose one with `column=`."
         )
     return others[0]
+
+
+def _present(samples: list[str] | None, own: list[str]) -> list[str] | None:
+    shared = set(own).intersection(samples or ())
+    if not samples or not shared or near_misses(set(samples) - shared, set(own) - shared):
+        return samples
+    return [name for name in samples if name in shared]
 
 
 def _rows(file: Source, own: list[str], samples: list[str] | None, by_position: bool) -> Any:
