@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.kernels.autograd import is_plain
+from kpnn2_pyg.kernels.resident import resident
 
 
 def project_shared(
@@ -19,7 +20,7 @@ def project_shared(
 
 def take(x: Tensor, dim: int, index: Tensor | None) -> Tensor:
     """The listed entries along an axis; all of them for None."""
-    return x if index is None else x.index_select(dim, index.to(x.device))
+    return x if index is None else x.index_select(dim, resident(index, x.device))
 
 
 class _Shared(torch.autograd.Function):
