@@ -1,5 +1,6 @@
 """Everything that relies on private attributes of PyG. ``tests/test_pyg_private.py`` pins each."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,21 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 from torch_geometric.data import Batch
 from torch_geometric.nn import MessagePassing
+
+_initial_states: dict[tuple[type, str], dict[str, Any]] = {}
+_CONTAINERS = frozenset([dict, OrderedDict, set, list])
+
+
+def _own_containers(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes, with its tables of hooks and parameters copied."""
+    return {name: v.copy() if type(v) in _CONTAINERS else v for name, v in state.items()}
+
+
+def stateless_copy(module: Any) -> Any:
+    """A quick ``deepcopy``, for a module without parameters, buffers or children."""
+    other = object.__new__(type(module))
+    vars(other).update(_own_containers(vars(module)))
+    return other
 
 
 class Explainable(MessagePassing):
@@ -22,8 +38,14 @@ class Explainable(MessagePassing):
     _explain: bool | None
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.inspector.inspect_signature(self.explain_message, exclude=[0])
+        # PyG inspects a class's methods anew for each instance, which takes most of a millisecond.
+        key = type(self), repr(options)
+        if key not in _initial_states:
+            super().__init__(**options)
+            self.inspector.inspect_signature(self.explain_message, exclude=[0])
+            _initial_states[key] = dict(vars(self))
+        vars(self).update(_own_containers(_initial_states[key]))
+        self._modules.update({name: stateless_copy(m) for name, m in self._modules.items()})
 
     @property
     def explain(self) -> bool | None:

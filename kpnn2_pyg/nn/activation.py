@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch_geometric.nn.resolver import activation_resolver
 
 from kpnn2_pyg.arguments import probability
 from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.kernels.activations import fused_form
+from kpnn2_pyg.pyg_private import stateless_copy
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
@@ -58,12 +61,17 @@ class _Function(nn.Module):
         return self.function(x.clone())
 
 
+@cache
+def _named(name: str) -> nn.Module:
+    return activation_resolver(name)
+
+
 def make_activation(act: Any) -> nn.Module:
     if isinstance(act, str) and act.lower().replace("_", "") == "michaelismenten":
         return MichaelisMenten()
     if isinstance(act, str):
         try:
-            act = None if act.lower() in ("identity", "linear") else activation_resolver(act)
+            act = None if act.lower() in ("identity", "linear") else _named(act)
         except (ValueError, TypeError):
             act = act.lower()
     if isinstance(act, type):
@@ -76,6 +84,14 @@ def make_activation(act: Any) -> nn.Module:
             "'leaky_relu', 'michaelis_menten', a module, a function, or None."
         )
     return _AS_MODULES[act]() if act in _AS_MODULES else _Function(act)
+
+
+def make_activations(act: Any, count: int) -> list[nn.Module]:
+    """One module for each place where ``act`` is used."""
+    first = make_activation(act)
+    if fused_form(first) is None:
+        return [first, *(make_activation(act) for _ in range(count - 1))]
+    return [first, *(stateless_copy(first) for _ in range(count - 1))]
 
 
 def activate(act: nn.Module, sums: Tensor) -> Tensor:

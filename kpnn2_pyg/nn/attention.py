@@ -14,6 +14,7 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import is_integer, optional, positive_integer, probability, require
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.graph import locate_edges
+from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.dropout import dropout_gate
 from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.kernels.resident import resident
@@ -21,7 +22,7 @@ from kpnn2_pyg.nn import attention_axes as axes
 from kpnn2_pyg.nn.attending import Attending
 from kpnn2_pyg.nn.attention_heads import any_parameter, project_in, project_out
 from kpnn2_pyg.nn.guard import digest
-from kpnn2_pyg.nn.linear import assign, autocast_off, stored
+from kpnn2_pyg.nn.linear import assign, stored
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.rows import node_rows
 from kpnn2_pyg.nn.wiring import Wiring

@@ -1,6 +1,5 @@
 """What `PackedLinear` and `MaskedLinear` share: parameters, constraint, signs and init."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,10 @@ from torch.nn.utils import parametrize
 from kpnn2_pyg.arguments import optional, require, unless_dense_float
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import graphs_in
+from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.constraints import checked, describe, evaluating, hold_signs, solve
 from kpnn2_pyg.nn.named import NamedLayer
-
-_NOTHING = nullcontext()
 
 
 class SparseLinear(NamedLayer):
@@ -56,7 +54,7 @@ class SparseLinear(NamedLayer):
         return None if self._signs is None else resident(self._signs, weight.device)
 
     def is_unconstrained(self) -> bool:
-        return self._signs is None and self.constraint is None
+        return self._signs is None and self._modules.get("constraint") is None
 
     def constrain(self, weight: Tensor) -> Tensor:
         if self.constraint is not None:
@@ -69,6 +67,9 @@ class SparseLinear(NamedLayer):
         """The weights that act: ``weight`` after the constraint and the prior's signs."""
         if "weight_orig" in self._parameters:  # torch's prune refreshes `weight` only in a call.
             return self.constrain(stored(self, "weight") * self.get_buffer("weight_mask"))
+        weight = self._parameters.get("weight")
+        if weight is not None and self.is_unconstrained():
+            return weight
         return self.constrain(self.weight)
 
     def mask_for(self, x: Tensor, edge_index: Tensor | None) -> Tensor | None:
@@ -159,13 +160,6 @@ def check_input(x: Any, width: int, layer: str) -> None:
             f"{layer} takes a tensor [..., {width}], not {list(x.shape)}. Select a model's input "
             "columns with align_inputs, and a hop's with gather_hop_inputs."
         )
-
-
-def autocast_off(x: Tensor) -> AbstractContextManager[Any]:
-    device = x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return _NOTHING
 
 
 def stored(module: nn.Module, name: str) -> Tensor:

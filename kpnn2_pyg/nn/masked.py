@@ -5,21 +5,30 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.kernels.autograd import has_walk_kernel
+from kpnn2_pyg.kernels.dense import autocast_off
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.guard import digest
-from kpnn2_pyg.nn.linear import SparseLinear, autocast_off, check_input
+from kpnn2_pyg.nn.linear import SparseLinear, check_input
+from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.slots import slots_of_mask
+
+# A mask of this many entries, with at most this share of ones, goes through the sparse kernels.
+_LARGE, _SPARSE_SHARE = 2**15, 0.25
 
 
 class MaskedLinear(SparseLinear):
     """A dense ``weight`` ``[out_features, in_features]`` times a fixed 0/1 ``mask``.
 
     The other arguments are those of `PackedLinear`. A mask straight from ``to_mask()`` brings its
-    prior's names and signs along. As in any dense product, one NaN input reaches every output.
+    prior's names and signs along. A large, sparse mask is multiplied sparsely; otherwise, as in any
+    dense product, one NaN input reaches every output.
 
     Examples
     --------
@@ -28,6 +37,7 @@ class MaskedLinear(SparseLinear):
     """
 
     mask: Tensor
+    _compiled: tuple[Tensor, int, Wiring | None] | None = None
 
     def __init__(
         self,
@@ -88,12 +98,17 @@ class MaskedLinear(SparseLinear):
     def effective_weight(self) -> Tensor:
         """The weights that act: 0 where the mask is."""
         weight = super().effective_weight()
-        return weight * self.mask.to(weight)
+        mask = self.mask
+        is_alike = mask.dtype == weight.dtype and mask.is_cpu and weight.is_cpu
+        return weight * (mask if is_alike else mask.to(weight))
 
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self.in_features, "MaskedLinear")
+        if self.mask.numel() >= _LARGE and (out := self._sparse_product(x)) is not None:
+            return out
         weight = self.effective_weight()
-        x = x.to(weight.dtype)
+        if x.dtype != weight.dtype:
+            x = x.to(weight.dtype)
         with autocast_off(x):
             out = nn.functional.linear(x, weight, self.bias)
         if self.is_masked() and (mask := self.mask_for(x, None)) is not None:
@@ -101,6 +116,28 @@ class MaskedLinear(SparseLinear):
             withheld = x.index_select(-1, sources) * self.slot_values(weight) * (1 - mask.to(x))
             out = out.index_add(-1, targets, -withheld)
         return out
+
+    def _sparse_product(self, x: Tensor) -> Tensor | None:
+        mask = self.mask
+        if is_compiling() or self.is_masked() or mask.is_inference() or not has_walk_kernel(x):
+            return None
+        known = self._compiled
+        if known is None or known[0] is not mask or known[1] != mask._version:
+            known = self._compiled = mask, mask._version, self._sparse_wiring()
+        if (wiring := known[2]) is None or x.dtype != self.weight.dtype:
+            return None
+        weight = super().effective_weight()
+        live = weight.reshape(-1).index_select(0, resident(wiring.places, weight.device))
+        out = wiring.apply(x.reshape(-1, self.in_features), live, self.bias)
+        return out.view(*x.shape[:-1], self.out_features)
+
+    @torch.inference_mode(False)
+    def _sparse_wiring(self) -> Wiring | None:
+        sources, targets = self.slot_columns()
+        are_ones = bool((self.slot_values(self.mask) == 1).all())
+        if not (are_ones and 0 < len(sources) <= _SPARSE_SHARE * self.mask.numel()):
+            return None
+        return Wiring(sources, targets, (self.in_features, self.out_features), None)
 
     def guards(self) -> dict[str, str]:
         slots = self.slots

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,14 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import is_integer, name_list, positive_integer, repeated
 from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, preview
 from kpnn2_pyg.graph import locate_edges
+from kpnn2_pyg.kernels.autograd import has_walk_kernel
 from kpnn2_pyg.nn.guard import Guarded, tensor_text
 from kpnn2_pyg.nn.rows import input_rows, node_rows
+from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.registry import NameRegistry
+
+# From this many values, the kernel pays for its call.
+_LARGE = 2**15
 
 
 def make_mix(registry: NameRegistry, channels: Any) -> "ChannelMix | None":
@@ -38,6 +44,10 @@ class ChannelMix(Guarded):
         super().__init__()
         self.registry, self.channels, self.named = registry, channels, named
         self.weight = nn.Parameter(torch.empty(len(registry.inputs), len(channels)))
+        columns = np.arange(self.weight.numel())
+        self._wiring = Wiring(
+            columns, columns // len(channels), (len(columns), len(self.weight)), None
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -76,6 +86,9 @@ class ChannelMix(Guarded):
                 f"[..., {len(self.weight)}, {len(self.channels)}], not {found}. Give it a batch "
                 "of a PriorDataset with one table for each."
             )
+        if x.dtype == self.weight.dtype and x.numel() >= _LARGE and has_walk_kernel(x):
+            flat = x.reshape(-1, self.weight.numel())
+            return self._wiring.apply(flat, self.weight.flatten(), None).view(x.shape[:-1])
         # Several times faster than a sum over so short a last axis.
         first, *others = (x.to(self.weight.dtype) * self.weight).unbind(-1)
         return sum(others, first)

@@ -11,7 +11,7 @@ from torch_geometric.typing import OptTensor
 
 from kpnn2_pyg.arguments import optional, positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.kernels.autograd import has_walk_kernel, run_walk
+from kpnn2_pyg.kernels.autograd import has_walk_kernel
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.linear import SparseLinear, check_input
 from kpnn2_pyg.nn.wiring import Wiring
@@ -176,7 +176,7 @@ class PackedLinear(SparseLinear, Explainable):
         self, edge_index: Tensor, x: Tensor, weight: Tensor, bias: OptTensor
     ) -> Tensor:
         flat = x if x.dim() == 2 else x.reshape(-1, self.in_features)
-        out, _ = run_walk(self.wiring.walk, flat, weight, bias, None, self._definition)
+        out = self.wiring.apply(flat, weight, bias, self._definition)
         return out if x.dim() == 2 else out.view(*x.shape[:-1], self.out_features)
 
     def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:

@@ -41,8 +41,8 @@ def input_matrix(x: Any, edge_index: Any, registry: NameRegistry) -> tuple[Tenso
     rows, edge_index, graphs = node_rows(x, edge_index, registry)
     if rows.shape[2] != 1:
         raise AlignmentError(
-            f"This layer takes one feature per node, not {rows.shape[2]}. Combine them first, for "
-            "instance with nn.Linear(channels, 1), or use HopConv."
+            f"This layer takes one feature per node, not {rows.shape[2]}. Build a HopStack with "
+            "channels=dataset.channels, combine them first, or use HopConv."
         )
     if edge_index is not None and not is_compiling():
         locate_edges(edge_index, registry, graphs)

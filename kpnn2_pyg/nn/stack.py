@@ -2,22 +2,24 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import probability, require
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.kernels.activations import fused_form
 from kpnn2_pyg.kernels.autograd import has_walk_kernel, run_walk
+from kpnn2_pyg.kernels.dense import is_dense_faster
 from kpnn2_pyg.kernels.dropout import dropout_gate
 from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.kernels.walk import Walk
-from kpnn2_pyg.nn.activation import Activation, activate, gated, make_activation
+from kpnn2_pyg.nn.activation import Activation, activate, gated, make_activations
 from kpnn2_pyg.nn.distributed import depending_on
 from kpnn2_pyg.nn.guard import check_guards
 from kpnn2_pyg.nn.linear import check_input
@@ -27,8 +29,15 @@ from kpnn2_pyg.nn.packed import PackedLinear
 from kpnn2_pyg.nn.routing import gather
 from kpnn2_pyg.nn.rows import NodeRows, input_matrix
 from kpnn2_pyg.nn.selection import Selections, silence
+from kpnn2_pyg.nn.stages import Pusher, Stages
+from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.pyg_private import has_edge_mask, is_every_module_hooked, is_hooked, is_hop_hooked
+
+# (i, the values of layers 0 to i) -> the sums of layer i + 1
+NextSums = Callable[[int, dict[int, Tensor]], Tensor]
+# Edges per hop from which calling each hop costs little.
+_LARGE_HOP = 4096
 
 
 class HopStack(nn.Module):
@@ -86,9 +95,10 @@ class HopStack(nn.Module):
             for hop in spec.hops
         )
         self.norms = None if norm is None else _norms(norm, spec.layer_dims[1:])
-        self.acts = nn.ModuleList(make_activation(act) for _ in spec.hops)
+        self.acts = nn.ModuleList(make_activations(act, len(spec.hops)))
         self._walk = _whole_walk(spec)
         self._wirings = [hop.wiring for hop in self.hops]
+        self._dense_hop = _dense_hop(self._wirings)
         self._selections = Selections(spec.registry)
         self.rows = NodeRows(spec.registry)
 
@@ -165,15 +175,22 @@ class HopStack(nn.Module):
             if factor is not None:
                 factor, probe = factor.to(wide).expand(x.shape[0], -1), None
                 gate = factor if gate is None else gate * factor
-        form = self._fused_form(hops) if probe is None and has_walk_kernel(wide) else None
+        is_direct = has_walk_kernel(wide) and self._are_hops_plain(hops)
+        form = self._fused_form() if is_direct and probe is None else None
+        if form is not None and self._dense_hop and is_dense_faster(*self._dense_hop, wide):
+            form, is_direct = None, False
         if form is not None:
             x = wide
         if closed is not None:
             x, gate = silence(x, gate, closed)
         if form is None:
+            gate = None if gate is None else gate.to(dtype)
+            if is_direct and wide.dtype == dtype and not is_compiling() and self._stages:
+                pusher = Pusher(self._stages, *_joined_parameters(hops), list(self.spec.layer_dims))
+                return self._layer_by_layer(pusher, x, gate, taps, probe)
             if edge_index is not None:
                 hops = [partial(h, edge_index=edge_index) if has_edge_mask(h) else h for h in hops]
-            return self._hop_by_hop(hops, x, None if gate is None else gate.to(dtype), taps, probe)
+            return self._layer_by_layer(self._puller(hops), x, gate, taps, probe)
 
         weight, bias = _joined_parameters(hops)
         if wide.dtype != dtype:
@@ -184,14 +201,14 @@ class HopStack(nn.Module):
             values = x.new_empty(x.shape[0], 0)
         return (out, values) if wide.dtype == dtype else (out.to(dtype), values.to(dtype))
 
-    def _fused_form(self, hops: list[Any]) -> tuple[int, float] | None:
-        """The activation for one fused call, or None if some module has to be called itself."""
-        if self.norms is not None or is_every_module_hooked():
-            return None
-        acts = list(self.acts)
-        form = fused_form(acts[0])
+    @cached_property
+    def _stages(self) -> Stages | None:
+        return Stages.build(*_slot_units(self.spec), list(self.spec.layer_dims))
+
+    def _are_hops_plain(self, hops: list[Any]) -> bool:
+        """Whether the hops' weights may be used without calling the hops."""
         unbiased = hops[0]._parameters.get("bias") is None
-        for hop, act, wiring in zip(hops, acts, self._wirings, strict=True):
+        for hop, wiring in zip(hops, self._wirings, strict=True):
             if (
                 type(hop) is not PackedLinear
                 or hop.wiring is not wiring
@@ -200,23 +217,36 @@ class HopStack(nn.Module):
                 or (hop._parameters["bias"] is None) != unbiased
                 or hop.is_masked()
                 or is_hop_hooked(hop)
-                or is_hooked(act)
-                or fused_form(act) != form
             ):
+                return False
+        return not is_every_module_hooked()
+
+    def _fused_form(self) -> tuple[int, float] | None:
+        """The activation for one fused call, or None if some module has to be called itself."""
+        acts = list(self.acts)
+        form = fused_form(acts[0]) if self.norms is None else None
+        for act in acts if form else ():
+            if is_hooked(act) or fused_form(act) != form:
                 return None
         return form
 
-    def _hop_by_hop(
-        self, hops: list[Any], x: Tensor, gate: Tensor | None, taps: Tensor, probe: Probe | None
+    def _puller(self, hops: list[Any]) -> NextSums:
+        return lambda i, values: hops[i](gather(values, self.spec.hops[i].routes))
+
+    def _layer_by_layer(
+        self, next_sums: NextSums, x: Tensor, gate: Tensor | None, taps: Tensor, probe: Probe | None
     ) -> tuple[Tensor, Tensor]:
         spec = self.spec
         gates = None if gate is None else gate.split(list(spec.layer_dims[1:]), dim=1)
         sums, values = {}, {0: x}
-        for i, (hop, act) in enumerate(zip(hops, self.acts, strict=True)):
-            value = sums[i + 1] = hop(gather(values, spec.hops[i].routes))
-            if self.norms is not None:
-                value = self.norms[i](value)
-            value = activate(act, value).to(x.dtype)
+        norms = None if self.norms is None else list(self.norms)
+        for i, act in enumerate(self.acts):
+            value = sums[i + 1] = next_sums(i, values)
+            if norms is not None:
+                value = norms[i](value)
+            value = activate(act, value)
+            if value.dtype != x.dtype:
+                value = value.to(x.dtype)
             if probe is not None:
                 value = probe(value, spec.hops[i].slots.target_axis)
             values[i + 1] = value if gates is None else gated(value, gates[i])
@@ -236,7 +266,7 @@ class HopStack(nn.Module):
             partial(layer.linear, weight=w, bias=b)
             for layer, w, b in zip(layers, weights, biases, strict=True)
         ]
-        return self._hop_by_hop(hops, x, gate, taps, None)
+        return self._layer_by_layer(self._puller(hops), x, gate, taps, None)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         check_guards(self, state, prefix)
@@ -256,12 +286,28 @@ def _joined_parameters(hops: list[Any]) -> tuple[Tensor, Tensor | None]:
     return torch.cat(weights), None if biases[0] is None else torch.cat(biases)
 
 
+def _slot_units(spec: LayeredSpec) -> tuple[np.ndarray, np.ndarray]:
+    """The source and target unit of every weight."""
+    slots = [hop.slots for hop in spec.hops]
+    return (
+        np.concatenate([s.source_axis[s.sources] for s in slots]),
+        np.concatenate([s.target_axis[s.targets] for s in slots]),
+    )
+
+
+def _dense_hop(wirings: list[Wiring]) -> tuple[int, tuple[int, int]] | None:
+    """The edges and size of a hop that has most of a large prior's edges."""
+    largest = max(wirings, key=lambda wiring: wiring.walk.edges)
+    edges, total = largest.walk.edges, sum(wiring.walk.edges for wiring in wirings)
+    return (edges, largest.size) if edges >= max(total / 2, _LARGE_HOP * len(wirings)) else None
+
+
 def _whole_walk(spec: LayeredSpec) -> Walk:
     registry, inputs = spec.registry, spec.layer_dims[0]
-    slots = [hop.slots for hop in spec.hops]
+    sources, targets = _slot_units(spec)
     return Walk.build(
-        np.concatenate([s.source_axis[s.sources] for s in slots]),
-        np.concatenate([s.target_axis[s.targets] for s in slots]) - inputs,
+        sources,
+        targets - inputs,
         inputs,
         registry.num_units - inputs,
         emit=registry.units(registry.outputs) - inputs,

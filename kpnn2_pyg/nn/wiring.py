@@ -10,6 +10,9 @@ from torch_geometric import EdgeIndex
 
 from kpnn2_pyg.arguments import is_integer, is_ordered
 from kpnn2_pyg.errors import Kpnn2Error, preview
+from kpnn2_pyg.kernels.autograd import run_walk
+from kpnn2_pyg.kernels.dense import dense_product, is_dense_faster
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.prior.build import MAX_SLOTS
@@ -20,7 +23,8 @@ from kpnn2_pyg.registry import Immutable, Indices
 class Wiring(Immutable):
     """``sources`` and ``targets`` in slot order, and the same edges sorted by target.
 
-    It is no buffer, so checkpoints, casts and ``to_empty`` cannot alter it.
+    ``places`` are those edges' positions in a dense matrix. A wiring is no buffer, so
+    checkpoints, casts and ``to_empty`` cannot alter it.
     """
 
     sources: Indices
@@ -30,6 +34,7 @@ class Wiring(Immutable):
     order: Tensor | None
     edge_index: Tensor
     sorted_edge_index: EdgeIndex
+    places: Tensor
     walk: Walk
 
     def __init__(
@@ -38,7 +43,7 @@ class Wiring(Immutable):
         keys = targets * size[0] + sources
         edges = np.stack([sources, targets])
         order = None
-        if (np.diff(keys) <= 0).any():
+        if (keys[1:] <= keys[:-1]).any():
             order = np.argsort(keys, kind="stable")
             edges = edges.take(order, axis=1)
             if twice := [tuple(e) for e in edges.T[1:][np.diff(keys[order]) == 0].tolist()]:
@@ -56,6 +61,7 @@ class Wiring(Immutable):
             order=None if order is None else torch.from_numpy(order),
             edge_index=edge_index,
             sorted_edge_index=EdgeIndex(edge_index, sparse_size=size, sort_order="col"),
+            places=torch.from_numpy(keys if order is None else keys[order]),
             walk=Walk.build(edges[0], edges[1], *size, emit=np.arange(size[1])),
         )
 
@@ -80,6 +86,21 @@ class Wiring(Immutable):
                 "give one of each per edge."
             )
         return cls(sources, targets, size, None)
+
+    def apply(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, definition: Any = None
+    ) -> Tensor:
+        """The sums for ``x`` ``[samples, sources]``, if `has_walk_kernel`; weights sorted."""
+        if is_dense_faster(self.walk.edges, self.size, x):
+            out = dense_product(x, weight, bias, self.places, self.size)
+            if out is not None:
+                return out
+        return run_walk(self.walk, x, weight, bias, None, definition or self._definition)[0]
+
+    def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:
+        sources, targets = resident(self.edge_index, x.device)
+        sums = x.new_zeros(len(x), self.size[1]).index_add(1, targets, x[:, sources] * weight)
+        return (sums if bias is None else sums + bias,)
 
     def transpose(self) -> "Wiring":
         slots = None if self.slots is None else self.slots.transpose()

@@ -10,7 +10,7 @@ import pandas as pd
 from kpnn2_pyg.prior.build import build_registry
 from kpnn2_pyg.prior.slots import Slots, Wired
 from kpnn2_pyg.prior.spec import Spec
-from kpnn2_pyg.registry import NameRegistry
+from kpnn2_pyg.registry import Indices, NameRegistry
 
 
 def parse_adjacency(
@@ -84,9 +84,8 @@ class AdjacencySpec(Spec, Wired):
         """The units of these nodes, in the order given."""
         return tuple(self.registry.units(self.registry.positions(names)).tolist())
 
-    def edge_location(self, source: Any, target: Any) -> tuple[int, ...]:
-        """The slots of one edge."""
-        return self.edge_index([source], [target])
+    def _locate(self, edges: Indices) -> list[tuple[int, ...]]:
+        return self.slots.locate_each(edges)
 
     def edge_index(self, sources: Iterable[Any], targets: Iterable[Any]) -> tuple[int, ...]:
         """The slots of these edges: weight positions, not PyG's ``edge_index``."""

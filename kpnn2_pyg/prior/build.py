@@ -58,7 +58,7 @@ def build_registry(
         targets=targets[edge_order],
         signs=signs[edge_order],
     )
-    attributes = edges.attributes.iloc[edge_order].reset_index(drop=True)
+    attributes = edges.take(edge_order).attributes
     labels = edges.labels if labels is None else {**edges.labels, **as_labels(labels)}
     return registry, with_labels(attributes, labels, registry.names)
 
@@ -119,7 +119,9 @@ def _roles(edges: Edges, inputs: Any, outputs: Any) -> tuple[Indices, Indices]:
 
 
 def _widths(edges: Edges, widths: Any, input_codes: Indices) -> Indices:
-    given = _per_node(edges, {} if widths is None else widths, "widths", lowest=1, absent=1)
+    if widths is None:
+        return np.ones(len(edges.names), dtype=np.int64)
+    given = _per_node(edges, widths, "widths", lowest=1, absent=1)
     _refuse(
         edges,
         edges.marks(input_codes) & (given > 1),

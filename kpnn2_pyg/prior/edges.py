@@ -36,10 +36,12 @@ class Edges:
 
     def take(self, rows: Mask | Indices) -> "Edges":
         """These rows, among the same names."""
-        attributes = self.attributes.iloc[rows].reset_index(drop=True)
-        return replace(
-            self, sources=self.sources[rows], targets=self.targets[rows], attributes=attributes
-        )
+        sources, attributes = self.sources[rows], self.attributes
+        if len(attributes.columns):
+            attributes = attributes.iloc[rows].reset_index(drop=True)
+        else:
+            attributes = _no_columns(len(sources))
+        return replace(self, sources=sources, targets=self.targets[rows], attributes=attributes)
 
     def to_table(self) -> pd.DataFrame:
         """``source`` and ``target`` as text, then the other columns."""
@@ -91,11 +93,15 @@ def read_edges(prior: Any) -> Edges:
     _check_table(table)
     names, sources, targets = encode_names(*(_as_text(table[end]) for end in ENDS))
     _check_spelling(names.tolist())
-    attributes = pd.DataFrame(index=pd.RangeIndex(len(table)))
+    attributes = _no_columns(len(table))
     if table.shape[1] > len(ENDS):
         attributes = table.drop(columns=ENDS).reset_index(drop=True)
         attributes.attrs = {}
     return Edges(names, sources, targets, attributes, labels_of(prior))
+
+
+def _no_columns(rows: int) -> pd.DataFrame:
+    return pd.DataFrame(np.empty((rows, 0)), copy=False)
 
 
 def encode_names(sources: Any, targets: Any) -> tuple[NDArray[np.object_], Indices, Indices]:

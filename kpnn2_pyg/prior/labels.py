@@ -23,7 +23,7 @@ def labels_of(prior: Any) -> dict[str, str]:
     """The labels of an edge table, or a graph's node attribute ``label``."""
     if isinstance(prior, nx.Graph):
         return as_labels(nx.get_node_attributes(prior, "label"))
-    return as_labels(prior.attrs.get("labels", {}))
+    return as_labels(prior.attrs.get("labels", Labels()))
 
 
 def as_labels(labels: Any) -> dict[str, str]:

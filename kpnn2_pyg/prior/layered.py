@@ -135,11 +135,9 @@ class LayeredSpec(Spec):
             )
         return tuple((registry.units(nodes) - self._layer_offsets[layer]).tolist())
 
-    def edge_location(self, source: Any, target: Any) -> tuple[int, tuple[int, ...]]:
-        """The position of an edge's hop in ``hops``, and the edge's slots in that hop."""
-        edge = self._edges([source], [target])
-        position = int(self.registry.layers[self.registry.targets[edge[0]]]) - 1
-        return position, self.hops[position].slots.locate(edge)
+    def _locate(self, edges: Indices) -> list[tuple[int, tuple[int, ...]]]:
+        position = int(self.registry.layers[self.registry.targets[edges[0]]]) - 1
+        return [(position, slots) for slots in self.hops[position].slots.locate_each(edges)]
 
     def edge_index(
         self, sources: Iterable[Any], targets: Iterable[Any], *, hop: Hop
@@ -162,12 +160,6 @@ class LayeredSpec(Spec):
         """``source`` and ``target`` of every weight, indexed by (``hop``, ``slot``)."""
         tables = [pd.DataFrame(hop.slots.names()) for hop in self.hops]
         return pd.concat(tables, keys=range(len(tables)), names=["hop", "slot"])
-
-    def node_table(self) -> pd.DataFrame:
-        """Per node: its layer, width, degrees, and the other nodes upstream and downstream."""
-        table = super().node_table()
-        table.insert(0, "layer", self.registry.layers.copy())
-        return table
 
 
 def check_layer(registry: NameRegistry, layer: Any) -> int:

@@ -35,7 +35,8 @@ def filter_sets(
     highest = np.inf if max_size is None else positive_integer(max_size, "max_size")
     edges = merge_repeats(read_edges(edgelist))
     layers = longest_path_layers(edges)
-    sizes, is_set = count_ancestors(edges.sources, edges.targets, layers == 0), layers > 0
+    is_set = layers > 0
+    (sizes,) = count_ancestors(edges.sources, edges.targets, ~is_set[None], layers)
     removed = is_set & ((sizes < lowest) | (sizes > highest))
     if removed[is_set].all():
         raise PriorError(

@@ -1,6 +1,7 @@
 """Slots: the (source unit, target unit) pairs of a set of edges, one weight each."""
 
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,6 +81,11 @@ class Slots(Immutable):
         source_units, target_units, _ = unit_pairs(registry, edges)
         wanted = target_units * registry.num_units + source_units
         return tuple(np.searchsorted(self._keys, wanted).tolist())
+
+    def locate_each(self, edges: Indices) -> list[tuple[int, ...]]:
+        registry, slots = self.spec.registry, self.locate(edges)
+        sizes = registry.widths[registry.sources[edges]] * registry.widths[registry.targets[edges]]
+        return [slots[start:end] for start, end in pairwise([0, *sizes.cumsum().tolist()])]
 
     @cached_property
     def edges(self) -> Indices:
@@ -184,6 +190,8 @@ def slots_of_mask(mask: torch.Tensor) -> Slots | None:
 def unit_pairs(registry: NameRegistry, edges: slice | Indices) -> tuple[Indices, Indices, Indices]:
     """Source and target unit of each slot, edge by edge, and the number of slots per edge."""
     sources, targets = registry.sources[edges], registry.targets[edges]
+    if registry.num_units == registry.num_nodes:
+        return sources, targets, np.ones_like(sources)
     source_widths = registry.widths[sources]
     sizes = source_widths * registry.widths[targets]
     within = expand_ranges(np.zeros_like(sizes), sizes)

@@ -28,6 +28,7 @@ class Spec(Immutable):
     output_nodes: tuple[str, ...]
     hidden_nodes: tuple[str, ...]
     _attributes: pd.DataFrame
+    _locations: dict[str, dict[str, Any]]
 
     def __init__(self, registry: NameRegistry, attributes: pd.DataFrame) -> None:
         hidden = np.ones(registry.num_nodes, dtype=bool)
@@ -39,6 +40,7 @@ class Spec(Immutable):
             output_nodes=tuple(registry.names_at(registry.outputs)),
             hidden_nodes=tuple(sorted(registry.names_at(np.flatnonzero(hidden)))),
             _attributes=attributes,
+            _locations={},
         )
 
     def __eq__(self, other: object) -> bool:
@@ -97,22 +99,47 @@ class Spec(Immutable):
         return table
 
     def node_table(self) -> pd.DataFrame:
-        """Per node: its width, degrees, and the other nodes upstream and downstream of it."""
+        """Per node: its layer, width, degrees, and the other nodes upstream and downstream."""
         registry = self.registry
         sources, targets, size = registry.sources, registry.targets, registry.num_nodes
-        everyone = np.ones(size, dtype=bool)
-        is_input = np.isin(np.arange(size), registry.inputs)
+        kinds = np.ones((2, size), dtype=bool)
+        kinds[1] = np.bincount(registry.inputs, minlength=size)
+        layered = self.layout == "layered"
+        up, down = (registry.layers, -registry.layers) if layered else (None, None)
+        ancestors, input_ancestors = count_ancestors(sources, targets, kinds, up)
         columns = {
+            **({"layer": registry.layers} if layered else {}),
             "width": registry.widths,
             "in_degree": np.bincount(targets, minlength=size),
             "out_degree": np.bincount(sources, minlength=size),
-            "n_ancestors": count_ancestors(sources, targets, everyone),
-            "n_descendants": count_ancestors(targets, sources, everyone),
-            "n_input_ancestors": count_ancestors(sources, targets, is_input),
+            "n_ancestors": ancestors,
+            "n_descendants": count_ancestors(targets, sources, kinds[:1], down)[0],
+            "n_input_ancestors": input_ancestors,
         }
-        if self.label_array is not None:
-            columns["label"] = self.label_array
-        return pd.DataFrame(columns, index=pd.Index(registry.names, name="node"))
+        index = pd.Index(registry.names, name="node")
+        table = pd.DataFrame(np.stack(list(columns.values())).T, index, list(columns), copy=False)
+        return table if self.label_array is None else table.assign(label=self.label_array)
+
+    def edge_location(self, source: Any, target: Any) -> Any:
+        """Where an edge's weights are: its slots, after its hop's position in a layered spec."""
+        try:
+            return self._locations[target][source]
+        except (KeyError, TypeError):
+            edge = int(self._edges([source], [target])[0])
+        # Loops over edges are common, so all edges into this target are looked up at once.
+        registry = self.registry
+        node = int(registry.targets[edge])
+        edges = np.arange(*np.searchsorted(registry.targets, [node, node + 1]))
+        if registry.names[node] not in self._locations:
+            names = registry.names_at(registry.sources[edges])
+            self._locations[registry.names[node]] = dict(
+                zip(names, self._locate(edges), strict=True)
+            )
+        return self._locations[registry.names[node]][registry.names[registry.sources[edge]]]
+
+    def _locate(self, edges: Indices) -> list[Any]:
+        """`edge_location` for edges into one node."""
+        raise NotImplementedError
 
     def _node(self, name: Any) -> int:
         return int(self.registry.positions([name])[0])

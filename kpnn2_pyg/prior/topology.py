@@ -58,29 +58,46 @@ def reachable(graph: nx.DiGraph, starts: Indices) -> list[int]:
     return starts.tolist() + [node for layer in nx.bfs_layers(graph, inside) for node in layer]
 
 
-def count_ancestors(sources: Indices, targets: Indices, counted: np.ndarray) -> Indices:
-    """Per node, how many other nodes flagged in ``counted`` have a path to it."""
-    graph = interior_graph(sources, targets)
-    components = nx.condensation(graph)
-    size = len(counted)
-    # Nodes on one cycle share a group; groups are numbered so that edges never point back.
-    group = np.arange(size)
-    for number, component in enumerate(nx.topological_sort(components), start=size):
-        group[list(components.nodes[component]["members"])] = number
-    order = np.argsort(group[targets], kind="stable")
-    links = list(zip(group[sources[order]].tolist(), group[targets[order]].tolist(), strict=True))
+def count_ancestors(
+    sources: Indices, targets: Indices, counted: np.ndarray, ranks: Indices | None = None
+) -> Indices:
+    """``[kinds, nodes]``: how many other nodes flagged in each row of ``counted`` reach a node.
 
-    totals = np.zeros(size + len(components), dtype=np.int64)
-    members = group[counted].tolist()
+    ``ranks`` rise along every edge, if such numbers are known.
+    """
+    size = counted.shape[1]
+    group, ranks = (
+        (np.arange(size), ranks) if ranks is not None else _cycle_ranks(sources, targets, size)
+    )
+    order = np.argsort(ranks[targets], kind="stable")
+    links = list(zip(group[sources[order]].tolist(), group[targets[order]].tolist(), strict=True))
+    # Only nodes that feed another get a bit, and only those that are fed are counted for.
+    feeders, fed = distinct(sources), distinct(group[targets]).tolist()
+    totals = np.zeros((len(counted), size), dtype=np.int64)
     step = max(64, _BITSET_BUDGET // size)
-    for first in range(0, len(members), step):
-        upstream = [0] * len(totals)
-        for bit, member in enumerate(members[first : first + step]):
+    for first in range(0, len(feeders), step):
+        chosen, upstream = feeders[first : first + step], [0] * size
+        for bit, member in enumerate(group[chosen].tolist()):
             upstream[member] |= 1 << bit
         for source, target in links:
             upstream[target] |= upstream[source]
-        totals += [bits.bit_count() for bits in upstream]
-    return totals[group] - counted
+        for total, flags in zip(totals, counted, strict=True):
+            mask = int.from_bytes(np.packbits(flags[chosen], bitorder="little").tobytes(), "little")
+            total[fed] += [(upstream[node] & mask).bit_count() for node in fed]
+    is_own_bit = (np.bincount(sources, minlength=size) > 0) & (
+        np.bincount(targets, minlength=size) > 0
+    )
+    return totals[:, group] - (counted & is_own_bit)
+
+
+def _cycle_ranks(sources: Indices, targets: Indices, size: int) -> tuple[Indices, Indices]:
+    """Per node, one node that stands for its cycle, and a rank that no edge lowers."""
+    components = nx.condensation(interior_graph(sources, targets))
+    group, ranks = np.arange(size), np.zeros(size, dtype=np.int64)
+    for rank, component in enumerate(nx.topological_sort(components), start=1):
+        members = list(components.nodes[component]["members"])
+        group[members], ranks[members] = members[0], rank
+    return group, ranks
 
 
 def _cycle_error(cycle: list[str]) -> PriorError:

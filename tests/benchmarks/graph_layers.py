@@ -38,6 +38,28 @@ class PlainHop(MessagePassing):
         return x_j * weight[:, None]
 
 
+class PlainNetwork(MessagePassing):
+    """A whole prior as PyG's explainers need it: every step passes messages along all edges."""
+
+    def __init__(self, spec):
+        super().__init__(aggr="sum")
+        registry = spec.registry
+        self.nodes, self.outputs = registry.num_nodes, torch.tensor(registry.outputs)
+        self.steps, self.weight = (
+            len(spec.hops),
+            nn.Parameter(torch.randn(registry.num_edges) * 0.1),
+        )
+
+    def forward(self, x, edge_index):
+        rows, weight = x, self.weight.repeat(len(x) // self.nodes)
+        for _ in range(self.steps):
+            rows = x + self.propagate(edge_index, x=rows, weight=weight).tanh()
+        return rows.view(-1, self.nodes)[:, self.outputs]
+
+    def message(self, x_j, weight):
+        return x_j * weight[:, None]
+
+
 def compare_hops(spec, samples, channels, hops):
     x = torch.randn(samples * spec.registry.num_nodes, channels, requires_grad=True)
     edges = kp.align_edges(spec.to_edgelist(), spec, num_graphs=samples)

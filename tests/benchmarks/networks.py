@@ -5,36 +5,58 @@ import torch
 from torch import nn
 
 
-class HopLoop(nn.Module):
-    """One PackedLinear per hop, under either library."""
+def after_hops(spec, act, dropout, norm):
+    """What follows each hop, as one module."""
+    modules = nn.ModuleList()
+    for hop in spec.hops:
+        steps = [nn.BatchNorm1d(hop.out_features)] * norm + [act()]
+        steps += [nn.Dropout(dropout)] * (dropout > 0)
+        modules.append(steps[0] if len(steps) == 1 else nn.Sequential(*steps))
+    return modules
 
-    def __init__(self, library, spec, act=nn.Tanh):
+
+class HopLoop(nn.Module):
+    """One layer per hop, under either library. ``layer`` builds it from the hop."""
+
+    def __init__(self, library, spec, act=nn.Tanh, dropout=0, norm=False, layer=None):
         super().__init__()
         self.hops = spec.hops
         self.gather = library.gather_hop_inputs
-        self.layers = nn.ModuleList(library.PackedLinear.from_hop(hop) for hop in spec.hops)
-        self.acts = nn.ModuleList(act() for _ in spec.hops)
+        self.layers = nn.ModuleList(map(layer or library.PackedLinear.from_hop, spec.hops))
+        self.acts = after_hops(spec, act, dropout, norm)
 
     def forward(self, x):
         saved = {0: x}
-        for i, (layer, hop) in enumerate(zip(self.layers, self.hops, strict=True)):
+        for i, (layer, act, hop) in enumerate(zip(self.layers, self.acts, self.hops, strict=True)):
             x = layer(self.gather(saved, hop))
             if i + 1 < len(self.hops):
-                x = self.acts[i](x)
+                x = act(x)
             saved[i + 1] = x
         return x
+
+
+class DenseHop(nn.Linear):
+    """A hop as a masked matrix product."""
+
+    def __init__(self, hop):
+        super().__init__(hop.in_features, hop.out_features)
+        self.mask = hop.to_mask()
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight * self.mask, self.bias)
 
 
 class BagNetwork(nn.Module):
     """The fastest plain PyTorch we know: embedding_bag on node-major tensors.
 
     Input and hidden sources get a bag each, so that the inputs are never copied again and need
-    no gradient.
+    no gradient. With ``signed``, weights are held positive.
     """
 
-    def __init__(self, spec):
+    def __init__(self, spec, act=nn.Tanh, dropout=0, norm=False, signed=False):
         super().__init__()
         self.bags, self.weights, self.biases = [], nn.ParameterList(), nn.ParameterList()
+        self.acts, self.norm, self.signed = after_hops(spec, act, dropout, norm), norm, signed
         inputs = spec.layer_dims[0]
         for hop in spec.hops:
             sources, targets = hop.slots.source_axis[hop.slots.sources], hop.slots.targets
@@ -48,13 +70,39 @@ class BagNetwork(nn.Module):
 
     def forward(self, x):
         inputs, hidden = x.t().contiguous(), None
-        for bags, weight, bias in zip(self.bags, self.weights, self.biases, strict=True):
-            total = bias
-            weights = weight.split([len(index) for index, _ in bags])
+        hops = zip(self.bags, self.weights, self.biases, self.acts, strict=True)
+        for bags, weight, total, act in hops:
+            weights = (weight.abs() if self.signed else weight).split([len(i) for i, _ in bags])
             for table, (index, offsets), w in zip((inputs, hidden), bags, weights, strict=True):
                 if len(index):
                     total = total + nn.functional.embedding_bag(
                         index, table, offsets, mode="sum", per_sample_weights=w
                     )
-            hidden = total.tanh() if hidden is None else torch.cat([hidden, total.tanh()])
+            value = act(total[None])[0] if self.norm else act(total)
+            hidden = value if hidden is None else torch.cat([hidden, value])
         return total.t()
+
+
+class Mixed(nn.Module):
+    """A network behind a weighted sum of each input's channels."""
+
+    def __init__(self, network, inputs, channels):
+        super().__init__()
+        self.network, self.weight = network, nn.Parameter(torch.randn(inputs, channels))
+
+    def forward(self, x):
+        return self.network((x * self.weight).sum(-1))
+
+
+def training_step(model, x, fused=False):
+    """Forward, backward and Adam."""
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused or None)
+    with torch.no_grad():
+        y = torch.randn_like(model(x))
+
+    def step():
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+
+    return step

@@ -15,23 +15,11 @@ import numpy as np
 import obonet
 import pandas as pd
 from measure import alternate, resident_megabytes, start
+from priors import generated
 
 import kpnn2_pyg as kp
 
 TEXT = {"dtype": str, "keep_default_na": False}
-
-
-def large_prior(size):
-    """Genes feed sets, and sets a hierarchy of 12 levels: about 10 edges per node."""
-    rng = np.random.default_rng(0)
-    genes, sets = size // 12, size // 60
-    inner = size // 20
-    lower = rng.integers(sets * 11 // 12, size=inner)
-    upper = rng.integers((lower * 12 // sets + 1) * sets // 12 + 1, sets + 1)
-    members = rng.choice(genes * sets, size - inner, replace=False)
-    sources = [f"G{i}" for i in (members % genes).tolist()] + [f"S{i}" for i in lower.tolist()]
-    targets = [f"S{i}" for i in np.r_[members // genes, upper].tolist()]
-    return pd.DataFrame({"source": sources, "target": targets}).drop_duplicates()
 
 
 def plain_gmt(path):
@@ -52,7 +40,7 @@ def cases(real, folder):
     gmt, obo = real / "reactome/ReactomePathways.gmt.gz", real / "go/goslim_generic.obo.gz"
     regulons, graphml = real / "collectri/collectri.csv.gz", next(real.glob("graphml/*"))
     counts, proteins = (next(real.glob(p)) for p in ("baron*/*Data*", "binn_aki/*datamatrix*"))
-    large_prior(1_000_000).to_csv(folder / "large.csv", index=False)
+    generated(1_000_000).to_csv(folder / "large.csv", index=False)
     reactome = kp.datasets.reactome()
     graph = nx.from_pandas_edgelist(reactome, create_using=nx.DiGraph)
 
@@ -93,7 +81,7 @@ def cases(real, folder):
 def scale(folder):
     for size in (500_000, 5_000_000):
         path = folder / "large.csv"
-        large_prior(size).to_csv(path, index=False)
+        generated(size).to_csv(path, index=False)
         Path("/proc/self/clear_refs").write_text("5")
         times = [time.perf_counter()]
         edges = kp.read_edgelist(path)

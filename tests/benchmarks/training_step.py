@@ -8,7 +8,7 @@ import kpnn2
 import pandas as pd
 import torch
 from measure import alternate, load_prior, peak_megabytes, start
-from networks import BagNetwork, HopLoop
+from networks import BagNetwork, HopLoop, training_step
 
 import kpnn2_pyg as kp
 
@@ -26,18 +26,6 @@ RATIOS = [
     ("loop", "kpnn2"),
     ("ReLU loop", "ReLU kpnn2"),
 ]
-
-
-def training_step(model, x, fused):
-    optimizer = torch.optim.Adam(model.parameters(), fused=fused or None)
-    y = torch.randn(len(x), 1)
-
-    def step():
-        optimizer.zero_grad()
-        torch.nn.functional.mse_loss(model(x), y).backward()
-        optimizer.step()
-
-    return step
 
 
 def step_memory(name, batch, threads):

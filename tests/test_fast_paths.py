@@ -1,0 +1,113 @@
+"""Each shortcut gives the numbers of plain message passing."""
+
+import copy
+import itertools
+
+import networkx as nx
+import pandas as pd
+import pytest
+import torch
+from support import random_spec
+from torch import nn
+from torch_geometric.nn import MessagePassing
+
+import kpnn2_pyg as kp
+
+
+def by_messages(model):
+    plain = copy.deepcopy(model)
+    for module in plain.modules():
+        if isinstance(module, MessagePassing):
+            module.fuse = False
+    return plain
+
+
+def assert_same(model, reference, x):
+    results = []
+    for network in (model, reference):
+        given = x.clone().requires_grad_()
+        wanted = [given, *network.parameters()]
+        out = network(given)
+        first = torch.autograd.grad(
+            out.sin().sum(), wanted, create_graph=True, materialize_grads=True
+        )
+        second = torch.autograd.grad(first[0].square().sum(), wanted, materialize_grads=True)
+        direct = torch.autograd.grad(network(given).sin().sum(), wanted, materialize_grads=True)
+        results.append((out, first, second, direct))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("options", [{"norm": "batch"}, {"act": nn.Mish(), "bias": False}])
+def test_stages(seed, options):
+    stack = kp.HopStack(random_spec(seed), **options).double()
+    x = torch.randn(20, len(stack.spec.input_nodes), dtype=torch.double)
+    assert_same(stack, by_messages(stack), x)
+
+
+def test_stages_are_not_used_where_they_would_carry_too_much():
+    chain = list(itertools.pairwise(map(str, range(60))))
+    assert kp.HopStack(kp.parse_layered(nx.DiGraph(chain)))._stages is not None
+    stack = kp.HopStack(kp.parse_layered(nx.DiGraph([*chain, ("0", "59")])), nn.Mish()).double()
+    assert stack._stages is None
+    assert_same(stack, by_messages(stack), torch.randn(3, 1, dtype=torch.double))
+
+
+def dense_spec(share):
+    pairs = itertools.product((f"g{i}" for i in range(150)), (f"P{i}" for i in range(80)))
+    edges = pd.DataFrame(pairs, columns=["source", "target"]).sample(frac=share, random_state=0)
+    return kp.parse_layered(kp.prune(edges, root="Y")[0])
+
+
+@pytest.mark.parametrize("share", [0.8, 1.0])
+def test_dense_hops(share):
+    stack = kp.HopStack(dense_spec(share)).double()
+    assert_same(stack, by_messages(stack), torch.randn(200, 150, dtype=torch.double))
+
+
+def test_a_nan_does_not_spread_through_a_nearly_dense_hop():
+    layer, x = kp.PackedLinear.from_hop(dense_spec(0.8).hops[0]), torch.randn(200, 150)
+    x[0, 0] = torch.nan
+    assert layer(x).isnan().sum() == (layer.source_index == 0).sum() < 80
+
+
+def test_a_large_sparse_mask_and_changes_to_it():
+    layer = kp.MaskedLinear((torch.rand(200, 200) < 0.05).float()).double()
+    x = torch.randn(2, 3, 200, dtype=torch.double)
+    for _ in range(2):
+        out, expected = layer(x), x @ (layer.weight * layer.mask).T + layer.bias
+        gradients = [torch.autograd.grad(o.sin().sum(), layer.weight) for o in (out, expected)]
+        torch.testing.assert_close((out, gradients[0]), (expected, gradients[1]))
+        layer.mask[:50] = 0
+
+
+def test_many_channels():
+    mix = kp.HopStack(dense_spec(0.1), channels=3).mix.double()
+    nn.init.normal_(mix.weight)
+    x = torch.randn(100, 150, 3, dtype=torch.double)
+    out, expected = mix(x), (x * mix.weight).sum(-1)
+    gradients = [torch.autograd.grad(o.sin().sum(), mix.weight) for o in (out, expected)]
+    torch.testing.assert_close((out, gradients[0]), (expected, gradients[1]))
+
+
+def test_layers_built_from_one_inspection_share_no_hooks():
+    stack = kp.HopStack(dense_spec(0.1))
+    stack.hops[0].register_propagate_forward_hook(lambda *_: None)
+    stack.hops[0].aggr_module.register_forward_hook(lambda *_: None)
+    stack.acts[0].register_forward_hook(lambda *_: None)
+    other = kp.PackedLinear([0], [0], 1, 1)
+    for hop in (stack.hops[1], other):
+        assert not hop._propagate_forward_hooks and not hop.aggr_module._forward_hooks
+    assert not stack.acts[1]._forward_hooks
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_node_table_counts_equal_networkx(seed):
+    graph = nx.relabel_nodes(nx.gnm_random_graph(30, 40, seed, directed=True), str)
+    graph.remove_nodes_from(list(nx.isolates(graph)))
+    graph.add_edge("loop", "loop")
+    spec = kp.parse_adjacency(graph, inputs=sorted(graph)[:5])
+    for node, row in spec.node_table().iterrows():
+        above = nx.ancestors(graph, node)
+        counts = len(above), len(nx.descendants(graph, node)), len(above & set(spec.input_nodes))
+        assert (row.n_ancestors, row.n_descendants, row.n_input_ancestors) == counts
