@@ -30,6 +30,7 @@ PRIOR = Flags(
     ),
     target=valued("--target", "the column that data flows to", column),
     sign=valued("--sign", "the column of signs, or 'no' to ignore them", _sign, metavar="COLUMN"),
+    skip_incomplete=switch("--skip-incomplete", "leave out rows that lack a source or a target"),
     header=valued("--prior-header", "whether the first row names the columns", yes_or_no),
     **table_flags("prior"),
     first_member=valued("--first-member", "GMT: the field where genes start, from 0", int),
@@ -87,7 +88,8 @@ def read_prior(options: Namespace) -> pd.DataFrame:
         edges = kp.separate_nodes(edges)
     if options.map_ids:
         with PRIOR.in_errors():
-            edges = kp.map_ids(edges, kp.read_labels(options.map_ids, column=1, header=False))
+            ids = kp.read_labels(options.map_ids, column=1, header=False, missing="NA")
+            edges = kp.map_ids(edges, ids)
     return edges
 
 

@@ -23,6 +23,8 @@ Columns = Sequence[Tensor | None]
 _HEADER = _ENTRY = 7
 _SERIAL_SIZE = 32768
 _BLOCK = 16
+# Below this many values, PyTorch's own operations cost less than a kernel call.
+_TINY = 2048
 
 
 def join_columns(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
@@ -32,7 +34,8 @@ def join_columns(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
         return first
     if not is_compiling() and has_torch_function(tensors):
         return handle_torch_function(join_columns, tensors, tensors, columns)
-    if is_compiling() or not has_kernel(first) or not all(map(is_plain, tensors)):
+    is_tiny = not is_compiling() and sum(tensor.numel() for tensor in tensors) < _TINY
+    if is_tiny or is_compiling() or not has_kernel(first) or not all(map(is_plain, tensors)):
         pieces = [
             tensor if chosen is None else tensor.gather(-1, _index(chosen, tensor))
             for tensor, chosen in zip(tensors, columns, strict=True)
