@@ -1,8 +1,13 @@
 """Knowledge-primed neural networks on PyTorch Geometric."""
 
 from kpnn2_pyg import datasets
-from kpnn2_pyg.analysis import *  # noqa: F403
-from kpnn2_pyg.analysis.pictures import *  # noqa: F403
+from kpnn2_pyg.analysis.pictures.graphml import write_graphml
+from kpnn2_pyg.analysis.pictures.network import plot_subnetwork
+from kpnn2_pyg.analysis.pictures.scores import plot_heatmap, plot_ranking, plot_size
+from kpnn2_pyg.analysis.predictor import Predictor
+from kpnn2_pyg.analysis.ranking import rank_nodes
+from kpnn2_pyg.analysis.simulation import simulate
+from kpnn2_pyg.analysis.training import fit_predictor
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec, save_checkpoint
 from kpnn2_pyg.checkpoint.transfer import TransferReport, transfer_weights
 from kpnn2_pyg.data.align import align_inputs
@@ -48,10 +53,16 @@ from kpnn2_pyg.prior.renaming import map_ids, separate_nodes
 from kpnn2_pyg.prior.rewiring import rewire
 from kpnn2_pyg.prior.shaping import cut_depth, filter_sets, join_priors
 from kpnn2_pyg.registry import NameRegistry
-from kpnn2_pyg.simplicial import *  # noqa: F403
+from kpnn2_pyg.simplicial.complex import NamedComplex
+from kpnn2_pyg.simplicial.conv import SANConv
+from kpnn2_pyg.simplicial.labels import label_pairs, label_simplices
+from kpnn2_pyg.simplicial.lifting import lift
+from kpnn2_pyg.simplicial.models import SAN, SimplexReadout
+from kpnn2_pyg.simplicial.walks import two_hole_walks
 from kpnn2_pyg.version import __version__
 
 __all__ = [
+    "SAN",
     "AdjacencySpec",
     "AlignmentError",
     "CheckpointError",
@@ -65,14 +76,18 @@ __all__ = [
     "LayeredSpec",
     "MaskedLinear",
     "NameRegistry",
+    "NamedComplex",
     "NamedExplanation",
     "PackedLinear",
     "PackedMultiheadAttention",
+    "Predictor",
     "PriorCheck",
     "PriorDataset",
     "PriorError",
     "PruneReport",
     "ReadError",
+    "SANConv",
+    "SimplexReadout",
     "Skip",
     "SteadyState",
     "TransferReport",
@@ -84,9 +99,13 @@ __all__ = [
     "cut_depth",
     "datasets",
     "filter_sets",
+    "fit_predictor",
     "gather_hop_inputs",
     "gather_outputs",
     "join_priors",
+    "label_pairs",
+    "label_simplices",
+    "lift",
     "list_aggregation_methods",
     "load_checkpoint",
     "load_spec",
@@ -95,7 +114,12 @@ __all__ = [
     "node_attributions",
     "parse_adjacency",
     "parse_layered",
+    "plot_heatmap",
+    "plot_ranking",
+    "plot_size",
+    "plot_subnetwork",
     "prune",
+    "rank_nodes",
     "read_edgelist",
     "read_gaf",
     "read_gmt",
@@ -110,6 +134,9 @@ __all__ = [
     "save_checkpoint",
     "scatter_hop_outputs",
     "separate_nodes",
+    "simulate",
     "transfer_weights",
+    "two_hole_walks",
     "weight_table",
+    "write_graphml",
 ]
