@@ -42,6 +42,8 @@ def test_attributions_by_simplex():
         scores = kp.node_attributions(model, data, method="activation_x_gradient")
         assert scores.node.values.tolist() == ["a|b", "a|c", "b|c", "c|d"]
         np.testing.assert_allclose(scores, products, atol=1e-6)
+        chained = nn.Sequential(model.san, model.readout)
+        assert scores.equals(kp.node_attributions(chained, data, method="activation_x_gradient"))
         knockout = kp.node_attributions(model, data, method="knockout").sel(node="a|c")
         np.testing.assert_allclose(
             knockout, (out - model(closed, *graph)).detach()[:, 0], atol=1e-6

@@ -167,6 +167,8 @@ def test_values_follow_names_and_orientation():
     for values in (flows, series, series.to_frame(), series.set_axis(["b|a", "c|d", "c|b", "a|c"])):
         assert KITE.to_data(1, values).x.tolist() == [[-1], [4], [-3], [2]]
     assert KITE.to_data(1, flows, oriented=False).x.tolist() == [[1], [4], [3], [2]]
+    with pytest.raises(kp.Kpnn2Error, match="Only `x` is aligned"):
+        KITE.to_data(1, flows, y=series)
     assert KITE.align({"d": [1, 2]}, 0, fill=0).tolist() == [[0, 0]] * 3 + [[1, 2]]
     for order in permutations(range(3)):
         sign = np.linalg.det(np.eye(3)[list(order)])

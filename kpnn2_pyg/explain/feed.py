@@ -100,6 +100,7 @@ class Feed:
         required = [other.name for other in others if other.default is other.empty]
         named_graph = first.name in _GRAPH_ARGUMENTS and first.annotation is not Tensor
         takes_graph = named_graph or first.annotation in (Data, Batch)
+        takes_graph = takes_graph or (self.lifted and isinstance(inner, nn.Sequential))
         takes_edges = self.rows is not None and any(o.name == "edge_index" for o in others)
         if not (takes_graph or takes_edges or required or self.lifted):
             out = model(features.squeeze(2), **self.arguments)

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from scipy import sparse  # type: ignore[import-untyped]
+from scipy import sparse
 from torch import Tensor
 from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import is_integer, is_ordered, require
-from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief
+from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief, preview
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 from kpnn2_pyg.simplicial import features
@@ -218,9 +218,15 @@ class NamedComplex(Immutable):
             Values by name, as for `align`; or a tensor in row order, which may be ``[signals,
             simplices, channels]``.
         attributes
-            Further attributes of the graph, such as ``y``.
+            Further attributes of the graph, such as ``y``. They are stored as they are.
         """
         registry = self.registry(rank)
+        if named := [key for key, value in attributes.items() if isinstance(value, features.NAMED)]:
+            raise Kpnn2Error(
+                f"Only `x` is aligned by name, not {preview(named)}. Pass a tensor, such as "
+                "cx.align(values, rank, oriented=False).",
+                named,
+            )
         if isinstance(x, features.NAMED):
             x = self.align(x, rank, oriented=oriented, fill=fill)
         elif x is not None:

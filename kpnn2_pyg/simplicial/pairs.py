@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy import sparse  # type: ignore[import-untyped]
-from scipy.sparse import csgraph  # type: ignore[import-untyped]
+from scipy import sparse
+from scipy.sparse import csgraph
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_compiling

@@ -1,6 +1,6 @@
 """Simplices as integer tables, one per rank: rows of ascending vertices, in lexicographic order."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 from math import comb
@@ -39,9 +39,8 @@ def closure(simplices: Sequence[Sequence[int]], max_rank: int, limit: int) -> li
     groups = defaultdict(list)
     for simplex in simplices:
         groups[len(simplex)].append(simplex)
-    width, faces = min(max(groups), max_rank + 1), 0
-    for rank in range(width):
-        _check_count(faces := faces + comb(max(groups), rank + 1), rank, limit)
+    width = min(max(groups), max_rank + 1)
+    _check_certain_faces(simplices, width, limit)
     pending = [np.sort(np.array(group, dtype=np.int64), axis=1) for group in groups.values()]
     tables, total = [], 0
     for rank in reversed(range(width)):
@@ -90,8 +89,25 @@ def _extensions(table: Indices, keys: Indices, ptr: Indices) -> Iterator[Indices
 
 
 def _distinct(table: Indices) -> Indices:
-    table = table[np.lexsort(table.T[::-1])]
-    return table[np.concatenate([[True], (table[1:] != table[:-1]).any(axis=1)])]
+    """The distinct rows, in order. Several columns are sorted as one integer."""
+    bits = max(1, int(table.max()).bit_length())
+    groups = np.split(table, range(63 // bits, table.shape[1], 63 // bits), axis=1)
+    words = np.stack([g @ (1 << bits * np.arange(g.shape[1]))[::-1] for g in groups])
+    order = np.lexsort(words[::-1]) if len(words) > 1 else np.argsort(words[0])
+    return table[order[np.diff(words[:, order], prepend=-1).any(axis=0)]]
+
+
+def _check_certain_faces(simplices: Sequence[Sequence[int]], width: int, limit: int) -> None:
+    """Count, without making them, the faces with a vertex that no larger simplex has."""
+    seen: set[int] = set()
+    kinds: Counter[tuple[int, int]] = Counter()
+    for simplex in sorted(simplices, key=len, reverse=True):
+        kinds[len(simplex), len(seen.intersection(simplex))] += 1
+        seen.update(simplex)
+    total = 0
+    for size in range(1, width + 1):
+        total += sum(n * (comb(all_, size) - comb(old, size)) for (all_, old), n in kinds.items())
+        _check_count(total, size - 1, limit)
 
 
 def _check_count(count: int, rank: int, limit: int) -> None:

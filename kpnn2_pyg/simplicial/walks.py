@@ -66,7 +66,7 @@ def _within(points: np.ndarray, centre: tuple[float, float]) -> np.ndarray:
 
 
 def _mesh(size: int, rng: np.random.Generator) -> tuple[NamedComplex, np.ndarray]:
-    from scipy.spatial import Delaunay  # type: ignore[import-untyped]
+    from scipy.spatial import Delaunay
 
     for _ in range(_ATTEMPTS):
         points = rng.uniform(-0.05, 1.05, (size, 2))

@@ -102,17 +102,19 @@ class FlowNet(nn.Module):
 
     def __init__(self, signed):
         super().__init__()
-        self.san = kp.SAN(1, 8, hops=1, harmonic_steps=500, harmonic_gain=20, signed=signed)
+        options = {"hops": 1, "signed": signed}
+        self.first = kp.SANConv(1, 8, harmonic_steps=500, harmonic_gain=20, **options)
+        self.second = kp.SANConv(8, 8, harmonic_steps=0, **options)
         self.expand = nn.Sequential(nn.Linear(8, 32), nn.ReLU())
-        self.head = nn.Sequential(nn.BatchNorm1d(32), nn.Linear(32, 2))
+        self.head = nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 2))
 
-    def forward(self, x, edge_index, edge_type, edge_weight):
-        magnitudes = self.san(x, edge_index, edge_type, edge_weight).abs()
-        return self.head(self.expand(magnitudes).mean(dim=1))
+    def forward(self, x, *graph):
+        features = self.expand(self.second(self.first(x, *graph).tanh(), *graph).abs())
+        return self.head(torch.cat([features.mean(dim=1), features.amax(dim=1)], dim=1))
 
 
 def flows(seed, validate):
-    cx, walks, labels, _ = kp.two_hole_walks(1200, seed=seed + 100 * validate)
+    cx, walks, labels, _ = kp.two_hole_walks(1200, seed=seed + (100 if validate else 1000))
     (x, x_test), (y, y_test) = cx.flows(walks).split(1000), torch.tensor(labels).split(1000)
     data = cx.to_data(1)
     edges, types, weights = data.edge_index, data.edge_type, data.edge_weight
