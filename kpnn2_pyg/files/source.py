@@ -1,6 +1,7 @@
 """A file that a reader was given: its format, its contents, and errors that point into it."""
 
 import bz2
+import codecs
 import gzip
 import lzma
 import os
@@ -80,7 +81,9 @@ class Source:
             if b"\0" in data:
                 raise UnicodeDecodeError("utf-8", data, data.index(0), 0, "")
             if not data.isascii():
-                data = unicodedata.normalize("NFC", data.decode("utf-8-sig")).encode()
+                text = data.decode("utf-8-sig")
+                if data.startswith(codecs.BOM_UTF8) or not unicodedata.is_normalized("NFC", text):
+                    data = unicodedata.normalize("NFC", text).encode()
         except UnicodeDecodeError as cause:
             raise self.error(
                 "This is not UTF-8 text. Save the file as UTF-8 (in Excel: 'CSV UTF-8'), or give "

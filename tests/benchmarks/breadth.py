@@ -7,6 +7,8 @@ import time
 from functools import partial
 
 import cases
+import reading
+import scaling
 from measure import start
 from priors import PRIORS
 
@@ -35,6 +37,8 @@ def median_times(calls, clock, seconds):
 
 def sections():
     yield "start-up", cases.start_up
+    yield "files", reading.files
+    yield "steady state", cases.steady_states
     for name in PRIORS:
         yield f"{name}: shapes", partial(cases.shapes, name)
     for part in (cases.options, cases.names, cases.tools):
@@ -64,6 +68,8 @@ def main():
                 if ms:
                     line += f"{min(ms.values()) / ours:11.2f}x {min(ms, key=ms.get)}"
                 print(line, flush=True)
+    if re.search(options.only, "scaling"):
+        scaling.report(options.threads)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from attention import attention_step
 from captum.attr import LayerConductance
 from graph_layers import PlainNetwork
 from loading import drain, ready_made
-from networks import BagNetwork, DenseHop, HopLoop, Mixed, training_step
-from priors import PRIORS
+from networks import BagNetwork, DenseHop, HopLoop, Iterated, Mixed, Unrolled, training_step
+from priors import PRIORS, real
 from torch import nn
 from torch_geometric import explain
 from torch_geometric.loader import DataLoader as StockLoader
@@ -195,6 +195,19 @@ def explainers(spec, stack, batch):
     ours = kp.Explainer(stack, explain.GNNExplainer(10), **settings)
     peer = explain.Explainer(PlainNetwork(spec), explain.GNNExplainer(10), **settings)
     return {OURS: lambda: ours(batch), "PyG": lambda: peer(batch.x, batch.edge_index)}
+
+
+def steady_states():
+    """A training step on a cyclic prior, against as many plain iterations."""
+    signalling = kp.read_edgelist(real("lembas/macrophage-Model.tsv.gz"))
+    regulons = kp.read_edgelist(real("collectri/collectri.csv.gz"))
+    for name, edges, batch in [("LEMBAS", signalling, 22), ("CollecTRI", regulons, 64)]:
+        model = kp.SteadyState(kp.parse_adjacency(edges))
+        x = torch.rand(batch, len(model.spec.input_nodes))
+        model(x)
+        layer = kpnn2.PackedLinear.from_adjacency(kpnn2.parse_adjacency(edges))
+        models = {OURS: model, "embedding_bag": Unrolled(model), "kpnn2": Iterated(model, layer)}
+        yield f"{name}, batch {batch}", {k: training_step(m, x, lr=0) for k, m in models.items()}
 
 
 def start_up():

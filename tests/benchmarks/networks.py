@@ -83,6 +83,47 @@ class BagNetwork(nn.Module):
         return total.t()
 
 
+class Unrolled(nn.Module):
+    """Plain PyTorch: a node-major embedding_bag per iteration, as many as SteadyState takes."""
+
+    def __init__(self, model):
+        super().__init__()
+        layer, spec = model.layer, model.spec
+        order = layer.target_index.argsort(stable=True)
+        self.sources, self.iterations = layer.source_index[order], model.convergence.iterations
+        self.starts = torch.searchsorted(layer.target_index[order], torch.arange(spec.state_dim))
+        self.weight = nn.Parameter(layer.weight.detach()[order])
+        self.bias = nn.Parameter(layer.bias.detach()[:, None].clone())
+        self.inputs, self.outputs = torch.tensor(spec.input_index), torch.tensor(spec.output_index)
+
+    def forward(self, x):
+        state = x.new_zeros(len(self.bias), len(x))
+        for _ in range(self.iterations + 1):
+            state = state.index_copy(0, self.inputs, x.t())
+            sums = nn.functional.embedding_bag(
+                self.sources, state, self.starts, mode="sum", per_sample_weights=self.weight
+            )
+            state = (sums + self.bias).tanh()
+        return state[self.outputs].t()
+
+
+class Iterated(nn.Module):
+    """The same iterations through one square layer of another library."""
+
+    def __init__(self, model, layer):
+        super().__init__()
+        self.layer, self.iterations = layer, model.convergence.iterations
+        self.inputs, self.outputs = map(
+            torch.tensor, (model.spec.input_index, model.spec.output_index)
+        )
+
+    def forward(self, x):
+        state = x.new_zeros(len(x), self.layer.in_features)
+        for _ in range(self.iterations + 1):
+            state = self.layer(state.index_copy(1, self.inputs, x)).tanh()
+        return state[:, self.outputs]
+
+
 class Mixed(nn.Module):
     """A network behind a weighted sum of each input's channels."""
 
@@ -94,9 +135,9 @@ class Mixed(nn.Module):
         return self.network((x * self.weight).sum(-1))
 
 
-def training_step(model, x, fused=False):
+def training_step(model, x, fused=False, lr=1e-3):
     """Forward, backward and Adam."""
-    optimizer = torch.optim.Adam(model.parameters(), fused=fused or None)
+    optimizer = torch.optim.Adam(model.parameters(), lr, fused=fused or None)
     with torch.no_grad():
         y = torch.randn_like(model(x))
 

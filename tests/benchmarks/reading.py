@@ -1,21 +1,13 @@
-"""Readers and shaping against what a user would write instead, and a prior of 5 million edges.
+"""Readers and rewiring, beside what a user would write instead: cases for breadth.py."""
 
-KPNN2_PYG_DATA must name the folder that holds real/.
-"""
-
-import argparse
 import gzip
-import os
 import tempfile
-import time
 from pathlib import Path
 
 import networkx as nx
-import numpy as np
 import obonet
 import pandas as pd
-from measure import alternate, resident_megabytes, start
-from priors import generated
+from priors import generated, real
 
 import kpnn2_pyg as kp
 
@@ -35,11 +27,20 @@ def plain_reactome(relations, mapping):
     return edges[edges.target.str.startswith("R-HSA")].drop_duplicates()
 
 
-def cases(real, folder):
-    relations, mapping = (next(real.glob(f"reactome/*{part}*")) for part in ("relation", "uniprot"))
-    gmt, obo = real / "reactome/ReactomePathways.gmt.gz", real / "go/goslim_generic.obo.gz"
-    regulons, graphml = real / "collectri/collectri.csv.gz", next(real.glob("graphml/*"))
-    counts, proteins = (next(real.glob(p)) for p in ("baron*/*Data*", "binn_aki/*datamatrix*"))
+def files():
+    with tempfile.TemporaryDirectory() as folder:
+        for title, (ours, peer) in pairs(Path(folder)).items():
+            name, peer_name = title.split(" / ")
+            yield name, {"ours": ours, peer_name: peer}
+
+
+def pairs(folder):
+    def find(pattern):
+        return next(real("").glob(pattern))
+
+    relations, mapping = find("reactome/*relation*"), find("reactome/uniprot*")
+    gmt, obo, regulons = find("reactome/*.gmt.gz"), find("go/*.obo.gz"), find("collectri/*")
+    graphml, counts, proteins = find("graphml/*"), find("baron*/*Data*"), find("binn*/*datamatrix*")
     generated(1_000_000).to_csv(folder / "large.csv", index=False)
     reactome = kp.datasets.reactome()
     graph = nx.from_pandas_edgelist(reactome, create_using=nx.DiGraph)
@@ -71,40 +72,8 @@ def cases(real, folder):
         ),
         "read_table, proteins / pandas": table(proteins),
         "read_table, single cells / pandas": table(counts),
-        "rewire / NetworkX, one swap per 3 edges": (
+        "rewire / NetworkX": (
             lambda: kp.rewire(reactome),
-            lambda: nx.double_edge_swap(nx.Graph(graph), len(reactome) // 3, 10**8, seed=0),
+            lambda: nx.double_edge_swap(nx.Graph(graph), len(reactome), 10**8, seed=0),
         ),
     }
-
-
-def scale(folder):
-    for size in (500_000, 5_000_000):
-        path = folder / "large.csv"
-        generated(size).to_csv(path, index=False)
-        Path("/proc/self/clear_refs").write_text("5")
-        times = [time.perf_counter()]
-        edges = kp.read_edgelist(path)
-        times.append(time.perf_counter())
-        spec = kp.parse_layered(edges)
-        times.append(time.perf_counter())
-        kp.HopStack(spec)
-        read, parse, build = np.diff([*times, time.perf_counter()])
-        print(
-            f"{len(edges):,} edges: read {read:.2f} s, parse {parse:.2f} s, build {build:.2f} s; "
-            f"process peak {resident_megabytes('VmHWM'):,.0f} MB"
-        )
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    start(parser.parse_args().threads)
-    with tempfile.TemporaryDirectory() as name:
-        real = Path(os.environ["KPNN2_PYG_DATA"]) / "real"
-        for title, (ours, peer) in cases(real, Path(name)).items():
-            ms = alternate({"ours": ours, "peer": peer}, rounds=1, seconds=0.3)
-            print(
-                f"{title:42}{ms['ours']:9.1f} ms{ms['peer']:9.1f} ms{ms['peer'] / ms['ours']:6.1f}x"
-            )
-        scale(Path(name))
