@@ -263,7 +263,7 @@ class SANConv(Guarded, Explainable):
         rows = (x if filter_first else x @ weight).to(entries.dtype).transpose(0, 1)
         # Signals that share their entries are filtered as the channels of one.
         z = rows.flatten(1)[:, None, None] if entries.shape[1] == 1 else rows.unsqueeze(2)
-        step = pairs.step.to(entries.dtype).view(-1, 1, 1, 1)
+        step = pairs.bound.to(entries.dtype).reciprocal().view(-1, 1, 1, 1)
         for _ in range(self.harmonic_steps or 0):
             z = torch.addcmul(z, step, edge_mix(entries, z, pairs.simplices), value=-1)
         z = z.reshape(rows.shape).transpose(0, 1)

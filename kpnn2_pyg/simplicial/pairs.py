@@ -26,8 +26,8 @@ class Pairs(NamedTuple):
         The pairs between those rows, and the same pairs between simplices.
     order : Tensor or None
         The caller's position of each pair; None if they came sorted.
-    step : Tensor
-        Per simplex, one over the largest absolute row sum of its connected part of the Laplacian.
+    bound : Tensor
+        Per simplex, the largest absolute row sum of its connected part of the Laplacian.
         That bounds the part's eigenvalues, whatever else is in the batch.
     """
 
@@ -35,7 +35,7 @@ class Pairs(NamedTuple):
     branches: Csr
     simplices: Csr
     order: Tensor | None
-    step: Tensor
+    bound: Tensor
 
 
 def prepare(edge_index: Any, edge_type: Any, edge_weight: Any, size: int) -> Pairs:
@@ -73,11 +73,11 @@ def _kept(*given: Any) -> tuple[Pairs, list[Tensor], Any]:
 
 
 def _assemble(*parts: Tensor) -> Pairs:
-    rows, ptr, by_source, source_ptr, order, step = parts
+    rows, ptr, by_source, source_ptr, order, bound = parts
     branches = Csr(rows[0], rows[1], ptr, by_source, source_ptr)
     ends, starts = rows >> 1, [p[::2].contiguous() for p in (ptr, source_ptr)]
     return Pairs(
-        rows, branches, Csr(ends[0], ends[1], starts[0], by_source, starts[1]), order, step
+        rows, branches, Csr(ends[0], ends[1], starts[0], by_source, starts[1]), order, bound
     )
 
 
@@ -108,8 +108,8 @@ def _arrange(
     count, parts = csgraph.connected_components(laplacian.T, connection="strong")
     bounds = np.zeros(count)
     np.maximum.at(bounds, parts, np.bincount(laplacian.indices, np.abs(laplacian.data), size))
-    step = 1 / np.where(bounds > 0, bounds, np.inf)[parts]
-    return [rows, ptr, *_grouped(rows[0], 2 * size), order, step], in_order
+    bound = np.where(bounds > 0, bounds, 1).astype(np.float32)[parts]
+    return [rows, ptr, *_grouped(rows[0], 2 * size), order, bound], in_order
 
 
 def _grouped(rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -131,4 +131,4 @@ def _(edge_index: Tensor, edge_type: Tensor, edge_weight: Tensor, size: int) -> 
     count = edge_type.shape[0]
     shapes = (2, count), (2 * size + 1,), (count,), (2 * size + 1,), (count,)
     indices = [edge_index.new_empty(shape, dtype=torch.int64) for shape in shapes]
-    return [*indices, edge_index.new_empty(size, dtype=torch.float64)]
+    return [*indices, edge_index.new_empty(size, dtype=torch.float32)]
