@@ -112,7 +112,7 @@ class NameRegistry(Immutable):
     def num_edges(self) -> int:
         return len(self.sources)
 
-    @property
+    @cached_property
     def num_units(self) -> int:
         return int(self.offsets[-1])
 
@@ -154,6 +154,8 @@ class NameRegistry(Immutable):
 
     def units(self, positions: Indices) -> Indices:
         """The units of these nodes, one node after another."""
+        if self.num_units == self.num_nodes:
+            return np.array(positions, dtype=np.int64)
         return expand_ranges(self.offsets[positions], self.widths[positions])
 
     def owners(self, units: Indices) -> tuple[Indices, Indices]:
@@ -162,7 +164,7 @@ class NameRegistry(Immutable):
         return nodes, units - self.offsets[nodes]
 
     def layer_positions(self, layer: int) -> Indices:
-        return np.arange(*np.searchsorted(self.layers, [layer, layer + 1]))
+        return np.arange(*self.layers.searchsorted((layer, layer + 1)).tolist())
 
 
 def expand_ranges(starts: Indices, lengths: Indices) -> Indices:

@@ -92,3 +92,25 @@ def test_attributions_reach_through_the_mix():
     batch = next(iter(kp.DataLoader(dataset, batch_size=5)))
     change = (stack(batch) - stack(batch, knockout=["z"]))[:, spec.output_nodes.index("Y")]
     np.testing.assert_allclose(scores.sel(node="z"), change.detach(), atol=1e-6)
+
+
+def test_explaining_swapped_channels_is_refused():
+    spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+    table = pd.DataFrame({"a": [1.0], "b": [2.0]})
+    swapped = kp.PriorDataset(spec, {"protein": table, "rna": 2 * table})
+    with pytest.raises(kp.AlignmentError, match="channels"):
+        kp.node_attributions(kp.HopStack(spec, channels=["rna", "protein"]), swapped)
+
+
+def test_channel_weights_transfer_by_name():
+    old, new = (
+        kp.HopStack(
+            kp.parse_layered(pd.DataFrame({"source": genes, "target": "Y"})), channels=kinds
+        )
+        for genes, kinds in [(["b", "c"], ["rna", "protein"]), (["a", "b"], ["protein", "rna"])]
+    )
+    torch.nn.init.normal_(old.mix.weight)
+    fresh = new.mix.table().loc["a"]
+    assert kp.transfer_weights(old, new).untouched == ()
+    assert new.mix.table().loc["b"].to_dict() == old.mix.table().loc["b"].to_dict()
+    assert new.mix.table().loc["a"].equals(fresh)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from kpnn2_pyg.errors import CheckpointError
 from kpnn2_pyg.nn.constraints import evaluating, solve
 from kpnn2_pyg.nn.linear import SparseLinear, assign, stored
+from kpnn2_pyg.nn.mixing import ChannelMix
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.weights import live_weights, named_layers
 from kpnn2_pyg.prior.slots import Slots
@@ -55,6 +56,7 @@ class _Part(NamedTuple):
     layer: SparseLinear
     slots: Slots
     norm: nn.Module | None
+    mix: ChannelMix | None
 
     def units(self) -> tuple[Indices, Indices]:
         sources, targets = self.layer.slot_columns()
@@ -65,7 +67,7 @@ class _Part(NamedTuple):
 
 
 def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferReport:
-    """Copy each edge's weight and each node's bias and batch norm, wherever they now sit.
+    """Copy each edge's weight and each node's bias, batch norm and channel weights, by name.
 
     New edges and nodes keep their initial values. Models with several networks are paired by
     module name if the names agree, and otherwise in order.
@@ -86,6 +88,8 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
             moved = _unit_map(old_registry, new_registry)
             used, filled = _plan_weights(old, new, moved, writes)
             writes += _plan_units(old, new, moved)
+            if old[0].mix is not None and new[0].mix is not None:
+                writes.append((new[0].mix, "weight", _mix_weight(old[0].mix, new[0].mix)))
             for status, table in _edge_tables(old, used, new, filled).items():
                 tables[status].append(table)
         for module, name, value in writes:
@@ -110,12 +114,15 @@ def _networks(model: nn.Module) -> dict[str, list[_Part]]:
         for hop, norm in zip(stack.hops, stack.norms, strict=True)
         if isinstance(norm, nn.BatchNorm1d)
     }
+    mixes = {s.hops[0]: s.mix for s in model.modules() if isinstance(s, HopStack)}
     seen: Counter[Any] = Counter()
     networks = defaultdict(list)
     for name, layer, slots in layers:
         family = slots.spec.fingerprint, slots.transposed
         hop = family, (slots.source_axis if slots.transposed else slots.target_axis)[0]
-        networks[family, seen[hop]].append(_Part(name, layer, slots, norms.get(layer)))
+        networks[family, seen[hop]].append(
+            _Part(name, layer, slots, norms.get(layer), mixes.get(layer))
+        )
         seen[hop] += 1
     groups = sorted(networks.values(), key=lambda parts: parts[0].slots.transposed)
     return {parts[0].name: parts for parts in groups}
@@ -203,6 +210,13 @@ def _plan_units(old: list[_Part], new: list[_Part], moved: Indices) -> Iterator[
         ):
             merged = torch.where(found.to(current.device) >= 0, values[found].to(current), current)
             yield (part.layer, "bias", merged) if kind == "layer" else (part.norm, kind, merged)
+
+
+def _mix_weight(old: ChannelMix, new: ChannelMix) -> Tensor:
+    """By input node and channel."""
+    table = new.table()
+    table.update(old.table())
+    return torch.tensor(table.to_numpy()).to(new.weight)
 
 
 def _unit_keys(part: _Part, moved: Indices | None) -> Indices:

@@ -34,8 +34,11 @@ def align_inputs(names: Iterable[Any], spec: Spec | NameRegistry) -> Indices:
     index = columns[registry.inputs]
     columns[registry.inputs] = -1
 
+    has_repeats = len(set(listed)) < len(listed)
+    if not has_repeats and index.min() >= 0 and columns[:-1].max() < 0:
+        return index
     faults, offenders = [], []
-    if len(set(listed)) < len(listed):
+    if has_repeats:
         offenders += (twice := repeated(listed))
         faults.append(f"The data repeat {preview(twice)}: keep one column for each name.")
     if missing := registry.names_at(registry.inputs[index < 0]).tolist():
@@ -55,6 +58,4 @@ def align_inputs(names: Iterable[Any], spec: Spec | NameRegistry) -> Indices:
             f"The model computes {preview(computed)}, so data under those names would never be "
             "read: drop those columns, or rename the nodes, as separate_nodes does."
         )
-    if faults:
-        raise AlignmentError(" ".join(faults), offenders)
-    return index
+    raise AlignmentError(" ".join(faults), offenders)

@@ -18,6 +18,7 @@ from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.graph import check_graph, prior_edges, tile_edges
+from kpnn2_pyg.nn.mixing import ChannelMix
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.rows import input_rows, node_rows
 from kpnn2_pyg.prior.spec import Spec, registry_of
@@ -57,6 +58,9 @@ class Feed:
             rows, self.edge_index, _ = node_rows(x, edge_index, registry)
             self.rows = rows.detach()
             self.features = input_rows(self.rows, registry)
+            for module in model.modules():
+                if isinstance(module, ChannelMix) and len(module.channels) == rows.shape[2]:
+                    module.check_channels(x)
         else:
             self.features = _as_features(x, len(registry.inputs))
         names = [names] if isinstance(names, str) else names

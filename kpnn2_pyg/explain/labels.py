@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
+from xarray.indexes import PandasIndex
 
 from kpnn2_pyg.arguments import is_ordered, optional, repeated
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
@@ -83,17 +84,23 @@ def label_units(
 ) -> xr.DataArray:
     registry = registry_of(spec)
     owners, numbers = registry.owners(units)
-    coords = {**coords, "node": registry.names_at(owners)}
+    about = {}
     if isinstance(spec, Spec) and spec.label_array is not None:
-        coords["label"] = "node", spec.label_array[owners]
+        about["label"] = spec.label_array[owners]
     if registry.layout == "layered":
-        coords["layer"] = "node", registry.layers[owners]
+        about["layer"] = registry.layers[owners]
     if registry.num_units > registry.num_nodes:
-        coords["unit"] = "node", numbers
-    labelled = xr.DataArray(values, dims=dims, coords=coords)
-    if labelled.get_index("node").is_unique:
-        return labelled
-    return labelled.drop_indexes("node").set_xindex("node", NodeIndex)
+        about["unit"] = numbers
+    # Ready-made indexes spare xarray most of its checks, which cost more than the labelling.
+    names = pd.Index(registry.names_at(owners), dtype=object)
+    indexes: dict[Any, Any] = {dim: PandasIndex(labels, dim) for dim, labels in coords.items()}
+    indexes["node"] = (PandasIndex if names.is_unique else NodeIndex)(names, "node")
+    variables = {dim: index.create_variables()[dim] for dim, index in indexes.items()}
+    variables.update(
+        {key: xr.Variable("node", value, fastpath=True) for key, value in about.items()}
+    )
+    data = xr.Variable(dims, values, fastpath=True)
+    return xr.DataArray(data, variables, indexes=indexes, fastpath=True)
 
 
 def scored_nodes(registry: NameRegistry) -> Indices:

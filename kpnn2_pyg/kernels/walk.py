@@ -44,15 +44,18 @@ class Walk(NamedTuple):
         keys = targets * units + sources
         every_row = np.arange(rows)
         # Biases follow as edges from the constant unit; the padding repeats the last of them.
-        padding = (0, -(len(sources) + rows) % LANES)
+        padding = -(len(sources) + rows) % LANES
         sections = [
-            np.pad(np.concatenate([sources, np.full(rows, units)]), padding, mode="edge"),
-            np.pad(np.concatenate([targets, every_row]), padding, mode="edge"),
-            np.searchsorted(targets, np.arange(rows + 1)),
-            np.searchsorted(keys, every_row * units + inputs),
+            sources,
+            np.full(rows + padding, units),
+            targets,
+            every_row,
+            np.full(padding, rows - 1),
+            targets.searchsorted(np.arange(rows + 1)),
+            keys.searchsorted(every_row * units + inputs),
             np.arange(max(inputs, rows)),
         ]
-        table = index_tensor(np.concatenate(sections))
+        table = torch.from_numpy(np.concatenate(sections, dtype=np.int32, casting="unsafe"))
         deep = bool((sources >= inputs).any())
         return cls(table, index_tensor(emit), index_tensor([]), inputs, rows, len(sources), deep)
 

@@ -91,7 +91,7 @@ class SparseLinear(NamedLayer):
 
     def _unit_bounds(self) -> np.ndarray:
         degrees = np.bincount(self.slot_columns()[1], minlength=self.out_features)
-        return np.where(degrees > 0, np.maximum(degrees, 1) ** -0.5, 0)
+        return (degrees > 0) * np.maximum(degrees, 1) ** -0.5
 
     def init_bound(self) -> Tensor:
         """``1 / sqrt(d)`` per weight, where ``d`` counts the live weights into its unit."""
@@ -164,6 +164,8 @@ def check_input(x: Any, width: int, layer: str) -> None:
 
 def stored(module: nn.Module, name: str) -> Tensor:
     """The Parameter behind an attribute, also under torch's ``prune`` and ``parametrize``."""
+    if (plain := module._parameters.get(name)) is not None:
+        return plain
     if parametrize.is_parametrized(module, name):
         steps: Any = module.get_submodule(f"parametrizations.{name}")
         return next(steps.parameters(recurse=False))
@@ -173,6 +175,9 @@ def stored(module: nn.Module, name: str) -> Tensor:
 @torch.no_grad()
 def assign(module: nn.Module, name: str, value: Tensor) -> None:
     """Write to a parameter in place, also under torch's ``prune`` and ``parametrize``."""
+    if (plain := module._parameters.get(name)) is not None:
+        plain.copy_(value)
+        return
     if parametrize.is_parametrized(module, name):
         steps: Any = module.get_submodule(f"parametrizations.{name}")
         if all(hasattr(step, "right_inverse") for step in steps):

@@ -60,8 +60,8 @@ class ChannelMix(Guarded):
         values = self.weight.detach().cpu().double().numpy()
         return pd.DataFrame(values, nodes, list(self.channels), copy=True)
 
-    def features(self, x: Any, edge_index: Any) -> tuple[Tensor, Any]:
-        """``[samples, inputs, channels]`` from a graph, and its checked ``edge_index``."""
+    def check_channels(self, x: Any) -> None:
+        """Refuse a graph whose channels have other names, or another order."""
         given = getattr(x, "channels", None) if isinstance(x, Data) else None
         if self.named and given and not is_compiling():
             for found in dict.fromkeys(map(tuple, [given] if isinstance(given[0], str) else given)):
@@ -72,6 +72,10 @@ class ChannelMix(Guarded):
                         "order, and build the model with channels=dataset.channels.",
                         found,
                     )
+
+    def features(self, x: Any, edge_index: Any) -> tuple[Tensor, Any]:
+        """``[samples, inputs, channels]`` from a graph, and its checked ``edge_index``."""
+        self.check_channels(x)
         rows, edge_index, graphs = node_rows(x, edge_index, self.registry)
         if edge_index is not None and not is_compiling():
             locate_edges(edge_index, self.registry, graphs)

@@ -33,7 +33,6 @@ class Wiring(Immutable):
     slots: Slots | None
     order: Tensor | None
     edge_index: Tensor
-    sorted_edge_index: EdgeIndex
     places: Tensor
     walk: Walk
 
@@ -41,7 +40,7 @@ class Wiring(Immutable):
         self, sources: Indices, targets: Indices, size: tuple[int, int], slots: Slots | None
     ) -> None:
         keys = targets * size[0] + sources
-        edges = np.stack([sources, targets])
+        edges = np.array([sources, targets])
         order = None
         if (keys[1:] <= keys[:-1]).any():
             order = np.argsort(keys, kind="stable")
@@ -52,15 +51,13 @@ class Wiring(Immutable):
                     "pair once.",
                     twice,
                 )
-        edge_index = torch.from_numpy(edges)
         self._freeze(
             sources=sources,
             targets=targets,
             size=size,
             slots=slots,
             order=None if order is None else torch.from_numpy(order),
-            edge_index=edge_index,
-            sorted_edge_index=EdgeIndex(edge_index, sparse_size=size, sort_order="col"),
+            edge_index=torch.from_numpy(edges),
             places=torch.from_numpy(keys if order is None else keys[order]),
             walk=Walk.build(edges[0], edges[1], *size, emit=np.arange(size[1])),
         )
@@ -108,6 +105,11 @@ class Wiring(Immutable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Wiring, (self.sources, self.targets, self.size, self.slots)
+
+    @cached_property
+    def sorted_edge_index(self) -> EdgeIndex:
+        """What makes PyG's ``propagate`` take its fused path."""
+        return EdgeIndex(self.edge_index, sparse_size=self.size, sort_order="col")
 
     @cached_property
     def digest(self) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -38,17 +38,19 @@ class Route(NamedTuple):
         return self.width if self.columns is None else len(self.columns)
 
 
-@torch.inference_mode(False)
 def routes_to(units: Indices, layer_offsets: Indices) -> tuple[Route, ...]:
     """The routes whose columns, joined, are these units of the registry."""
-    layers = np.searchsorted(layer_offsets, units, side="right") - 1
-    starts = np.flatnonzero(np.diff(layers, prepend=-1))
+    layers = layer_offsets.searchsorted(units, side="right") - 1
+    ends = ((layers[1:] != layers[:-1]).nonzero()[0] + 1).tolist()
     routes = []
-    for layer, run in zip(layers[starts].tolist(), np.split(units, starts[1:]), strict=True):
-        columns = run - layer_offsets[layer]
-        width = int(layer_offsets[layer + 1] - layer_offsets[layer])
-        whole = len(columns) == width and (columns == np.arange(width)).all()
-        routes.append(Route(layer, width, None if whole else torch.from_numpy(columns)))
+    for start, end in pairwise([0, *ends, len(units)]):
+        layer = int(layers[start])
+        first, last = layer_offsets[layer : layer + 2].tolist()
+        columns, chosen = units[start:end] - first, None
+        if len(columns) != last - first or (columns[1:] <= columns[:-1]).any():
+            with torch.inference_mode(False):
+                chosen = torch.from_numpy(columns)
+        routes.append(Route(layer, last - first, chosen))
     return tuple(routes)
 
 
@@ -80,7 +82,7 @@ class Hop(Wired):
     def __init__(self, spec: Spec, target_layer: int, layer_offsets: Indices) -> None:
         registry = spec.registry
         targets = registry.layer_positions(target_layer)
-        edges = slice(*np.searchsorted(registry.targets, [targets[0], targets[-1] + 1]))
+        edges = slice(*registry.targets.searchsorted([targets[0], targets[-1] + 1]))
         read = distinct(registry.sources[edges])
         beneath = registry.layer_positions(target_layer - 1)
         if read[-1] >= beneath[0]:

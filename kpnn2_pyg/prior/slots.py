@@ -44,14 +44,14 @@ class Slots(Immutable):
         """The slots of a run of the registry's edges, ordered by target and then source."""
         registry = spec.registry
         source_units, target_units, sizes = unit_pairs(registry, edges)
-        order = np.argsort(target_units, kind="stable")
+        order = target_units.argsort(kind="stable")
         return cls(
             spec=spec,
             source_axis=source_axis,
             target_axis=target_axis,
-            sources=np.searchsorted(source_axis, source_units[order]),
-            targets=np.searchsorted(target_axis, target_units[order]),
-            signs=np.repeat(registry.signs[edges], sizes)[order],
+            sources=source_axis.searchsorted(source_units[order]),
+            targets=target_axis.searchsorted(target_units[order]),
+            signs=registry.signs[edges].repeat(sizes)[order],
             transposed=False,
         )
 
