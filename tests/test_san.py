@@ -260,7 +260,7 @@ def test_checkpoints_refuse_another_complex_where_weights_are_tied(tmp_path):
     with pytest.raises(kp.CheckpointError, match="another complex"):
         build(renamed).load_state_dict(saved.state_dict())
     with pytest.raises(kp.AlignmentError, match="different complexes"):
-        saved[1](torch.ones(4, 4), renamed.to_data(1))
+        saved[1](renamed.to_data(1), torch.ones(4, 4))
 
     kp.save_checkpoint(path, saved[0])
     kp.load_checkpoint(path, kp.SAN(3, 4, 2))
@@ -276,10 +276,32 @@ def test_readout_takes_signals_or_a_batch():
     readout, x = kp.SimplexReadout(KITE, 1, 3, 2), torch.randn(5, 4, 3)
     (batch,) = DataLoader([KITE.to_data(1, rows) for rows in x], batch_size=5)
     expected = torch.einsum("snc,onc->so", x, readout.weight) + readout.bias
-    torch.testing.assert_close(readout(batch.x, batch), expected)
-    torch.testing.assert_close(readout(x, KITE.to_data(1, x)), expected)
+    torch.testing.assert_close(readout(batch), expected)
+    torch.testing.assert_close(readout(KITE.to_data(1), x), expected)
     with pytest.raises(kp.AlignmentError, match="row per simplex"):
-        readout(x.transpose(1, 2))
+        readout(batch, x.transpose(1, 2))
+
+
+def test_readout_reads_only_its_own_complex():
+    san, x = kp.SAN(3, 4), torch.randn(5, 4, 3)
+    before = san(data := KITE.to_data(1, x))
+    model = kp.SimplexReadout(KITE, 1, 4, 2, body=san)
+    torch.testing.assert_close(model(data), model(data, before))
+    renamed = kp.lift([("a", "b", "c"), ("b", "d")])
+    for other in (renamed.to_data(1, x), KITE.to_data(0, x)):
+        with pytest.raises(kp.AlignmentError, match="another than the model"):
+            model(other)
+    with pytest.raises(kp.AlignmentError, match="body=model"):
+        nn.Sequential(san, kp.SimplexReadout(KITE, 1, 4, 2))(data)
+
+
+def test_a_graph_needs_a_row_per_simplex():
+    model, nodes = kp.SAN(3, 4, harmonic_gain=np.float32(2)), KARATE.to_data(0)
+    nodes.x = torch.randn(78, 3)
+    (stacked,) = DataLoader([KITE.to_data(1, torch.randn(2, 4, 3))] * 2, batch_size=2)
+    for data in (nodes, stacked):
+        with pytest.raises(kp.AlignmentError, match="one signal each"):
+            model(data)
 
 
 def test_bad_calls():

@@ -1,5 +1,7 @@
 """Explanations of SAN models, named by simplex."""
 
+import copy
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -21,7 +23,8 @@ class Net(nn.Module):
         self.readout = kp.SimplexReadout(KITE, 1, 4, 1)
 
     def forward(self, x, edge_index, edge_type, edge_weight):
-        return self.readout(self.san(x, edge_index, edge_type, edge_weight))
+        hidden = self.san(x, edge_index, edge_type, edge_weight)
+        return self.readout(KITE.to_data(1, hidden.reshape(-1, 4, 4)))
 
 
 def both_forms(x):
@@ -42,7 +45,8 @@ def test_attributions_by_simplex():
         scores = kp.node_attributions(model, data, method="activation_x_gradient")
         assert scores.node.values.tolist() == ["a|b", "a|c", "b|c", "c|d"]
         np.testing.assert_allclose(scores, products, atol=1e-6)
-        chained = nn.Sequential(model.san, model.readout)
+        chained = copy.deepcopy(model.readout)
+        chained.body = model.san
         assert scores.equals(kp.node_attributions(chained, data, method="activation_x_gradient"))
         knockout = kp.node_attributions(model, data, method="knockout").sel(node="a|c")
         np.testing.assert_allclose(
@@ -73,6 +77,17 @@ def test_masks_reach_the_right_pair_of_each_signal(cohort):
         kept = found.get_explanation_subgraph().edge_scores().to_series().dropna()
         assert len(kept) == found.edge_mask.count_nonzero()
         assert (kept == scores.to_series()[kept.index]).all()
+
+
+def test_a_readout_explains_only_its_own_complex():
+    model, x = kp.SimplexReadout(KITE, 1, 4, 1, body=kp.SAN(2, 4)), torch.randn(3, 4, 2)
+    explainer = kp.Explainer(model, explain.GNNExplainer(2), "model", CONFIG, "object", "object")
+    for form in both_forms(x):
+        assert explainer(form).edge_scores().shape == (3, 23)
+    other = kp.lift([("a", "b", "c"), ("b", "d")]).to_data(1, x)
+    for call in (explainer, lambda data: kp.node_attributions(model, data)):
+        with pytest.raises(kp.AlignmentError, match="another than the model"):
+            call(other)
 
 
 def test_attention_explainer():

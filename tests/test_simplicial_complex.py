@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+import subprocess
+import sys
 from itertools import combinations, permutations
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import pandas as pd
 import pytest
 import torch
 from support import prior
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data
 
 import kpnn2_pyg as kp
 from kpnn2_pyg.simplicial import complex as complex_module
@@ -154,6 +156,14 @@ def test_limits(monkeypatch):
         ([("a", float("nan"))], "no name"),
         ([("a", None)], "no name"),
         (pd.DataFrame({"a": [1], "b": [2]}), "source"),
+        (torch.tensor([[0, 1, 2, 3], [1, 2, 3, 0]]), "may be an edge_index"),
+        ([("a", "b", 0.5)], "floats"),
+        ([(1, 2), (2.0, 3)], "floats"),
+        (nx.les_miserables_graph().edges(data="weight"), "graph itself"),
+        ([nx.path_graph(3)], "one graph"),
+        (KITE.to_data(1), "have names"),
+        (Data(num_nodes=3), "no `edge_index`"),
+        (Data(edge_index=torch.tensor([[0], [3]]), num_nodes=3), "among 3 nodes"),
     ],
 )
 def test_bad_sources(source, message):
@@ -199,6 +209,8 @@ def test_awkward_names_stay_apart():
         (pd.Series([1, 2, 3, 4]), "no simplex"),
         ({("a", "b"): 1, ("b", "a"): -1}, "more than once"),
         ({("a", "b"): np.nan}, "missing or infinite"),
+        ({("a", "b"): 1e300}, "infinite in torch.float32"),
+        ({("a", "b"): {"u": 1}, ("a", "c"): {"v": 1}}, "missing or infinite"),
         ({("a", "b"): [1], ("a", "c"): [1, 2]}, "as many numbers"),
         (pd.DataFrame({"u": ["a"], "v": ["b"], "flow": [1]}), "set_index"),
         (torch.ones(5, 4), "has 4 simplices"),
@@ -207,6 +219,40 @@ def test_awkward_names_stay_apart():
 def test_bad_values(values, message):
     with pytest.raises(kp.AlignmentError, match=message):
         KITE.to_data(1, values)
+
+
+def test_pyg_graphs_lift_by_row_number():
+    graph = nx.karate_club_graph()
+    edges = torch.tensor(list(graph.edges)).T
+    graph.add_node(34)
+    assert kp.lift(Data(edge_index=edges, num_nodes=35)) == kp.lift(graph)
+
+
+def test_equal_nodes_have_one_name():
+    grid = kp.lift(nx.grid_2d_graph(2, 2))
+    assert grid.align({tuple(np.array([1, 0])): 1}, 0, fill=0)[2] == 1
+    assert torch.equal(KARATE.flows(torch.tensor([[2, 1, 0]])), KARATE.flows([[2, 1, 0]]))
+    # 0 and 8 collide in a small set, so it prints in the order of insertion.
+    blocks = [kp.lift(nx.Graph([(frozenset(block), "a")])) for block in ([0, 8], [8, 0])]
+    assert blocks[0] == blocks[1] and blocks[0].vertices == ("a", "{0, 8}")
+    cx = kp.lift(nx.Graph([((1,), 1)]))
+    assert cx.vertices == ("1", "(1,)") and cx.align({(1,): 5, 1: 6}, 0).tolist() == [[6], [5]]
+
+
+def test_channels_and_signals_follow_their_names():
+    values = {("a", "b"): pd.Series({"v": 1, "u": 2}), ("c", "a"): pd.Series({"u": 2, "v": 1})}
+    assert KITE.align(values, 1, fill=0)[:2].tolist() == [[1, 2], [-1, -2]]
+    x = torch.randn(3, 4, 2)
+    named = kp.label_simplices(x, KITE.registry(1))
+    named = named.assign_coords(node=["b|a", "a|c", "b|c", "c|d"])[:, ::-1].T
+    x[:, 0] *= -1
+    assert torch.equal(KITE.to_data(1, named).x, x)
+    assert torch.equal(KITE.align(named.sel(channel=0), 1), x[..., :1])
+
+
+def test_scipy_is_imported_on_use():
+    code = "import sys, kpnn2_pyg; sys.exit('scipy.sparse' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_walks_become_flows():

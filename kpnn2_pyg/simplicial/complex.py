@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 from torch_geometric.data import Data
 
@@ -151,7 +151,8 @@ class NamedComplex(Immutable):
         Parameters
         ----------
         values
-            A dict, Series, DataFrame or DataArray, keyed by tuples of vertices or by names.
+            A dict, Series, DataFrame or DataArray, keyed by tuples of vertices or by names. A
+            DataArray with an ``observation`` axis gives ``[signals, simplices, channels]``.
         oriented
             Whether the values are flows, so that one given on ``(v, u)`` changes sign. Pass False
             for weights, counts and labels.
@@ -250,17 +251,17 @@ class NamedComplex(Immutable):
         """The signed incidence matrix; empty at rank 0 and above the top rank."""
         shape = (0, *self.shape, 0)[rank : rank + 2]
         if 0 in shape:
-            return sparse.csr_array(shape)
+            return scipy.sparse.csr_array(shape)
         if ("boundary", rank) not in self._built:
             faces = face_positions(self._tables, rank).ravel()
             signs = np.tile((-1.0) ** np.arange(rank + 1), shape[1])
             by_simplex = signs, faces, np.arange(shape[1] + 1) * (rank + 1)
-            self._built["boundary", rank] = sparse.csc_array(by_simplex, shape=shape).tocsr()
+            self._built["boundary", rank] = scipy.sparse.csc_array(by_simplex, shape=shape).tocsr()
         return self._built["boundary", rank]
 
     def _mover(self, rank: int, to: int, signed: bool) -> tuple[np.ndarray, ...]:
         low, high = sorted((rank, to))
-        matrix = sparse.csr_array(sparse.identity(self.shape[low]))
+        matrix = scipy.sparse.csr_array(scipy.sparse.identity(self.shape[low]))
         for step in range(low + 1, high + 1):
             matrix = matrix @ self.incidence(step, signed)
         matrix = (matrix.T if to > rank else matrix).tocoo()
@@ -270,7 +271,9 @@ class NamedComplex(Immutable):
     def _graph(self, rank: int) -> dict[str, Tensor]:
         """Pairs by target, then type, then source: batches of these need no sorting."""
         size = self.shape[rank]
-        both = sparse.vstack([self.down_laplacian(rank), self.up_laplacian(rank)], format="csr")
+        both = scipy.sparse.vstack(
+            [self.down_laplacian(rank), self.up_laplacian(rank)], format="csr"
+        )
         both = both[np.arange(2 * size).reshape(2, size).T.ravel()]
         targets, types = np.divmod(np.repeat(np.arange(2 * size), np.diff(both.indptr)), 2)
         arrays = {

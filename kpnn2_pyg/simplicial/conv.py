@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
@@ -16,7 +17,7 @@ from kpnn2_pyg.arguments import (
     require,
     unless_dense_float,
 )
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.kernels.attention import edge_dots, edge_mix, edge_softmax, has_attention_kernel
 from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.kernels.segments import Csr, segment_sum
@@ -84,7 +85,10 @@ class SANConv(Guarded, Explainable):
             raise Kpnn2Error(
                 f"`harmonic_steps` must be None or an integer from 0, not {brief(harmonic_steps)}."
             )
-        if not (isinstance(harmonic_gain, int | float) and 0 <= harmonic_gain < math.inf):
+        if not (
+            isinstance(harmonic_gain, int | float | np.number)
+            and 0 <= float(harmonic_gain) < math.inf
+        ):
             raise Kpnn2Error(
                 f"`harmonic_gain` must be a number from 0, not {brief(harmonic_gain)}."
             )
@@ -280,6 +284,11 @@ def unpack(x: Any, *graph: Any) -> tuple[Any, ...]:
         return x, *graph
     if any(part is not None for part in graph):
         raise Kpnn2Error("Pass either a Data alone, or x, edge_index, edge_type and edge_weight.")
+    if isinstance(x.x, Tensor) and x.x.dim() > 1 and x.x.shape[-2] != x.num_nodes:
+        raise AlignmentError(
+            f"The graph has {x.num_nodes:,} simplices, but its `x` is {list(x.x.shape)}. Give `x` "
+            "a row per simplex. Graphs in a batch need one signal each: [simplices, channels]."
+        )
     return tuple(getattr(x, key, None) for key in ("x", "edge_index", "edge_type", "edge_weight"))
 
 

@@ -20,7 +20,7 @@ def locate(
     keys: list[Any], rank: int, vertices: NameRegistry, simplices: NameRegistry
 ) -> tuple[Indices, Indices]:
     """Each key's position, and -1 where an odd permutation sorts its vertices, else +1."""
-    listed = [vertices_of(key, rank) for key in keys]
+    listed = [vertices_of(key, rank, vertices) for key in keys]
     fitting = np.array([len(names) == rank + 1 for names in listed], dtype=bool)
     rows = np.full((len(keys), rank + 1), -1)
     flat = [name for names in listed if len(names) == rank + 1 for name in names]
@@ -37,14 +37,19 @@ def locate(
 
 
 def read_values(values: Any) -> tuple[list[Any], np.ndarray]:
-    """The keys, and their values ``[keys, channels]``."""
+    """The keys, and their values ``[keys, channels]``, or ``[signals, keys, channels]``."""
+    rows: Any
+    signals: list[str] = []
     if isinstance(values, xr.DataArray) and "node" in values.indexes:
-        keys, rows = list(values.indexes["node"]), values.transpose("node", ...)
+        signals = ["observation"] if "observation" in values.dims else []
+        keys, rows = list(values.indexes["node"]), values.transpose(*signals, "node", ...)
     elif isinstance(values, pd.Series | pd.DataFrame):
         keys, rows = list(values.index), values
     elif isinstance(values, Mapping):
         keys = list(values)
-        rows = [v.tolist() if isinstance(v, Tensor) else v for v in values.values()]  # type: ignore[assignment]
+        rows = [v.tolist() if isinstance(v, Tensor) else v for v in values.values()]
+        if rows and all(isinstance(row, Mapping | pd.Series) for row in rows):
+            rows = pd.DataFrame(list(map(dict, rows)))
     else:
         raise Kpnn2Error(
             "Values by name must be a dict, a Series or DataFrame indexed by simplex, or a "
@@ -54,15 +59,18 @@ def read_values(values: Any) -> tuple[list[Any], np.ndarray]:
         array = np.array(rows, dtype=np.float64)
     except (TypeError, ValueError):
         array = np.empty(())
-    if array.ndim not in (1, 2):
+    if array.ndim - len(signals) not in (1, 2):
         raise AlignmentError(
             "Each simplex needs a number, or as many numbers as the others. If a table has the "
             "vertices in columns, move them into its index with set_index."
         )
-    array = array[:, None] if array.ndim == 1 else array
-    if unfit := [keys[i] for i in np.flatnonzero(~np.isfinite(array).all(axis=1))]:
+    array = array[..., None] if array.ndim - len(signals) == 1 else array
+    finite = np.abs(array) <= torch.finfo().max
+    if unfit := [keys[i] for i in np.flatnonzero(~finite.all(axis=(0, 2) if signals else 1))]:
         raise AlignmentError(
-            f"The values of {preview(unfit)} are missing or infinite. Fill them in.", unfit
+            f"The values of {preview(unfit)} are missing or infinite in "
+            f"{torch.get_default_dtype()}. Fill them in, or scale them.",
+            unfit,
         )
     return keys, array
 
@@ -84,8 +92,8 @@ def place(rows: np.ndarray, positions: Indices, registry: NameRegistry, fill: An
         )
     if not isinstance(fill, int | float | np.number | None):
         raise Kpnn2Error(f"`fill` must be a number or None, not {type(fill).__name__}.")
-    aligned = np.full((len(counts), rows.shape[1]), fill or 0, dtype=np.float64)
-    aligned[positions] = rows
+    aligned = np.full((*rows.shape[:-2], len(counts), rows.shape[-1]), fill or 0, dtype=np.float64)
+    aligned[..., positions, :] = rows
     return torch.from_numpy(aligned).to(torch.get_default_dtype())
 
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
+import scipy
 
 from kpnn2_pyg.errors import Kpnn2Error
 
@@ -28,9 +27,11 @@ def betti_numbers(shape: Sequence[int], incidences: Sequence[Any]) -> tuple[int,
 
 
 def _spanning_forest(incidence: Any) -> set[int]:
+    from scipy.sparse import csgraph
+
     size, edges = incidence.shape
     ends = incidence.tocsc().indices.reshape(edges, 2).T.astype(np.int32)
-    numbered = sparse.csr_array((np.arange(edges, 0, -1), tuple(ends)), shape=(size, size))
+    numbered = scipy.sparse.csr_array((np.arange(edges, 0, -1), tuple(ends)), shape=(size, size))
     return set((edges - csgraph.minimum_spanning_tree(numbered).data).astype(int).tolist())
 
 

@@ -6,13 +6,16 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import pandas as pd
+from networkx.classes import reportviews
+from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import is_integer, is_ordered, positive_integer, repeated
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
 from kpnn2_pyg.prior.edges import read_edges
 from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.registry import Indices
 from kpnn2_pyg.simplicial.complex import NamedComplex
-from kpnn2_pyg.simplicial.names import in_vertex_order
+from kpnn2_pyg.simplicial.names import in_vertex_order, vertex_name
 from kpnn2_pyg.simplicial.tables import cliques, closure
 
 MAX_SIMPLICES = 5_000_000
@@ -26,9 +29,9 @@ def lift(
     Parameters
     ----------
     source
-        A NetworkX graph, a spec, or a table with ``source`` and ``target``: every clique becomes a
-        simplex, whatever the edges' directions, repeats and self-loops. Or a list of simplices,
-        each a collection of vertices: their faces are added, and no other clique is filled.
+        A NetworkX or PyG graph, a spec, or a table with ``source`` and ``target``: every clique
+        becomes a simplex, whatever the edges' directions, repeats and self-loops. Or a list of
+        simplices, each a collection of vertices: their faces are added, and no other clique.
     max_rank
         The highest rank to keep; all by default. A layer at rank ``k`` reads rank ``k + 1``.
     max_simplices
@@ -53,6 +56,9 @@ def lift(
         prior = source.registry if isinstance(source, Spec) else read_edges(source)
         vertices, codes = _number(prior.names)
         edges = np.array(list(codes.values()))[np.stack([prior.sources, prior.targets], axis=1)]
+    elif isinstance(source, Data):
+        edges = _data_edges(source)
+        vertices, _ = _number(range(source.num_nodes))
     else:
         listed = _listed(source)
         vertices, codes = _number(vertex for simplex in listed for vertex in simplex)
@@ -64,7 +70,7 @@ def lift(
 
 def _number(nodes: Iterable[Any]) -> tuple[list[str], dict[Any, int]]:
     """The vertices' names in order, and each node's place among them."""
-    names = {node: str(node) for node in nodes}
+    names = {node: vertex_name(node) for node in nodes}
     if not names:
         raise PriorError("There is nothing to lift. Give a graph with nodes, or some simplices.")
     if blank := [node for node, name in names.items() if not name or pd.isna(node) is True]:
@@ -79,16 +85,36 @@ def _number(nodes: Iterable[Any]) -> tuple[list[str], dict[Any, int]]:
     return vertices, {node: places[name] for node, name in names.items()}
 
 
+def _data_edges(data: Data) -> Indices:
+    if "registry" in data:
+        raise PriorError("This graph's rows have names. Lift the spec or graph that it came from.")
+    if data.edge_index is None:
+        raise PriorError("The graph has no `edge_index`. For a mesh, lift data.face.T.tolist().")
+    edges = data.edge_index.long().numpy(force=True).T
+    if edges.shape[1:] != (2,) or not ((edges >= 0) & (edges < data.num_nodes)).all():
+        raise PriorError(f"`edge_index` must be [2, edges], among {data.num_nodes:,} nodes.")
+    return edges
+
+
 def _listed(source: Any) -> list[list[Any]]:
+    if isinstance(source, reportviews.OutEdgeView | reportviews.OutEdgeDataView):
+        raise PriorError("Lift the graph itself, or list(graph.edges()) to fill no triangle.")
     if hasattr(source, "tolist"):
+        if getattr(source, "ndim", 1) == 2 and len(source) == 2:
+            raise PriorError(
+                "An array with two rows may be an edge_index or two simplices. Lift "
+                "Data(edge_index=array, num_nodes=n) for the first, array.tolist() for the second."
+            )
         source = source.tolist()
     if not isinstance(source, Iterable) or isinstance(source, str | bytes | Mapping):
         raise PriorError(
-            "lift takes a NetworkX graph, a spec, an edge table or a list of simplices, not "
-            f"{type(source).__name__}."
+            "lift takes a NetworkX or PyG graph, a spec, an edge table or a list of simplices, "
+            f"not {type(source).__name__}."
         )
     listed = []
     for simplex in source:
+        if isinstance(simplex, nx.Graph | Data):
+            raise PriorError("lift takes one graph. Lift each of them, and batch their Data.")
         fits = is_ordered(simplex) or isinstance(simplex, set | frozenset)
         vertices = list(simplex.tolist() if hasattr(simplex, "tolist") else simplex) if fits else []
         try:
@@ -98,8 +124,15 @@ def _listed(source: Any) -> list[list[Any]]:
         if not fits:
             raise PriorError(
                 f"{brief(simplex)} is no simplex. List each as different vertices, such as "
-                "('a', 'b', 'c'). For an edge_index, lift a NetworkX graph of it.",
+                "('a', 'b', 'c'). For an adjacency matrix, lift a NetworkX graph of it.",
                 [simplex],
             )
         listed.append(vertices)
+    # NaN is a missing name, which has its own message.
+    if floats := [v for s in listed for v in s if isinstance(v, float | np.floating) and v == v]:
+        raise PriorError(
+            f"Listed vertices cannot be floats, such as {preview(floats)}. Drop the edges' "
+            "weights, or make the names integers or text.",
+            floats,
+        )
     return listed

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from kpnn2_pyg.arguments import positive_integer, require, unless_dense_float
+from kpnn2_pyg.arguments import optional, positive_integer, require, unless_dense_float
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error
 from kpnn2_pyg.graph import check_graph
 from kpnn2_pyg.nn.activation import Activation, activate, make_activation
@@ -99,23 +99,37 @@ class SimplexReadout(Guarded):
     """A linear map from all simplices of one rank to ``[signals, out_features]``.
 
     ``weight`` is ``[out_features, simplices, in_channels]``. It is tied to the complex, so a
-    checkpoint holds the complex and loads onto no other.
+    checkpoint holds the complex and loads onto no other, and only its graphs are read.
+
+    Parameters
+    ----------
+    body
+        A module, such as a `SAN`, that turns the graph into ``in_channels`` per simplex.
 
     Examples
     --------
     >>> cx = kp.lift([("a", "b", "c"), ("c", "d")])
-    >>> kp.SimplexReadout(cx, rank=1, in_channels=3, out_features=2)(torch.ones(5, 4, 3)).shape
+    >>> model = kp.SimplexReadout(cx, rank=1, in_channels=8, out_features=2, body=kp.SAN(3, 8))
+    >>> model(cx.to_data(1, torch.ones(5, 4, 3))).shape
     torch.Size([5, 2])
     """
 
     slots = None
 
     def __init__(
-        self, cx: NamedComplex, rank: int, in_channels: int, out_features: int, bias: bool = True
+        self,
+        cx: NamedComplex,
+        rank: int,
+        in_channels: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        body: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.registry = require(cx, NamedComplex, "cx").registry(rank)
         self.complex, self.rank = cx, rank
+        self.body = optional(body, nn.Module, "body")
         outputs = positive_integer(out_features, "out_features")
         shape = outputs, cx.shape[rank], positive_integer(in_channels, "in_channels")
         self.weight = nn.Parameter(torch.empty(shape))
@@ -124,7 +138,7 @@ class SimplexReadout(Guarded):
 
     def reset_parameters(self) -> None:
         bound = self.weight[0].numel() ** -0.5
-        for parameter in self.parameters():
+        for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
     def guards(self) -> dict[str, str]:
@@ -133,20 +147,25 @@ class SimplexReadout(Guarded):
     def tied_to(self) -> NamedComplex:
         return self.complex
 
-    def forward(self, x: Tensor, data: Data | None = None) -> Tensor:
-        """``x`` is ``[signals, simplices, channels]``, or a batch's rows.
-
-        Pass the ``data`` that it came from, and its names and their order are checked.
-        """
+    def forward(self, data: Data, hidden: Tensor | None = None) -> Tensor:
+        """Read ``hidden``, which came from ``data``; by default ``body(data)``, or ``data.x``."""
+        if not isinstance(data, Data):
+            raise AlignmentError(
+                "SimplexReadout has weights per simplex, so it needs the graph that names the "
+                "rows. Call readout(data, hidden), or, in place of a Sequential, build it with "
+                "`body=model` and call readout(data)."
+            )
+        check_graph(data, self.registry)
         _, size, channels = self.weight.shape
-        if data is not None:
-            check_graph(data, self.registry)
+        x = hidden
+        if x is None:
+            x = data.x if self.body is None else self.body(data)
         found = unless_dense_float(x)
         if found or not (
             x.shape[1:] == (size, channels) or (x.shape[1:] == (channels,) and len(x) % size == 0)
         ):
             raise AlignmentError(
-                f"`x` must be a float tensor [signals, {size}, {channels}] or [signals * {size}, "
+                f"The readout needs floats [signals, {size}, {channels}] or [signals * {size}, "
                 f"{channels}], with a row per simplex, not {found or list(x.shape)}."
             )
         return nn.functional.linear(

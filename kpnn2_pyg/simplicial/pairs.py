@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.sparse import csgraph
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_compiling
@@ -85,6 +84,8 @@ def _arrange(
     edge_index: Tensor, edge_type: Tensor, edge_weight: Tensor, size: int
 ) -> tuple[list[np.ndarray], bool]:
     """The arrays for `_assemble`, and whether the pairs came sorted."""
+    from scipy.sparse import csgraph
+
     ends, types = (t.as_subclass(Tensor).long().numpy(force=True) for t in (edge_index, edge_type))
     weights = edge_weight.detach().cpu().double().numpy()
     if len(types) and not (0 <= ends.min() <= ends.max() < size):
@@ -102,7 +103,7 @@ def _arrange(
     if not in_order:
         rows, weights = rows.take(order, axis=1), weights[order]
     entries = weights, (rows[0] >> 1).astype(np.int32), ptr[::2].astype(np.int32)
-    laplacian = sparse.csr_array(entries, shape=(size, size)).tocsc()
+    laplacian = scipy.sparse.csr_array(entries, shape=(size, size)).tocsc()
     laplacian.sum_duplicates()
     # The pattern is symmetric, so its strong components are its parts; they need no transpose.
     count, parts = csgraph.connected_components(laplacian.T, connection="strong")
@@ -115,7 +116,7 @@ def _arrange(
 def _grouped(rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """A stable order by row and where each row starts, by SciPy's counting sort."""
     entries = np.ones(len(rows), dtype=bool), rows, np.arange(len(rows) + 1)
-    matrix = sparse.csc_array(entries, shape=(size, len(rows))).tocsr()
+    matrix = scipy.sparse.csc_array(entries, shape=(size, len(rows))).tocsr()
     return matrix.indices.astype(np.int64, copy=False), matrix.indptr.astype(np.int64, copy=False)
 
 

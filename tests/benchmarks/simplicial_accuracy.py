@@ -81,8 +81,8 @@ def drifters(seed, validate):
         train, test = (train[part] for part in list(folds)[seed % 5])
 
     def score(**options):
-        san, readout = kp.SAN(1, 4, signed=True, **options), kp.SimplexReadout(cx, 1, 4, 2)
-        model, seen = nn.Sequential(san, nn.Tanh(), readout), cx.to_data(1, x[train])
+        body = nn.Sequential(kp.SAN(1, 4, signed=True, **options), nn.Tanh())
+        model, seen = kp.SimplexReadout(cx, 1, 4, 2, body=body), cx.to_data(1, x[train])
         fit(model, lambda: cross_entropy(model(seen), y[train]), lr=0.01, epochs=20)
         return accuracy(model(cx.to_data(1, x[test])), y[test])
 
