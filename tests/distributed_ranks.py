@@ -57,7 +57,7 @@ def compare_with_one_process(spec, build, arguments):
             found = gradients(model, arguments(part))
         expected = gradients(alone, arguments(whole))
         errors.append(float((found - expected).abs().max() / expected.abs().max()))
-    exchanges = Counter(event.name for event in profile.events() if event.name.startswith("gloo:"))
+    exchanges = Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
     return {"error": max(errors), "exchanges": exchanges}
 
 

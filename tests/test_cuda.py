@@ -71,6 +71,8 @@ class TestKernels:
             torch.use_deterministic_algorithms(True)
         else:
             assert triton_trial.triton_works(DEVICE)
+        # Small layers would otherwise take a matrix product.
+        monkeypatch.setattr("kpnn2_pyg.nn.wiring.is_dense_faster", lambda *_: False)
         seen, forward = [], cuda.forward
         monkeypatch.setattr(
             cuda, "forward", lambda *given: seen.append(given[0]) or forward(*given)

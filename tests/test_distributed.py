@@ -49,7 +49,7 @@ def ranks(folder):
 def test_gradients_are_one_process_s_and_nothing_else_travels(model, ranks):
     for found in ranks:
         assert found[model]["error"] < 1e-5
-        assert found[model]["exchanges"] == {"gloo:all_reduce": 1}
+        assert found[model]["exchanges"] == {"c10d::allreduce_": 1}
 
 
 @pytest.mark.parametrize("difference", ["renamed", "rewired", "larger", "constrained"])
