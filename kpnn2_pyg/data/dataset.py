@@ -13,8 +13,8 @@ from torch_geometric.data import Data, Dataset
 from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.data.channels import align_channels
 from kpnn2_pyg.data.structure import Structure
-from kpnn2_pyg.data.tables import join_samples, read_tables
-from kpnn2_pyg.data.targets import read_labels
+from kpnn2_pyg.data.tables import as_tables, join_samples
+from kpnn2_pyg.data.targets import encode_labels
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
@@ -92,7 +92,7 @@ class PriorDataset(Dataset):
         ):
             raise Kpnn2Error(f"`fill` must be a finite number such as 0.0, not {brief(fill)}.")
         registry = registry_of(spec)
-        tables = read_tables(
+        tables = as_tables(
             table,
             registry,
             layer=layer,
@@ -102,7 +102,7 @@ class PriorDataset(Dataset):
         )
         self._channels = align_channels(tables, registry, fill)
         self._samples = next(iter(tables.values())).samples
-        self._labels, self.classes = read_labels(y, list(tables.values()), classes)
+        self._labels, self.classes = encode_labels(y, list(tables.values()), classes)
         self.structure = Structure(registry, graphs)
         self._inputs_lead = np.array_equal(registry.inputs, np.arange(len(registry.inputs)))
 

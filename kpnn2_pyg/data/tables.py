@@ -30,7 +30,7 @@ class Table:
     annotations: Mapping[Any, Any] = field(default_factory=dict)
 
 
-def read_tables(
+def as_tables(
     data: Any,
     registry: NameRegistry,
     *,
@@ -159,23 +159,23 @@ def _from_array(
     dims.remove(sample_dim)
     array = array.transpose(*dims, sample_dim, feature_dim)
     about = {name: c.to_numpy() for name, c in array.coords.items() if c.dims == (sample_dim,)}
-    names = _labels(array, sample_dim), _labels(array, feature_dim)
+    names = _axis_names(array, sample_dim), _axis_names(array, feature_dim)
     values = array.to_numpy()
     if not dims:
         return [(None, Table(values, *names, about))]
     return [
         (channel, Table(matrix, *names, about))
-        for channel, matrix in zip(_labels(array, dims[0]), values, strict=True)
+        for channel, matrix in zip(_axis_names(array, dims[0]), values, strict=True)
     ]
 
 
-def _labels(array: xr.DataArray, dim: Any) -> list[str]:
+def _axis_names(array: xr.DataArray, dim: Any) -> list[str]:
     return name_list(array.get_index(dim), str(dim))
 
 
 def _feature_dim(array: xr.DataArray, dims: list[Any], registry: NameRegistry) -> Any:
     inputs = set(registry.names_at(registry.inputs))
-    found = [d for d in dims if d in array.coords and not inputs.isdisjoint(_labels(array, d))]
+    found = [d for d in dims if d in array.coords and not inputs.isdisjoint(_axis_names(array, d))]
     if len(found) != 1:
         raise AlignmentError(
             f"{'Several' if found else 'None'} of the axes {preview(dims)} have a coordinate that "

@@ -17,7 +17,7 @@ from kpnn2_pyg.registry import Indices
 Classes = tuple[Any, ...]
 
 
-def read_labels(
+def encode_labels(
     y: Any, tables: Sequence[Table], classes: Iterable[Any] | None
 ) -> tuple[NDArray[Any] | None, Classes | None]:
     """The labels in the order of the first table's samples, and what their codes stand for."""

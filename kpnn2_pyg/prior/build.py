@@ -10,7 +10,7 @@ from kpnn2_pyg.arguments import is_integer, name_collection
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.edges import Edges, Mask, isolated_nodes, read_edges
 from kpnn2_pyg.prior.labels import as_labels, with_labels
-from kpnn2_pyg.prior.signs import read_signs
+from kpnn2_pyg.prior.signs import edge_signs
 from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry
 
@@ -41,7 +41,7 @@ def build_registry(
     layers = _layers(edges, ranks) if layered else np.zeros(len(edges.names), dtype=np.int64)
     input_codes, output_codes = _roles(edges, inputs, outputs)
     node_widths = _widths(edges, widths, input_codes)
-    signs = read_signs(edges, sign)
+    signs = edge_signs(edges, sign)
 
     node_order = np.argsort(layers, kind="stable")
     position = np.argsort(node_order)

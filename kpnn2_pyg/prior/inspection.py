@@ -14,7 +14,7 @@ from kpnn2_pyg.prior.edges import Edges, isolated_nodes, read_edges
 from kpnn2_pyg.prior.merging import merge_repeats
 from kpnn2_pyg.prior.mismatch import alike_names, dates_hint, excel_dates
 from kpnn2_pyg.prior.pruning import measure_overlap
-from kpnn2_pyg.prior.signs import SIGN, read_signs
+from kpnn2_pyg.prior.signs import SIGN, edge_signs
 from kpnn2_pyg.prior.topology import cycle_groups, interior_graph, longest_path_layers
 
 
@@ -83,7 +83,7 @@ def _merged(edges: Edges, found: PriorCheck) -> Edges:
         found.problems.append(f"The prior repeats {preview(pairs)}; prune merges such rows.")
     try:
         merged = merge_repeats(edges)
-        read_signs(merged, SIGN if SIGN in merged.attributes else None)
+        edge_signs(merged, SIGN if SIGN in merged.attributes else None)
     except PriorError as error:
         found.problems.append(str(error))
         merged = edges.take(~edges.keys().duplicated())
@@ -98,7 +98,7 @@ def _check_shape(edges: Edges, graph: nx.DiGraph, cyclic: bool, found: PriorChec
     facts["inputs"] = int((~edges.marks(edges.targets)).sum())
     facts["outputs"] = int((~edges.marks(edges.sources)).sum())
     if SIGN in edges.attributes:
-        down, free, up = np.bincount(read_signs(edges, SIGN) + 1, minlength=3)
+        down, free, up = np.bincount(edge_signs(edges, SIGN) + 1, minlength=3)
         facts["signs"] = f"{up:,} positive, {down:,} negative, {free:,} unknown"
     facts["layers"] = facts["skip edges"] = "none, because of cycles"
     if not (groups or loops):

@@ -7,7 +7,7 @@ import pandas as pd
 
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.edges import Edges
-from kpnn2_pyg.prior.signs import SIGN, read_signs
+from kpnn2_pyg.prior.signs import SIGN, edge_signs
 from kpnn2_pyg.registry import Indices
 
 
@@ -34,7 +34,7 @@ def merge_repeats(edges: Edges) -> Edges:
 
 
 def _merged_signs(edges: Edges, groups: Indices, merged: Edges) -> pd.Series:
-    signs = read_signs(edges, SIGN)
+    signs = edge_signs(edges, SIGN)
     up, down = (np.bincount(groups, signs == sign) > 0 for sign in (1, -1))
     if pairs := merged.pairs(up & down):
         raise PriorError(

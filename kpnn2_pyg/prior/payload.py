@@ -23,7 +23,7 @@ def edges_by_name(registry: NameRegistry) -> Indices:
     return np.argsort(rank[registry.sources] * registry.num_nodes + rank[registry.targets])
 
 
-def write_payload(registry: NameRegistry, attributes: pd.DataFrame) -> dict[str, Any]:
+def to_payload(registry: NameRegistry, attributes: pd.DataFrame) -> dict[str, Any]:
     """Options at their default are left out."""
     order = edges_by_name(registry)
     ends = np.stack([registry.sources[order], registry.targets[order]], axis=1)
@@ -56,7 +56,7 @@ def write_payload(registry: NameRegistry, attributes: pd.DataFrame) -> dict[str,
     return payload
 
 
-def read_payload(payload: Any, layout: str) -> tuple[NameRegistry, pd.DataFrame]:
+def from_payload(payload: Any, layout: str) -> tuple[NameRegistry, pd.DataFrame]:
     """Parse the prior in a payload again, so that every check applies."""
     if not isinstance(payload, dict):
         raise PriorError(f"Expected the dict from spec.to_dict(), not {type(payload).__name__}.")

@@ -12,7 +12,7 @@ from kpnn2_pyg.errors import Kpnn2Error, PriorError
 from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, read_edges
 from kpnn2_pyg.prior.labels import with_labels
 from kpnn2_pyg.prior.merging import merge_repeats
-from kpnn2_pyg.prior.signs import SIGN, read_signs
+from kpnn2_pyg.prior.signs import SIGN, edge_signs
 from kpnn2_pyg.prior.topology import count_ancestors, longest_path_layers
 from kpnn2_pyg.registry import Indices, expand_ranges
 
@@ -85,7 +85,7 @@ def _bypass(edges: Edges, removed: Mask, layers: Indices) -> pd.DataFrame:
     Where the paths between two nodes differ in sign, their edge has the sign 0.
     """
     signed = SIGN in edges.attributes
-    signs = read_signs(edges, SIGN if signed else None)
+    signs = edge_signs(edges, SIGN if signed else None)
     leaving = np.flatnonzero(removed[edges.sources])
     leaving = leaving[np.argsort(-layers[edges.sources[leaving]], kind="stable")]
     exits: dict[int, set[tuple[int, int]]] = defaultdict(set)

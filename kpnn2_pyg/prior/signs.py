@@ -21,7 +21,7 @@ _SPELLINGS = {
 }
 
 
-def read_signs(edges: Edges, column: Any) -> Indices:
+def edge_signs(edges: Edges, column: Any) -> Indices:
     """The sign of each row; 0, for a free weight, where it is missing or no column is named."""
     if column is None:
         return np.zeros(len(edges.sources), dtype=np.int64)

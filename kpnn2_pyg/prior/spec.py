@@ -13,7 +13,7 @@ from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.graph import check_graph
 from kpnn2_pyg.prior.edges import read_edges
 from kpnn2_pyg.prior.labels import labels_of
-from kpnn2_pyg.prior.payload import edges_by_name, read_payload, write_payload
+from kpnn2_pyg.prior.payload import edges_by_name, from_payload, to_payload
 from kpnn2_pyg.prior.topology import count_ancestors
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 
@@ -82,12 +82,12 @@ class Spec(Immutable):
 
     def to_dict(self) -> dict[str, Any]:
         """The whole spec in plain values, fit for JSON and ``torch.load(weights_only=True)``."""
-        return write_payload(self.registry, self._attributes)
+        return to_payload(self.registry, self._attributes)
 
     @classmethod
     def from_dict(cls, payload: dict[str, Any]) -> Self:
         """The spec that `to_dict` described. The prior is validated again."""
-        return cls(*read_payload(payload, cls.layout))
+        return cls(*from_payload(payload, cls.layout))
 
     def to_edgelist(self) -> pd.DataFrame:
         """``source``, ``target`` and the prior's other columns, sorted by name."""
