@@ -29,7 +29,7 @@ from kpnn2_pyg.explain.aggregation import aggregate_node_attributions, list_aggr
 from kpnn2_pyg.explain.attribution import node_attributions
 from kpnn2_pyg.explain.explainer import Explainer
 from kpnn2_pyg.explain.explanation import NamedExplanation
-from kpnn2_pyg.explain.labels import map_node_attributions
+from kpnn2_pyg.explain.naming import map_node_attributions
 from kpnn2_pyg.nn.attention import PackedMultiheadAttention
 from kpnn2_pyg.nn.conv import HopConv
 from kpnn2_pyg.nn.masked import MaskedLinear

@@ -13,7 +13,7 @@ from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.explain.feed import Feed, borrowed, in_order
-from kpnn2_pyg.explain.labels import label_scored_nodes, scored_nodes
+from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
@@ -92,7 +92,7 @@ def node_attributions(
                 scores[part] = scorer.knockout(features[part], size)
             else:
                 scores[part] = scorer.activation_x_gradient(features[part])
-    result = label_scored_nodes(scores, feed.spec, feed.observations)
+    result = name_scored_nodes(scores, feed.spec, feed.observations)
     return _described(result, method, n_steps, baseline)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.explain import Explanation
 
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.explain.labels import label_scored_nodes
+from kpnn2_pyg.explain.naming import name_scored_nodes
 from kpnn2_pyg.simplicial.labels import NEIGHBOURHOODS
 
 
@@ -26,7 +26,7 @@ class NamedExplanation(Explanation):
             raise Kpnn2Error("This mask is common to all nodes. Use node_mask_type='object'.")
         scores = mask.new_full((len(self._observations()), registry.num_nodes), torch.nan)
         scores[self.batch.cpu(), self.n_id.cpu()] = mask.sum(dim=1)
-        return self._finished(label_scored_nodes(scores, self.feed.spec, self._observations()))
+        return self._finished(name_scored_nodes(scores, self.feed.spec, self._observations()))
 
     def edge_scores(self) -> xr.DataArray:
         """``edge_mask`` along ``edge``, which is indexed by ``source`` and ``target``.

@@ -8,8 +8,8 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import is_integer, name_collection
 from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.prior.display_labels import as_labels, with_labels
 from kpnn2_pyg.prior.edges import Edges, Mask, isolated_nodes, read_edges
-from kpnn2_pyg.prior.labels import as_labels, with_labels
 from kpnn2_pyg.prior.signs import edge_signs
 from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry

@@ -15,7 +15,7 @@ from pandas.api.types import infer_dtype
 
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import PriorError, preview
-from kpnn2_pyg.prior.labels import labels_of, with_labels
+from kpnn2_pyg.prior.display_labels import labels_of, with_labels
 from kpnn2_pyg.registry import Indices
 
 MAX_EDGES = 50_000_000

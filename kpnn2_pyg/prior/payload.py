@@ -9,8 +9,8 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import PriorError, brief
 from kpnn2_pyg.prior.build import build_registry
+from kpnn2_pyg.prior.display_labels import labels_of
 from kpnn2_pyg.prior.edges import ENDS
-from kpnn2_pyg.prior.labels import labels_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 FORMAT = 1

@@ -10,8 +10,8 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
+from kpnn2_pyg.prior.display_labels import with_labels
 from kpnn2_pyg.prior.edges import ENDS, Edges, read_edges
-from kpnn2_pyg.prior.labels import with_labels
 from kpnn2_pyg.prior.merging import merge_repeats
 from kpnn2_pyg.prior.mismatch import near_misses
 from kpnn2_pyg.registry import Indices, expand_ranges

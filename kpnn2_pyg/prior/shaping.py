@@ -9,8 +9,8 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import Kpnn2Error, PriorError
+from kpnn2_pyg.prior.display_labels import with_labels
 from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, read_edges
-from kpnn2_pyg.prior.labels import with_labels
 from kpnn2_pyg.prior.merging import merge_repeats
 from kpnn2_pyg.prior.signs import SIGN, edge_signs
 from kpnn2_pyg.prior.topology import count_ancestors, longest_path_layers

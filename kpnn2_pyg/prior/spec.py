@@ -11,8 +11,8 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.graph import check_graph
+from kpnn2_pyg.prior.display_labels import labels_of
 from kpnn2_pyg.prior.edges import read_edges
-from kpnn2_pyg.prior.labels import labels_of
 from kpnn2_pyg.prior.payload import edges_by_name, from_payload, to_payload
 from kpnn2_pyg.prior.topology import count_ancestors
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry

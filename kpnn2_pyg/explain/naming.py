@@ -76,10 +76,10 @@ def map_node_attributions(
             f"The node axis has {sizes['node']:,} entries, but the selected axis of the prior has "
             f"{len(units):,} units. Select the layer, hop or axis that the tensor came from."
         )
-    return label_units(values, names, spec, units, _other_labels(coords, sizes))
+    return _name_units(values, names, spec, units, _other_coords(coords, sizes))
 
 
-def label_units(
+def _name_units(
     values: np.ndarray, dims: Sequence[str], spec: Any, units: Indices, coords: Any
 ) -> xr.DataArray:
     registry = registry_of(spec)
@@ -108,13 +108,11 @@ def scored_nodes(registry: NameRegistry) -> Indices:
     return np.setdiff1d(np.arange(registry.num_nodes), registry.outputs)
 
 
-def label_scored_nodes(
-    scores: Tensor, spec: Spec | NameRegistry, observations: Any
-) -> xr.DataArray:
+def name_scored_nodes(scores: Tensor, spec: Spec | NameRegistry, observations: Any) -> xr.DataArray:
     """From ``[samples, nodes]``, the input and hidden nodes by name."""
     nodes = scored_nodes(registry := registry_of(spec))
     values, coords = _as_array(scores)[:, nodes], {"observation": np.asarray(observations)}
-    return label_units(
+    return _name_units(
         values, ["observation", "node"], spec, registry.offsets[nodes], coords
     ).drop_vars("unit", errors="ignore")
 
@@ -180,7 +178,7 @@ def _dimensions(dims: Any, count: int, stacked: bool) -> list[str]:
     return names
 
 
-def _other_labels(coords: Any, sizes: dict[str, int]) -> dict[str, Any]:
+def _other_coords(coords: Any, sizes: dict[str, int]) -> dict[str, Any]:
     labels: dict[str, Any] = {dim: np.arange(n) for dim, n in sizes.items() if dim != "node"}
     for dim, values in (optional(coords, Mapping, "coords") or {}).items():  # type: ignore[type-abstract]
         if dim not in labels:
