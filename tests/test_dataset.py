@@ -451,7 +451,7 @@ def test_unknown_ends_are_dropped_on_request():
         (prior("a>z z>a", w=[1, 2]), {"weight": "w", "undirected": True}, "different weights"),
         (prior("a>z", w="high"), {"weight": "w"}, "not a finite number for 'a' -> 'z'"),
         (nx.Graph([("a", "z")]), {"weight": "w"}, "not a finite number"),
-        (prior("a>z"), {"weight": "w"}, "one column 'w'"),
+        (prior("a>z"), {"weight": "w"}, "no column 'w'"),
         (prior("a>z").assign(target=None), {}, "lacks a name"),
         (nx.Graph([(1, "1")]), {}, "all written"),
         ([("a", "z")], {}, "not list"),

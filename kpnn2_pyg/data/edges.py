@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kpnn2_pyg.arguments import positive_integer, repeated, require
+from kpnn2_pyg.arguments import positive_integer, require
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.graph import tile_edges
-from kpnn2_pyg.prior.edges import ENDS
+from kpnn2_pyg.prior.edges import ENDS, check_columns, check_distinct_nodes, check_filled, table_of
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import NameRegistry
 
@@ -77,10 +77,8 @@ def align_edges(
     registry = registry_of(spec)
     num_graphs = positive_integer(num_graphs, "num_graphs")
     undirected = require(undirected, bool, "undirected")
-    if isinstance(graph, nx.Graph):
-        undirected = undirected or not graph.is_directed()
-        graph = _graph_table(graph, weight)
-    _check_table(graph, weight)
+    undirected = undirected or (isinstance(graph, nx.Graph) and not graph.is_directed())
+    graph = _checked_table(graph, weight)
     ends = _positions(graph, registry, require(drop_unknown, bool, "drop_unknown"))
     known = (ends[0] >= 0) & (ends[1] >= 0)
     ends = ends[:, known]
@@ -112,38 +110,17 @@ def align_edges(
     return edge_index, torch.from_numpy(values[first]).repeat(num_graphs)
 
 
-def _graph_table(graph: nx.Graph, weight: str | None) -> pd.DataFrame:
-    if merged := repeated(map(str, graph)):
-        raise AlignmentError(
-            f"Different nodes of the graph are all written {preview(merged)}. Rename them.", merged
-        )
-    rows = list(graph.edges(data=True))
-    table = pd.DataFrame([(str(source), str(target)) for source, target, _ in rows], columns=ENDS)
-    if weight is not None and weight not in ENDS:
-        table[weight] = [attributes.get(weight) for _, _, attributes in rows]
-    return table
-
-
-def _check_table(table: Any, weight: str | None) -> None:
-    if not isinstance(table, pd.DataFrame):
-        raise Kpnn2Error(
-            "A graph is a pandas DataFrame with columns 'source' and 'target', or a NetworkX "
-            f"graph, not {type(table).__name__}."
-        )
+def _checked_table(graph: Any, weight: str | None) -> pd.DataFrame:
     if weight in ENDS:
         raise Kpnn2Error(f"`weight` must name a column of numbers, not {brief(weight)}.")
-    columns = list(table.columns)
     wanted = ENDS if weight is None else [*ENDS, weight]
-    if wrong := [name for name in wanted if columns.count(name) != 1]:
-        raise Kpnn2Error(
-            f"The graph needs exactly one column {preview(wrong)}; it has "
-            f"{preview(columns) or 'none'}. Rename its columns.",
-            wrong,
-        )
-    if rows := table.index[table[ENDS].isna().any(axis=1)].tolist():
-        raise AlignmentError(
-            f"The graph lacks a name in row {preview(rows)}. Fill in or drop those rows.", rows
-        )
+    if isinstance(graph, nx.Graph):
+        check_distinct_nodes(graph, AlignmentError)
+        graph = table_of(graph.edges(data=True)).reindex(columns=wanted)
+    check_columns(graph, wanted, "graph", Kpnn2Error)
+    for end in ENDS:
+        check_filled(graph[end], "graph", AlignmentError)
+    return graph
 
 
 def _positions(table: pd.DataFrame, registry: NameRegistry, drop_unknown: bool) -> NDArray[Any]:

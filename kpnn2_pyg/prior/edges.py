@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from pandas.api.types import infer_dtype
 
 from kpnn2_pyg.arguments import repeated
-from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.prior.display_labels import labels_of, with_labels
 from kpnn2_pyg.registry import Indices
 
@@ -90,7 +91,8 @@ class Edges:
 def read_edges(prior: Any) -> Edges:
     """Check the names in a DataFrame or directed graph. Repeated rows are kept."""
     table = _graph_table(prior) if isinstance(prior, nx.Graph) else prior
-    _check_table(table)
+    check_columns(table, ENDS, "prior", PriorError)
+    _check_size(table)
     names, sources, targets = encode_names(*(_as_text(table[end]) for end in ENDS))
     _check_spelling(names.tolist())
     attributes = _no_columns(len(table))
@@ -136,11 +138,20 @@ def _graph_table(graph: nx.Graph) -> pd.DataFrame:
             "The graph is undirected, so it does not say which way data flows. Pass a "
             "networkx.DiGraph; graph.to_directed() gives both directions, for parse_adjacency."
         )
+    check_distinct_nodes(graph, PriorError)
+    return table_of(graph.edges(data=True))
+
+
+def check_distinct_nodes(graph: nx.Graph, error: type[Kpnn2Error]) -> None:
     if merged := repeated(map(str, graph)):
-        raise PriorError(
+        raise error(
             f"Different nodes of the graph are all written {preview(merged)}. Rename them.", merged
         )
-    rows = list(graph.edges(data=True))
+
+
+def table_of(edges: Iterable[tuple[Any, Any, dict[Any, Any]]]) -> pd.DataFrame:
+    """A row for each source, target and attributes, as NetworkX lists them."""
+    rows = list(edges)
     table = pd.DataFrame([data for _, _, data in rows], index=range(len(rows)))
     table = table.rename(columns={end: f"edge_{end}" for end in ENDS})
     for side, end in enumerate(ENDS):
@@ -148,21 +159,34 @@ def _graph_table(graph: nx.Graph) -> pd.DataFrame:
     return table
 
 
-def _check_table(table: Any) -> None:
+def check_columns(table: Any, wanted: list[str], what: str, error: type[Kpnn2Error]) -> None:
+    """``table`` must be a DataFrame with these columns. Messages call it the ``what``."""
     if not isinstance(table, pd.DataFrame):
-        raise PriorError(
-            "A prior is a pandas DataFrame with columns 'source' and 'target', or a "
+        raise error(
+            f"A {what} is a pandas DataFrame with columns 'source' and 'target', or a "
             f"networkx.DiGraph, not {type(table).__name__}."
         )
     columns = list(table.columns)
-    if missing := [end for end in ENDS if end not in columns]:
-        raise PriorError(
-            f"The prior has no column {preview(missing)}; it has {preview(columns) or 'none'}. "
-            "Rename its columns so that data flows from 'source' to 'target'.",
+    if missing := [name for name in wanted if name not in columns]:
+        raise error(
+            f"The {what} has no column {preview(missing)}; it has {preview(columns) or 'none'}. "
+            "Rename its columns; data flows from 'source' to 'target'.",
             missing,
         )
     if twice := repeated(map(str, columns)):
-        raise PriorError(f"The prior has several columns {preview(twice)}. Keep one.", twice)
+        raise error(f"The {what} has several columns {preview(twice)}. Keep one.", twice)
+
+
+def check_filled(names: pd.Series, what: str, error: type[Kpnn2Error]) -> None:
+    if rows := names.index[names.isna()].tolist():
+        raise error(
+            f"The {what} lacks a name in row {preview(rows)}. Fill in or drop those rows. pandas "
+            "reads names such as NA as missing unless given keep_default_na=False.",
+            rows,
+        )
+
+
+def _check_size(table: pd.DataFrame) -> None:
     if len(table) == 0:
         raise PriorError("The prior has no edges. Give it at least one row.")
     if len(table) > MAX_EDGES:
@@ -180,12 +204,7 @@ def _as_text(column: pd.Series) -> Any:
             raise PriorError(f"The name {cause.object!a:.80} is not valid text.") from None
         if not text.null_count:
             return text
-    if rows := column.index[column.isna()].tolist():
-        raise PriorError(
-            f"The prior lacks a name in row {preview(rows)}. Fill in or drop those rows. pandas "
-            "reads names such as NA as missing unless given keep_default_na=False.",
-            rows,
-        )
+    check_filled(column, "prior", PriorError)
     names = column.tolist()
     kinds = set(map(type, names))
     inexact = (float, bool, np.floating, np.bool_)

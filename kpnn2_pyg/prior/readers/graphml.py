@@ -12,7 +12,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import repeated, require
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.source import FilePath, Source
-from kpnn2_pyg.prior.edges import ENDS
+from kpnn2_pyg.prior.edges import ENDS, table_of
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _SERIAL_NUMBER = re.compile(r"n?\d+")
@@ -51,12 +51,10 @@ def read_graphml(
         for node, data in graph.nodes(data=True)
         if (shown := data.get("label") or data.get("name"))
     }
-    rows = list(graph.edges(data=True))
     default = graph.graph.get("edge_default", {})
-    table = pd.DataFrame([{**default, **data} for _, _, data in rows], index=range(len(rows)))
-    attributes = dict(table.rename(columns={end: f"edge_{end}" for end in ENDS}).items())
-    sources, targets = ([name[row[side]] for row in rows] for side in range(2))
-    return edge_table(file, sources, targets, attributes, labels)
+    table = table_of((name[u], name[v], default | data) for u, v, data in graph.edges(data=True))
+    sources, targets = (table.pop(end).tolist() for end in ENDS)
+    return edge_table(file, sources, targets, dict(table.items()), labels)
 
 
 def _node_names(file: Source, graph: Any, attribute: str | None) -> dict[str, str]:
