@@ -128,6 +128,27 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 
 
+@pytest.mark.parametrize("write", [kp.save_checkpoint, kp.write_graphml])
+def test_a_replaced_file_keeps_its_permissions(path, write):
+    path.touch(mode=0o600)
+    write(path, model_on())
+    assert path.stat().st_size > 0 and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    kp.save_checkpoint("~/model", model := model_on())
+    assert kp.load_spec("~/model") == kp.load_spec(tmp_path / "model") == model[1].spec
+
+
+def test_a_save_replaces_only_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for place in (tmp_path, tmp_path / "pipe", tmp_path / "absent" / "model"):
+        with pytest.raises(kp.CheckpointError, match="Cannot write"):
+            kp.save_checkpoint(place, model_on())
+    assert (tmp_path / "pipe").is_fifo() and os.listdir(tmp_path) == ["pipe"]
+
+
 def test_foreign_and_damaged_files_are_refused(path):
     kp.save_checkpoint(path, model_on())
     good, tensors = path.read_bytes(), load_file(path)

@@ -21,8 +21,8 @@ from kpnn2_pyg.analysis.workflow.prediction import StoredPredictor
 from kpnn2_pyg.analysis.workflow.study import prepare
 from kpnn2_pyg.analysis.workflow.table import log_normalised, looks_like_counts
 from kpnn2_pyg.analysis.workflow.verdict import judge
-from kpnn2_pyg.analysis.writing import replacing, write_csv
 from kpnn2_pyg.cli import main
+from kpnn2_pyg.files.writing import replacing, write_csv
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
 

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +10,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from kpnn2_pyg.errors import CheckpointError
+from kpnn2_pyg.errors import CheckpointError, Kpnn2Error
+from kpnn2_pyg.files.source import FilePath, as_path
+from kpnn2_pyg.files.writing import replacing_file
 from kpnn2_pyg.nn.guard import tensor_text, text_tensor
 
 FORMAT = "1"
-
-FilePath = str | os.PathLike[str]
 
 _FORMAT_KEY = "kpnn2_pyg_checkpoint"
 _STATE = "state/"
@@ -31,31 +29,19 @@ def write_archive(path: FilePath, manifest: dict[str, Any], state: dict[str, Ten
     }
     tensors["manifest"] = text_tensor(json.dumps(manifest, separators=(",", ":")))
     contents = save(tensors, {_FORMAT_KEY: FORMAT, "sha256": _checksum(tensors)})
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("xb") as file:
-            if target.exists():
-                draft.chmod(target.stat().st_mode & 0o777)
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot write the checkpoint '{path}': {error.strerror}. Give a file name in an "
-            "existing, writable folder."
-        ) from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+        with replacing_file(path) as draft:
+            draft.write_bytes(contents)
+    except (Kpnn2Error, OSError) as error:
+        reason = f"{error.strerror}." if isinstance(error, OSError) else error
+        raise CheckpointError(f"Cannot write the checkpoint '{path}': {reason}") from error
 
 
 def read_archive(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if not Path(path).is_file():
+    if not as_path(path).is_file():
         raise CheckpointError(f"There is no checkpoint file '{path}'. Check the path.")
     try:
-        with safe_open(os.fspath(path), framework="pt") as file:
+        with safe_open(os.fspath(as_path(path)), framework="pt") as file:
             header = file.metadata() or {}
             _check_format(path, header.get(_FORMAT_KEY))
             # Copied, or the tensors would change if the mapped file did.

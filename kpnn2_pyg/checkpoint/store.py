@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from kpnn2_pyg.arguments import require
-from kpnn2_pyg.checkpoint.archive import FilePath, read_archive, write_archive
+from kpnn2_pyg.checkpoint.archive import read_archive, write_archive
 from kpnn2_pyg.errors import CheckpointError, preview
+from kpnn2_pyg.files.source import FilePath
 from kpnn2_pyg.nn.constraints import describe
 from kpnn2_pyg.nn.conv import HopConv
 from kpnn2_pyg.nn.guard import Guarded, check_guards

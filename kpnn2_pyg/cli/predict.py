@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from kpnn2_pyg.analysis.workflow.prediction import CHECKPOINT, StoredPredictor, predict
-from kpnn2_pyg.analysis.writing import check_file, replacing_file, write_csv
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags, switch
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.files.source import Source
+from kpnn2_pyg.files.writing import check_file, replacing_file, write_csv
 
 PREDICTING = Flags(
     fill_missing=switch("--fill-missing", "read inputs that the data lack as their training mean"),

@@ -20,6 +20,12 @@ MAX_BYTES = 2**32
 _CHUNK = 2**24
 
 
+def as_path(path: FilePath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise Kpnn2Error(f"Expected the path of a file, not {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
 def _open_zip(path: Path, mode: str) -> IO[bytes]:
     with zipfile.ZipFile(path) as archive:
         names = [n for n in archive.namelist() if not (n.endswith("/") or "__MACOSX" in n)]
@@ -36,9 +42,7 @@ class Source:
     """``format`` is the extension in lower case, without that of the compression."""
 
     def __init__(self, path: FilePath) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise Kpnn2Error(f"Expected the path of a file, not {type(path).__name__}.")
-        self.path = Path(path).expanduser()
+        self.path = as_path(path)
         self.name = brief(self.path.name)
         if not os.path.exists(self.path) or self.path.is_dir():
             raise ReadError(f"There is no file {brief(str(path))}. Check its name and folder.")
