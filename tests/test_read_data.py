@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -140,6 +142,19 @@ def test_numbered_samples_keep_their_numbers(tmp_path, write):
     assert list(kp.read_table(path, PRIOR).index) == ["1", "2"]
     from_r = write('"","id","y"\n"1",2,"A"\n"2",1,"B"\n')
     assert kp.read_labels(from_r, ["1", "2"], column="y").tolist() == ["B", "A"]
+
+
+def test_row_numbers_are_not_taken_for_some_of_the_samples(write):
+    """Rows 0 to 2 for samples 1 to 3 would give each sample its neighbour's label."""
+    with pytest.raises(kp.AlignmentError, match="by_position=True"):
+        kp.read_labels(write(",y\n0,A\n1,B\n2,C\n"), ["1", "2", "3"], skip_absent=True)
+
+
+def test_h5ad_without_anndata_names_the_install_command(write, monkeypatch):
+    monkeypatch.setitem(sys.modules, "anndata", None)
+    for read in (kp.read_table, kp.read_labels):
+        with pytest.raises(kp.ReadError, match="pip install anndata"):
+            read(write("", "cells.h5ad"))
 
 
 def test_doubts_about_labels_are_raised(write):

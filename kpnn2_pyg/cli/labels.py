@@ -8,13 +8,9 @@ from typing import Any
 import pandas as pd
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.analysis.workflow.table import sample_names
 from kpnn2_pyg.cli.flags import Flags, column, switch, valued, yes_or_no
 from kpnn2_pyg.cli.inputs import table_flags
 from kpnn2_pyg.errors import brief, preview
-
-# How read_labels ends its message when the file merely lacks some samples.
-_ONLY_ABSENT = "drop them from the data."
 
 
 def _flags(what: str, short: str) -> Flags:
@@ -82,15 +78,8 @@ def _read(options: Namespace, table: Any, name: str, flags: Flags, flag: str) ->
 
 def _from_file(path: str, table: Any, flags: Flags, settings: dict[str, Any]) -> pd.Series:
     """The values of those samples that the file has."""
-    samples = sample_names(table)
     with flags.in_errors():
-        try:
-            return kp.read_labels(path, samples, **settings)
-        except kp.AlignmentError as error:
-            present = samples[~samples.isin(error.offenders)]
-            if present.empty or not str(error).endswith(_ONLY_ABSENT):
-                raise
-            return kp.read_labels(path, present, **settings)
+        return kp.read_labels(path, table, skip_absent=True, **settings)
 
 
 def _is_file(name: str) -> bool:

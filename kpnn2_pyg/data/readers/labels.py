@@ -181,7 +181,9 @@ def _only_other_column(grid: Grid, titles: list[str] | None, namer: int) -> int:
 
 def _present(samples: list[str] | None, own: list[str]) -> list[str] | None:
     shared = set(own).intersection(samples or ())
-    if not samples or not shared or near_misses(set(samples) - shared, set(own) - shared):
+    if not samples or not shared or _looks_positional(own, samples):
+        return samples
+    if near_misses(set(samples) - shared, set(own) - shared):
         return samples
     return [name for name in samples if name in shared]
 
@@ -189,7 +191,7 @@ def _present(samples: list[str] | None, own: list[str]) -> list[str] | None:
 def _rows(file: Source, own: list[str], samples: list[str] | None, by_position: bool) -> Any:
     """The file's row for each sample."""
     if samples is not None and not by_position:
-        positional = len(own) == len(samples) and _are_row_numbers(own)
+        positional = _looks_positional(own, samples)
         fix = _BY_POSITION if positional else "Add them, or drop them from the data."
         return join_samples(samples, own, file.name, fix)
     if samples is not None and len(own) != len(samples):
@@ -203,6 +205,10 @@ def _rows(file: Source, own: list[str], samples: list[str] | None, by_position: 
             f"{file.name} names samples, in another order. Leave out `by_position=True`."
         )
     return np.arange(len(own))
+
+
+def _looks_positional(own: list[str], samples: list[str]) -> bool:
+    return len(own) == len(samples) and _are_row_numbers(own)
 
 
 def _are_row_numbers(names: list[str]) -> bool:
