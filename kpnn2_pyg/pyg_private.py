@@ -1,14 +1,24 @@
-"""Everything that relies on private attributes of PyG. ``tests/test_pyg_private.py`` pins each."""
+"""What relies on private parts of PyG and PyTorch. ``tests/test_pyg_private.py`` pins it.
+
+Apart from this, layers read their own ``_parameters`` and ``_modules``, which is quicker.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch_geometric.data import Batch
 from torch_geometric.nn import MessagePassing
 
+# Other names and not wrappers, since every call of a kernel asks.
+is_transformed = torch._C._are_functorch_transforms_active
+is_tracing = torch._C._is_tracing
+has_storage = torch._C._has_storage
+
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _initial_states: dict[tuple[type, str], dict[str, Any]] = {}
 _CONTAINERS = frozenset([dict, OrderedDict, set, list])
 
@@ -128,3 +138,22 @@ def are_messages_hooked(hop: Any) -> bool:
 
 def is_every_module_hooked() -> bool:
     return bool(torch_module._has_any_global_hook())
+
+
+def is_faking() -> bool:
+    """Whether new tensors have a shape but no values."""
+    return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+def unsaved_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers that its ``state_dict`` leaves out."""
+    unsaved = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if name in unsaved}
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside ``torch.compile`` or ``DistributedDataParallel``."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)

@@ -1,10 +1,11 @@
-"""The private parts of PyG that kpnn2_pyg.pyg_private relies on still behave as it expects."""
+"""The private parts of PyG and PyTorch that pyg_private relies on still behave as it expects."""
 
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch_geometric.data import Batch, Data
 from torch_geometric.explain import Explanation
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
@@ -64,6 +65,20 @@ def test_an_assembled_batch_comes_apart():
     stock = Batch.from_data_list([Data(torch.randn(2, 1), EDGES) for _ in range(3)])
     ours = pyg_private.assemble_batch(stock.to_dict(), stock._slice_dict, stock._inc_dict, 3)
     torch.testing.assert_close(ours[2].to_dict(), stock[2].to_dict())
+
+
+def test_the_modes_of_pytorch_are_noticed():
+    seen = []
+    torch.vmap(lambda x: seen.append(pyg_private.is_transformed()) or x)(torch.ones(1))
+    with FakeTensorMode():
+        seen.append(pyg_private.is_faking())
+    assert seen == [True, True] and not (pyg_private.is_transformed() or pyg_private.is_faking())
+
+
+def test_wrappers_are_removed():
+    layer = torch.nn.Identity()
+    wrapped = torch.compile(torch.nn.DataParallel(layer), backend="eager")
+    assert pyg_private.unwrapped(wrapped) is layer
 
 
 def test_no_other_module_uses_them():

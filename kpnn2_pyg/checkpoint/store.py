@@ -20,6 +20,7 @@ from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.pyg_private import unwrapped
 from kpnn2_pyg.simplicial import SAN, NamedComplex, SANConv
 from kpnn2_pyg.version import __version__
 
@@ -35,7 +36,7 @@ def save_checkpoint(
 
     ``spec``, which may be a complex, is needed only if no layer was built from one.
     """
-    model = _unwrapped(model)
+    model = unwrapped(require(model, nn.Module, "model"))
     layers = _layer_specs(model)
     specs = {found.fingerprint: found for found in layers.values()}
     if spec is not None:
@@ -93,7 +94,7 @@ def load_checkpoint(
 
     If ``spec`` is given, the checkpoint must hold it. That guards layers which do not know theirs.
     """
-    model = _unwrapped(model)
+    model = unwrapped(require(model, nn.Module, "model"))
     manifest, tensors = read_archive(path)
     if spec is not None and _fingerprint(spec) not in manifest["specs"]:
         raise CheckpointError(
@@ -184,14 +185,6 @@ def _activations(model: nn.Module) -> dict[str, list[str]]:
         for name, m in model.named_modules()
         if isinstance(m, HopStack | SteadyState | HopConv | SAN)
     }
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside ``torch.compile`` or ``DistributedDataParallel``."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _unwrapped(model.module)
-    inner = require(model, nn.Module, "model")._modules.get("_orig_mod")
-    return model if inner is None else _unwrapped(inner)
 
 
 def _survives_json(value: Any) -> bool:

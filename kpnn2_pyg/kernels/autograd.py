@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
 from kpnn2_pyg.kernels import cpu, cuda
 from kpnn2_pyg.kernels.triton_trial import triton_works
 from kpnn2_pyg.kernels.walk import Walk
+from kpnn2_pyg.pyg_private import has_storage, is_tracing, is_transformed
 
 # (x, weight, bias, gate) -> (emitted, tapped), in plain PyTorch.
 Definition = Callable[[Tensor, Tensor, Any, Any], Sequence[Tensor]]
@@ -38,11 +38,11 @@ def _kernels(x: Tensor) -> Any:
 
 def _is_ordinary(x: Tensor) -> bool:
     """Whether ``x`` is in memory, or will be, and outside of other transforms."""
-    if _are_functorch_transforms_active():
+    if is_transformed():
         return False
     if is_compiling():
         return not is_exporting()
-    return is_plain(x) and forward_ad._current_level < 0 and not _is_tracing()
+    return is_plain(x) and forward_ad._current_level < 0 and not is_tracing()
 
 
 def run_walk(
@@ -123,9 +123,7 @@ _apply_walk = direct_apply(_Walk)
 
 def is_plain(tensor: Tensor | None) -> bool:
     """False for tensors whose values are not in their memory, such as those of ``vmap``."""
-    return tensor is None or (
-        type(tensor) in PLAIN and _has_storage(tensor) and not tensor.is_neg()
-    )
+    return tensor is None or (type(tensor) in PLAIN and has_storage(tensor) and not tensor.is_neg())
 
 
 def differentiate(

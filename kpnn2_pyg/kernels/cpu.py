@@ -25,7 +25,7 @@ def forward(
     """The emitted sums, the tapped values if any, and what `backward` needs if ``save``."""
     emitted, tapped, saved = allocate(walk, x, save)
     results = (emitted.data_ptr(), 0, 0, _address(tapped), 0, 0, 0, 0, 0)
-    _launch(True, walk, x, weight, bias, gate, saved, _parts(walk, x.shape[0]), results)
+    _launch(True, walk, x, weight, bias, gate, saved, count_parts(walk, x.shape[0]), results)
     return emitted, tapped, saved
 
 
@@ -51,7 +51,7 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """From gradients of the results, those ``wanted`` of x, weights and biases, and the gate."""
     batch = x.shape[0]
-    parts = _parts(walk, batch)
+    parts = count_parts(walk, batch)
     for_x = x.new_empty(batch, walk.inputs) if wanted[0] else None
     per_part = x.new_empty(parts * walk.parameters) if wanted[1] else None
     for_gate = x.new_empty(batch, walk.rows) if wanted[2] else None
@@ -70,7 +70,7 @@ def backward(
     return for_x, per_part, for_gate
 
 
-def _parts(walk: Walk, batch: int) -> int:
+def count_parts(walk: Walk, batch: int) -> int:
     tiles = (batch + LANES - 1) // LANES
     if tiles * (walk.edges + walk.inputs + walk.rows) < _SERIAL_WORK:
         return 1

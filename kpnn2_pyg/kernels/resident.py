@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_dispatch_mode, _is_tracing
 from torch.compiler import is_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kpnn2_pyg.pyg_private import is_faking, is_tracing, is_transformed
+
 T = TypeVar("T")
 
-_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _derived = WeakIdKeyDictionary()
 # A captured graph reads by address for as long as it lives, so these are never freed.
 _captured: dict[int, Tensor] = {}
@@ -59,9 +59,4 @@ def _copy_of(content: bytes, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def _is_traced() -> bool:
     """Whether new tensors are stand-ins, which must not be kept."""
-    return (
-        is_compiling()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or _get_dispatch_mode(_FAKE_MODE) is not None
-    )
+    return is_compiling() or is_transformed() or is_tracing() or is_faking()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kpnn2_pyg.kernels import pool
 from kpnn2_pyg.kernels.activations import activate
-from kpnn2_pyg.kernels.cpu import _parts
+from kpnn2_pyg.kernels.cpu import count_parts
 from kpnn2_pyg.kernels.lanes import (
     LANES,
     advance,
@@ -22,8 +22,8 @@ from kpnn2_pyg.kernels.lanes import (
     splat,
     store,
 )
-from kpnn2_pyg.kernels.sweeps import _rows, _table, _tiles
-from kpnn2_pyg.kernels.tiles import fill_tile, read_tile, write_tile
+from kpnn2_pyg.kernels.sweeps import sections
+from kpnn2_pyg.kernels.tiles import fill_tile, read_tile, rows_from, tiles_of, write_tile
 from kpnn2_pyg.kernels.walk import Walk
 
 _FIELDS = """
@@ -55,7 +55,7 @@ def settle(
     weight, offset = weight.to(offset).view(walk.edges).contiguous(), offset.contiguous()
     bias = offset.new_zeros(rows) if bias is None else bias.to(offset).view(rows).contiguous()
     scale = scale.to(offset).expand(*scale.shape[:-1], rows).contiguous().expand_as(offset)
-    values, parts = torch.empty_like(offset), _parts(walk, batch)
+    values, parts = torch.empty_like(offset), count_parts(walk, batch)
     outcomes = np.zeros((parts, 2))
     scratch = pool.scratch(parts * (_BUFFERS * rows + 1) * LANES * offset.element_size())
     fields = (
@@ -77,20 +77,20 @@ def _larger(largest: Any, value: Any) -> Any:
 @numba.njit(error_model="numpy")
 def _settle_part(job: Any, part: int, zero: Any) -> None:
     rows, code, slope = job.rows, job.activation, job.slope
-    _, sources, _, starts, _, counting = _table(job)
+    _, sources, _, starts, _, counting = sections(job)
     weight, bias = pointer(job.weight, zero), pointer(job.bias, zero)
-    offset = _rows(job.scratch, part, (_BUFFERS * rows + 1) * LANES, zero)
+    offset = rows_from(job.scratch, part, (_BUFFERS * rows + 1) * LANES, zero)
     scale = advance(offset, rows * LANES)
     values = advance(scale, rows * LANES)
     state = advance(values, rows * LANES)
     residuals = advance(state, rows * LANES)
-    outcome = _rows(job.outcomes, part, 2, 0.0)
-    for tile in _tiles(job, part):
+    outcome = rows_from(job.outcomes, part, 2, 0.0)
+    for tile in tiles_of(job, part):
         first = tile * LANES
         count = min(LANES, job.batch - first)
-        read_tile(_rows(job.offset, first, rows, zero), rows, 1, count, rows, offset)
+        read_tile(rows_from(job.offset, first, rows, zero), rows, 1, count, rows, offset)
         stride = job.scale_stride
-        read_tile(_rows(job.scale, first, stride, zero), stride, 1, count, rows, scale)
+        read_tile(rows_from(job.scale, first, stride, zero), stride, 1, count, rows, scale)
         fill_tile(values, rows, splat(zero))
         taken, residual = 0, np.inf
         while taken < job.sweeps and (taken < 2 or residual > job.tol):
@@ -109,7 +109,7 @@ def _settle_part(job: Any, part: int, zero: Any) -> None:
             taken, residual = taken + 1, 0.0
             for lane in range(count):
                 residual = np.maximum(residual, residuals[lane])
-        write_tile(values, counting, rows, _rows(job.values, first, rows, zero), count)
+        write_tile(values, counting, rows, rows_from(job.values, first, rows, zero), count)
         outcome[0], outcome[1] = max(outcome[0], taken), np.maximum(outcome[1], residual)
 
 

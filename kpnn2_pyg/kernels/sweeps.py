@@ -21,7 +21,14 @@ from kpnn2_pyg.kernels.lanes import (
     splat,
     store,
 )
-from kpnn2_pyg.kernels.tiles import add_to_units, fill_tile, read_tile, write_tile
+from kpnn2_pyg.kernels.tiles import (
+    add_to_units,
+    fill_tile,
+    read_tile,
+    rows_from,
+    tiles_of,
+    write_tile,
+)
 
 # Tensors are passed as addresses, 0 if absent. Those that are read come with two strides.
 _FIELDS = """
@@ -50,7 +57,7 @@ def _scratch(job: Any, part: int, zero: Any) -> Any:
 
 
 @njit(forceinline=True)
-def _table(job: Any) -> Any:
+def sections(job: Any) -> Any:
     """The sections of `Walk.table`."""
     blocks = (job.edges + job.rows + LANES - 1) // LANES
     sources = pointer(job.table, np.uint32(0))
@@ -58,17 +65,6 @@ def _table(job: Any) -> Any:
     starts = advance(targets, blocks * LANES)
     inner_starts = advance(starts, job.rows + 1)
     return blocks, sources, targets, starts, inner_starts, advance(inner_starts, job.rows)
-
-
-@njit(forceinline=True)
-def _tiles(job: Any, part: int) -> Any:
-    tiles = (job.batch + LANES - 1) // LANES
-    return range(tiles * part // job.parts, tiles * (part + 1) // job.parts)
-
-
-@njit(forceinline=True)
-def _rows(address: int, first: int, stride: int, zero: Any) -> Any:
-    return advance(pointer(address, zero), first * stride)
 
 
 @njit(forceinline=True)
@@ -81,17 +77,17 @@ def _gated(value: Any, gate: Any) -> Any:
 def forward(job: Any, part: int, zero: Any) -> None:
     inputs, rows, code, slope = job.inputs, job.rows, job.activation, job.slope
     has_bias, has_gate, saves = job.bias != 0, job.gate != 0, job.saved != 0
-    _, sources, _, starts, _, _ = _table(job)
+    _, sources, _, starts, _, _ = sections(job)
     state, sums, gates, _, _ = _scratch(job, part, zero)
     weight, bias = pointer(job.weight, zero), pointer(job.bias, zero)
-    for tile in _tiles(job, part):
+    for tile in tiles_of(job, part):
         first = tile * LANES
         count = min(LANES, job.batch - first)
-        saved = _rows(job.saved, first, rows, zero)
-        x = _rows(job.x, first, job.x_stride, zero)
+        saved = rows_from(job.saved, first, rows, zero)
+        x = rows_from(job.x, first, job.x_stride, zero)
         read_tile(x, job.x_stride, job.x_step, count, inputs, state)
         if has_gate:
-            gate = _rows(job.gate, first, job.gate_stride, zero)
+            gate = rows_from(job.gate, first, job.gate_stride, zero)
             read_tile(gate, job.gate_stride, job.gate_step, count, rows, gates)
         for row in range(rows):
             # Two running sums, so that consecutive edges do not wait for each other.
@@ -109,9 +105,9 @@ def forward(job: Any, part: int, zero: Any) -> None:
             if saves:
                 store(saved, row, value)
             store(state, inputs + row, _gated(value, load(gates, row)) if has_gate else value)
-        emitted = _rows(job.emitted, first, job.n_emit, zero)
+        emitted = rows_from(job.emitted, first, job.n_emit, zero)
         write_tile(sums, pointer(job.emit, np.uint32(0)), job.n_emit, emitted, count)
-        tapped = _rows(job.tapped, first, job.n_taps, zero)
+        tapped = rows_from(job.tapped, first, job.n_taps, zero)
         write_tile(state, pointer(job.taps, np.uint32(0)), job.n_taps, tapped, count)
 
 
@@ -126,11 +122,11 @@ def backward(job: Any, part: int, zero: Any) -> None:
     """``emitted`` and ``tapped`` now hold gradients. Each part sums its own ``gradients``."""
     inputs, rows, code, slope = job.inputs, job.rows, job.activation, job.slope
     has_gate, saves, wants_x = job.gate != 0, job.saved != 0, job.x_gradient != 0
-    blocks, sources, targets, starts, inner_starts, counting = _table(job)
+    blocks, sources, targets, starts, inner_starts, counting = sections(job)
     state, sums, gates, gradient, incoming = _scratch(job, part, zero)
     weight = pointer(job.weight, zero)
-    gradients = _rows(job.gradients, part, blocks * LANES, zero)
-    tiles = _tiles(job, part)
+    gradients = rows_from(job.gradients, part, blocks * LANES, zero)
+    tiles = tiles_of(job, part)
     if job.gradients and len(tiles) == 0:
         fill_tile(gradients, blocks, splat(zero))
     store(state, inputs + rows, splat(zero) + 1.0)
@@ -139,19 +135,19 @@ def backward(job: Any, part: int, zero: Any) -> None:
     for tile in tiles:
         first = tile * LANES
         count = min(LANES, job.batch - first)
-        saved = _rows(job.saved, first, rows, zero)
+        saved = rows_from(job.saved, first, rows, zero)
         fill_tile(advance(gradient, skipped * LANES), inputs + rows - skipped, splat(zero))
         fill_tile(sums, rows, splat(zero))
         if job.emitted:
-            given = _rows(job.emitted, first, job.emitted_stride, zero)
+            given = rows_from(job.emitted, first, job.emitted_stride, zero)
             read_tile(given, job.emitted_stride, job.emitted_step, count, job.n_emit, incoming)
             add_to_units(incoming, job.n_emit, sums, pointer(job.emit, np.uint32(0)))
         if job.tapped:
-            given = _rows(job.tapped, first, job.tapped_stride, zero)
+            given = rows_from(job.tapped, first, job.tapped_stride, zero)
             read_tile(given, job.tapped_stride, job.tapped_step, count, job.n_taps, incoming)
             add_to_units(incoming, job.n_taps, gradient, pointer(job.taps, np.uint32(0)))
         if has_gate:
-            gate = _rows(job.gate, first, job.gate_stride, zero)
+            gate = rows_from(job.gate, first, job.gate_stride, zero)
             read_tile(gate, job.gate_stride, job.gate_step, count, rows, gates)
 
         for row in range(rows - 1, -1, -1):
@@ -172,12 +168,14 @@ def backward(job: Any, part: int, zero: Any) -> None:
 
         if wants_x:
             write_tile(
-                gradient, counting, inputs, _rows(job.x_gradient, first, inputs, zero), count
+                gradient, counting, inputs, rows_from(job.x_gradient, first, inputs, zero), count
             )
         if job.gate_gradient:
-            write_tile(gates, counting, rows, _rows(job.gate_gradient, first, rows, zero), count)
+            write_tile(
+                gates, counting, rows, rows_from(job.gate_gradient, first, rows, zero), count
+            )
         if job.gradients:
-            x = _rows(job.x, first, job.x_stride, zero)
+            x = rows_from(job.x, first, job.x_stride, zero)
             read_tile(x, job.x_stride, job.x_step, count, inputs, state)
             fresh = tile == tiles.start
             for block in range(blocks):

@@ -4,7 +4,20 @@ from typing import Any
 
 from numba import njit
 
-from kpnn2_pyg.kernels.lanes import LANES, advance, load, read_block, store, write_block
+from kpnn2_pyg.kernels.lanes import LANES, advance, load, pointer, read_block, store, write_block
+
+
+@njit(forceinline=True)
+def tiles_of(job: Any, part: int) -> Any:
+    """The tiles that one thread works on."""
+    tiles = (job.batch + LANES - 1) // LANES
+    return range(tiles * part // job.parts, tiles * (part + 1) // job.parts)
+
+
+@njit(forceinline=True)
+def rows_from(address: int, first: int, stride: int, zero: Any) -> Any:
+    """A pointer to row ``first`` of a matrix of ``zero``'s type."""
+    return advance(pointer(address, zero), first * stride)
 
 
 @njit

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
@@ -17,7 +16,7 @@ from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.segments import Csr, pair_dots, segment_softmax, segment_sum
 from kpnn2_pyg.nn.wiring import Wiring
-from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked
+from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, is_transformed
 
 
 class Attending(Explainable):
@@ -133,7 +132,7 @@ class Attending(Explainable):
         if (
             self.chunk_size is None
             or not torch.is_grad_enabled()
-            or (not is_compiling() and _are_functorch_transforms_active())
+            or (not is_compiling() and is_transformed())
         ):
             return step(*arguments)
         return checkpoint(step, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.pyg_private import unsaved_buffers
 
 _SEARCH_RANGE = 30.0
 _SEARCH_STEPS = 48
@@ -58,17 +59,12 @@ def describe(constraint: nn.Module | None) -> str:
     """A module's classes and settings: all that its ``state_dict`` leaves out."""
     if constraint is None:
         return ""
-    unsaved = {
-        name: buffer
-        for name, buffer in constraint._buffers.items()
-        if name in constraint._non_persistent_buffers_set
-    }
     public = {
         name: value
         for name, value in vars(constraint).items()
         if not name.startswith("_") and name not in ("training", "inplace")
     }
-    settings = {**public, **unsaved, **constraint._modules}
+    settings = {**public, **unsaved_buffers(constraint), **constraint._modules}
     texts = ((name, _setting(value)) for name, value in sorted(settings.items()))
     listed = ", ".join(f"{name}={text}" for name, text in texts if text)
     return f"{type(constraint).__name__}({listed})"
