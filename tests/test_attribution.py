@@ -6,6 +6,7 @@ import torch
 import xarray as xr
 from support import ConvNet, LoopNet, cyclic_spec, graphs, narrow_spec, prior, random_spec, snapshot
 from torch import nn
+from torch_geometric.data import Batch
 from torch_geometric.nn import GATConv
 
 import kpnn2_pyg as kp
@@ -263,3 +264,24 @@ def test_arguments_are_filled_by_name_and_targets_matched_by_name():
         kp.node_attributions(model, batch, target=target, n_steps=2),
         kp.node_attributions(plain, batch, target=[0, 0, 1], n_steps=2),
     )
+
+
+def test_a_wrapped_or_annotated_model_is_called_as_it_expects():
+    spec = narrow_spec(0)
+
+    class ByAnnotation(ConvNet):
+        def forward(self, cells: "Batch"):
+            return super().forward(cells.x, cells.edge_index)
+
+    class ByName(ConvNet):
+        def forward(self, data: "torch.Tensor", edge_index):
+            return super().forward(data, edge_index)
+
+    plain, batch = ConvNet(spec), graphs(spec, inputs(spec, 3).float())
+    options = {"method": "activation_x_gradient", "target": 0}
+    expected = kp.node_attributions(plain, batch, **options)
+    models = [ByAnnotation(spec), ByName(spec)]
+    for model in models:
+        model.load_state_dict(plain.state_dict())
+    for model in [*models, nn.DataParallel(plain)]:
+        xr.testing.assert_equal(kp.node_attributions(model, batch, **options), expected)

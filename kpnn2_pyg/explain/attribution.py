@@ -17,6 +17,7 @@ from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
+from kpnn2_pyg.pyg_private import unwrapped
 
 METHODS = ("conductance", "activation_x_gradient", "knockout")
 MAX_STEPS = 2000
@@ -151,9 +152,8 @@ class _Scorer:
             totals = totals or [torch.zeros_like(value) for value in values]
             totals[0].addcmul_(change, gradients[0], value=weight / 2)
             if earlier is not None:
-                for total, value, before, slope in list(zip(totals, values, *earlier, strict=True))[
-                    1:
-                ]:
+                _, *hidden = zip(totals, values, *earlier, strict=True)
+                for total, value, before, slope in hidden:
                     total.addcmul_(value - before, slope)
             earlier = values, gradients
         return self._by_node(totals, units)
@@ -220,7 +220,7 @@ class _Scorer:
 def _target_columns(target: Any, model: nn.Module, samples: int) -> Tensor | None:
     if target is None:
         return None
-    if isinstance(target, str) and isinstance(model, HopStack | SteadyState):
+    if isinstance(target, str) and isinstance(model := unwrapped(model), HopStack | SteadyState):
         registry = model.spec.registry
         owners = registry.names_at(registry.owners(registry.units(registry.outputs))[0])
         if len(found := np.flatnonzero(owners == target)) == 1:

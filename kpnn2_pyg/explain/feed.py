@@ -2,8 +2,11 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -22,9 +25,11 @@ from kpnn2_pyg.nn.mixing import ChannelMix
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.rows import input_rows, node_rows
 from kpnn2_pyg.prior.spec import Spec, registry_of
+from kpnn2_pyg.pyg_private import unwrapped
 from kpnn2_pyg.simplicial import SANConv
 
 _GRAPH_ARGUMENTS = ("data", "batch", "graph")
+_MODULES = re.compile(r"\w+\.")
 
 
 class Feed:
@@ -93,8 +98,8 @@ class Feed:
         return rows.index_copy(1, torch.tensor(self.registry.inputs, device=rows.device), features)
 
     def call(self, model: nn.Module, features: Tensor) -> Tensor:
-        inner = getattr(model, "_orig_mod", model)
-        first, *others = inspect.signature(inner.forward).parameters.values()
+        inner = unwrapped(model)
+        first, *others = _parameters(inner)
         others = [
             other
             for other in others
@@ -102,9 +107,7 @@ class Feed:
             and other.name not in self.arguments
         ]
         required = [other.name for other in others if other.default is other.empty]
-        named_graph = first.name in _GRAPH_ARGUMENTS and first.annotation is not Tensor
-        takes_graph = named_graph or first.annotation in (Data, Batch)
-        takes_graph = takes_graph or (self.lifted and isinstance(inner, nn.Sequential))
+        takes_graph = _is_graph(first) or (self.lifted and isinstance(inner, nn.Sequential))
         takes_edges = self.rows is not None and any(o.name == "edge_index" for o in others)
         if not (takes_graph or takes_edges or required or self.lifted):
             out = model(features.squeeze(2), **self.arguments)
@@ -207,6 +210,25 @@ def assigned(target: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
+
+
+def _parameters(model: nn.Module) -> tuple[inspect.Parameter, ...]:
+    """Those of ``forward``, without ``self``."""
+    if inspect.ismethod(forward := model.forward):
+        return _method_parameters(forward.__func__)
+    return tuple(inspect.signature(forward).parameters.values())
+
+
+@lru_cache
+def _method_parameters(function: Any) -> tuple[inspect.Parameter, ...]:
+    return tuple(inspect.signature(MethodType(function, object())).parameters.values())
+
+
+def _is_graph(parameter: inspect.Parameter) -> bool:
+    """By its name or its annotation, which may be text."""
+    given = parameter.annotation
+    kind = _MODULES.sub("", given) if isinstance(given, str) else getattr(given, "__name__", "")
+    return kind in ("Data", "Batch") or (parameter.name in _GRAPH_ARGUMENTS and kind != "Tensor")
 
 
 def _holds_san(model: nn.Module) -> bool:
