@@ -159,12 +159,22 @@ def test_nan_stays_visible():
         ({"labels": [0]}, "each of 2"),
         ({"labels": [0, None]}, "blank"),
         ({"labels": pd.Series([0, 1], index=[1, 0])}, "only numbered"),
-        ({"labels": pd.Series([0, 1], index=[0, 0])}, "repeats"),
     ],
 )
 def test_bad_aggregation_is_refused(options, message):
     with pytest.raises(kp.Kpnn2Error, match=message):
         kp.aggregate_node_attributions(labelled(torch.ones(2, 3)), **options)
+
+
+def test_labels_are_joined_to_repeated_observations_but_may_not_repeat():
+    scores = labelled(torch.tensor([[1.0], [2.0], [5.0]]).expand(3, 3))
+    scores = scores.assign_coords(observation=["s", "t", "s"])
+    found = kp.aggregate_node_attributions(scores, pd.Series({"t": "B", "s": "A"}))
+    expected = kp.aggregate_node_attributions(scores, ["A", "B", "A"])
+    assert found.equals(expected)
+    for names, message in ((["s", "t", "t"], "'t' is repeated"), (["s", "u", "v"], "absent")):
+        with pytest.raises(kp.AlignmentError, match=message):
+            kp.aggregate_node_attributions(scores, pd.Series(["A", "B", "A"], names))
 
 
 def test_a_repeated_node_is_not_counted_twice():

@@ -104,6 +104,14 @@ def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> 
     return np.array([positions[name] for name in samples], dtype=np.int64)
 
 
+def in_sample_order(values: pd.Series, samples: pd.Index, what: str, fix: str) -> pd.Series:
+    """``values``, joined by name to ``samples``, which may repeat."""
+    if values.index.equals(samples):
+        return values
+    codes, names = samples.map(str).factorize()
+    return values.iloc[join_samples(list(names), list(map(str, values.index)), what, fix)[codes]]
+
+
 def is_anndata(value: Any) -> bool:
     module = sys.modules.get("anndata")
     return module is not None and isinstance(value, module.AnnData)

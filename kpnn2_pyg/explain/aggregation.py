@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from kpnn2_pyg.arguments import is_ordered, repeated, require
+from kpnn2_pyg.arguments import is_ordered, require
+from kpnn2_pyg.data.tables import in_sample_order
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.version import __version__
 
@@ -164,22 +165,16 @@ def _aligned(labels: Any, attributions: xr.DataArray) -> pd.Series:
     if isinstance(labels, xr.DataArray) and labels.indexes and labels.ndim == 1:
         labels = labels.to_series()
     if isinstance(labels, pd.Series):
-        if not labels.index.is_unique:
-            twice = repeated(labels.index)
-            raise AlignmentError(f"`labels` repeats {preview(twice)}. Keep one of each.", twice)
+        fix = (
+            "Name the observations with coords={'observation': ...}, or pass labels.to_numpy() to "
+            "match by position."
+        )
         counted = observations.equals(pd.RangeIndex(len(observations)))
         if counted and not labels.index.equals(observations):
             raise AlignmentError(
-                "The observations are only numbered, and `labels` has another index. Name them "
-                "with coords={'observation': ...}, or pass labels.to_numpy() to match by position."
+                f"The observations are only numbered, and `labels` has another index. {fix}"
             )
-        if missing := observations[~observations.isin(labels.index)].tolist():
-            raise AlignmentError(
-                f"`labels` has no entry for observation {preview(missing)}. Name the observations "
-                "with coords={'observation': ...}, or pass labels.to_numpy() to match by position.",
-                missing,
-            )
-        labels = labels.loc[observations]
+        labels = in_sample_order(labels, observations, "`labels`", fix)
     elif is_ordered(labels):
         labels = pd.Series(labels.tolist() if hasattr(labels, "tolist") else list(labels))
     if not isinstance(labels, pd.Series) or len(labels) != len(observations):

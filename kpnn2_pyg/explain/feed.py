@@ -19,6 +19,7 @@ from kpnn2_pyg.arguments import require
 from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
+from kpnn2_pyg.data.tables import in_sample_order
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.graph import check_graph, prior_edges, tile_edges
 from kpnn2_pyg.nn.mixing import ChannelMix
@@ -150,16 +151,13 @@ def in_order(target: Any, names: pd.Index | None) -> Any:
     """A Series as an array in the order of the samples' ``names``; anything else as it is."""
     if not isinstance(target, pd.Series):
         return target
-    if not target.index.equals(pd.RangeIndex(len(target)) if names is None else names):
-        target = target.rename(str)
-        if names is None or not (
-            target.index.is_unique and names.map(str).isin(target.index).all()
-        ):
-            raise AlignmentError(
-                "`target` is a Series, so it is matched by name, but its index does not name each "
-                "sample once. To match by position, pass target.to_numpy()."
-            )
-        target = target.loc[names.map(str)]
+    fix = "To match by position, pass target.to_numpy()."
+    if names is not None:
+        target = in_sample_order(target, names, "`target`", fix)
+    elif not target.index.equals(pd.RangeIndex(len(target))):
+        raise AlignmentError(
+            f"`target` is a Series, so it is matched by name, but the samples have none. {fix}"
+        )
     return target.to_numpy().copy()
 
 
