@@ -21,6 +21,7 @@ from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.activation import Activation, activate, gated, make_activations
 from kpnn2_pyg.nn.distributed import depending_on
+from kpnn2_pyg.nn.fusing import are_hops_plain, dense_hop, joined_parameters, slot_units, whole_walk
 from kpnn2_pyg.nn.guard import check_guards
 from kpnn2_pyg.nn.linear import check_input
 from kpnn2_pyg.nn.mixing import make_mix
@@ -30,14 +31,11 @@ from kpnn2_pyg.nn.routing import gather
 from kpnn2_pyg.nn.rows import NodeRows, input_matrix
 from kpnn2_pyg.nn.selection import Selections, silence
 from kpnn2_pyg.nn.stages import Pusher, Stages
-from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.layered import LayeredSpec
-from kpnn2_pyg.pyg_private import has_edge_mask, is_every_module_hooked, is_hooked, is_hop_hooked
+from kpnn2_pyg.pyg_private import has_edge_mask, is_hooked
 
 # (i, the values of layers 0 to i) -> the sums of layer i + 1
 NextSums = Callable[[int, dict[int, Tensor]], Tensor]
-# Edges per hop from which calling each hop costs little.
-_LARGE_HOP = 4096
 
 
 class HopStack(nn.Module):
@@ -96,9 +94,9 @@ class HopStack(nn.Module):
         )
         self.norms = None if norm is None else _norms(norm, spec.layer_dims[1:])
         self.acts = nn.ModuleList(make_activations(act, len(spec.hops)))
-        self._walk = _whole_walk(spec)
+        self._walk = whole_walk(spec)
         self._wirings = [hop.wiring for hop in self.hops]
-        self._dense_hop = _dense_hop(self._wirings)
+        self._dense_hop = dense_hop(self._wirings)
         self._selections = Selections(spec.registry)
         self.rows = NodeRows(spec.registry)
 
@@ -175,7 +173,7 @@ class HopStack(nn.Module):
             if factor is not None:
                 factor, probe = factor.to(wide).expand(x.shape[0], -1), None
                 gate = factor if gate is None else gate * factor
-        is_direct = has_walk_kernel(wide) and self._are_hops_plain(hops)
+        is_direct = has_walk_kernel(wide) and are_hops_plain(hops, self._wirings)
         form = self._fused_form() if is_direct and probe is None else None
         if form is not None and self._dense_hop and is_dense_faster(*self._dense_hop, wide):
             form, is_direct = None, False
@@ -186,13 +184,13 @@ class HopStack(nn.Module):
         if form is None:
             gate = None if gate is None else gate.to(dtype)
             if is_direct and wide.dtype == dtype and not is_compiling() and self._stages:
-                pusher = Pusher(self._stages, *_joined_parameters(hops), list(self.spec.layer_dims))
+                pusher = Pusher(self._stages, *joined_parameters(hops), list(self.spec.layer_dims))
                 return self._layer_by_layer(pusher, x, gate, taps, probe)
             if edge_index is not None:
                 hops = [partial(h, edge_index=edge_index) if has_edge_mask(h) else h for h in hops]
             return self._layer_by_layer(self._puller(hops), x, gate, taps, probe)
 
-        weight, bias = _joined_parameters(hops)
+        weight, bias = joined_parameters(hops)
         if wide.dtype != dtype:
             weight, bias = weight.float(), None if bias is None else bias.float()
         walk = Walk(walk.table, walk.emit, taps, *walk[3:7], *form)
@@ -203,23 +201,7 @@ class HopStack(nn.Module):
 
     @cached_property
     def _stages(self) -> Stages | None:
-        return Stages.build(*_slot_units(self.spec), list(self.spec.layer_dims))
-
-    def _are_hops_plain(self, hops: list[Any]) -> bool:
-        """Whether the hops' weights may be used without calling the hops."""
-        unbiased = hops[0]._parameters.get("bias") is None
-        for hop, wiring in zip(hops, self._wirings, strict=True):
-            if (
-                type(hop) is not PackedLinear
-                or hop.wiring is not wiring
-                or not ("weight" in hop._parameters and "bias" in hop._parameters)
-                or not hop.fuse
-                or (hop._parameters["bias"] is None) != unbiased
-                or hop.is_masked()
-                or is_hop_hooked(hop)
-            ):
-                return False
-        return not is_every_module_hooked()
+        return Stages.build(*slot_units(self.spec), list(self.spec.layer_dims))
 
     def _fused_form(self) -> tuple[int, float] | None:
         """The activation for one fused call, or None if some module has to be called itself."""
@@ -274,44 +256,6 @@ class HopStack(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.spec}, dropout={self.dropout}"
-
-
-def _joined_parameters(hops: list[Any]) -> tuple[Tensor, Tensor | None]:
-    """All effective weights and all biases, without the modules' slow attribute lookup."""
-    weights = [
-        hop._parameters["weight"] if hop.is_unconstrained() else hop.effective_weight()
-        for hop in hops
-    ]
-    biases = [hop._parameters["bias"] for hop in hops]
-    return torch.cat(weights), None if biases[0] is None else torch.cat(biases)
-
-
-def _slot_units(spec: LayeredSpec) -> tuple[np.ndarray, np.ndarray]:
-    """The source and target unit of every weight."""
-    slots = [hop.slots for hop in spec.hops]
-    return (
-        np.concatenate([s.source_axis[s.sources] for s in slots]),
-        np.concatenate([s.target_axis[s.targets] for s in slots]),
-    )
-
-
-def _dense_hop(wirings: list[Wiring]) -> tuple[int, tuple[int, int]] | None:
-    """The edges and size of a hop that has most of a large prior's edges."""
-    largest = max(wirings, key=lambda wiring: wiring.walk.edges)
-    edges, total = largest.walk.edges, sum(wiring.walk.edges for wiring in wirings)
-    return (edges, largest.size) if edges >= max(total / 2, _LARGE_HOP * len(wirings)) else None
-
-
-def _whole_walk(spec: LayeredSpec) -> Walk:
-    registry, inputs = spec.registry, spec.layer_dims[0]
-    sources, targets = _slot_units(spec)
-    return Walk.build(
-        sources,
-        targets - inputs,
-        inputs,
-        registry.num_units - inputs,
-        emit=registry.units(registry.outputs) - inputs,
-    )
 
 
 def _norms(norm: Any, sizes: Iterable[int]) -> nn.ModuleList:

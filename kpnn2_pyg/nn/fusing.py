@@ -1,0 +1,71 @@
+"""A stack's hops as one: whether they may be joined, and their joined wiring and weights."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kpnn2_pyg.kernels.walk import Walk
+from kpnn2_pyg.nn.packed import PackedLinear
+from kpnn2_pyg.nn.wiring import Wiring
+from kpnn2_pyg.prior.layered import LayeredSpec
+from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hop_hooked
+
+# Edges per hop from which calling each hop costs little.
+_LARGE_HOP = 4096
+
+
+def are_hops_plain(hops: list[Any], wirings: list[Wiring]) -> bool:
+    """Whether the hops' weights may be used without calling the hops."""
+    unbiased = hops[0]._parameters.get("bias") is None
+    for hop, wiring in zip(hops, wirings, strict=True):
+        if (
+            type(hop) is not PackedLinear
+            or hop.wiring is not wiring
+            or not ("weight" in hop._parameters and "bias" in hop._parameters)
+            or not hop.fuse
+            or (hop._parameters["bias"] is None) != unbiased
+            or hop.is_masked()
+            or is_hop_hooked(hop)
+        ):
+            return False
+    return not is_every_module_hooked()
+
+
+def joined_parameters(hops: list[Any]) -> tuple[Tensor, Tensor | None]:
+    """All effective weights and all biases, without the modules' slow attribute lookup."""
+    weights = [
+        hop._parameters["weight"] if hop.is_unconstrained() else hop.effective_weight()
+        for hop in hops
+    ]
+    biases = [hop._parameters["bias"] for hop in hops]
+    return torch.cat(weights), None if biases[0] is None else torch.cat(biases)
+
+
+def slot_units(spec: LayeredSpec) -> tuple[np.ndarray, np.ndarray]:
+    """The source and target unit of every weight."""
+    slots = [hop.slots for hop in spec.hops]
+    return (
+        np.concatenate([s.source_axis[s.sources] for s in slots]),
+        np.concatenate([s.target_axis[s.targets] for s in slots]),
+    )
+
+
+def dense_hop(wirings: list[Wiring]) -> tuple[int, tuple[int, int]] | None:
+    """The edges and size of a hop that has most of a large prior's edges."""
+    largest = max(wirings, key=lambda wiring: wiring.walk.edges)
+    edges, total = largest.walk.edges, sum(wiring.walk.edges for wiring in wirings)
+    return (edges, largest.size) if edges >= max(total / 2, _LARGE_HOP * len(wirings)) else None
+
+
+def whole_walk(spec: LayeredSpec) -> Walk:
+    registry, inputs = spec.registry, spec.layer_dims[0]
+    sources, targets = slot_units(spec)
+    return Walk.build(
+        sources,
+        targets - inputs,
+        inputs,
+        registry.num_units - inputs,
+        emit=registry.units(registry.outputs) - inputs,
+    )
