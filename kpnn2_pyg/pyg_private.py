@@ -54,7 +54,7 @@ class Explainable(MessagePassing):
             super().__init__(**options)
             self.inspector.inspect_signature(self.explain_message, exclude=[0])
             _initial_states[key] = dict(vars(self))
-        vars(self).update(_own_containers(_initial_states[key]))
+        self.__dict__.update(_own_containers(_initial_states[key]))
         self._modules.update({name: stateless_copy(m) for name, m in self._modules.items()})
 
     @property

@@ -69,7 +69,7 @@ class Backed:
         return np.stack(lines)[copies]
 
     def _load_columns(self, columns: Indices) -> Any:
-        from scipy.sparse import csc_array  # type: ignore[import-untyped]
+        from scipy.sparse import csc_array
 
         spans = self._spans(columns)
         with self._open() as file:

@@ -170,7 +170,7 @@ class PackedMultiheadAttention(NamedLayer, Attending):
         """
         slots, sizes = self._named(), {"edge": self.nnz, "head": self.num_heads}
         names = axes.weight_axes(require(weights, Tensor, "weights"), dims, self.batch_first, sizes)
-        return axes.label_slots(weights, names, self.wiring, slots)
+        return axes.name_slots(weights, names, self.wiring, slots)
 
     def forward(
         self,

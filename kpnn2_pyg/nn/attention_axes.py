@@ -84,7 +84,7 @@ def _fits(weights: Tensor, dims: Sequence[str], sizes: dict[str, int]) -> bool:
     return all(sizes.get(dim, size) == size for dim, size in zip(dims, weights.shape, strict=True))
 
 
-def label_slots(weights: Tensor, dims: list[str], wiring: Wiring, slots: Slots) -> xr.DataArray:
+def name_slots(weights: Tensor, dims: list[str], wiring: Wiring, slots: Slots) -> xr.DataArray:
     """A detached copy of ``weights`` with the names of each slot's ends."""
     registry = slots.spec.registry
     sizes = zip(dims, weights.shape, strict=True)

@@ -95,7 +95,7 @@ class HopStack(nn.Module):
         self.norms = None if norm is None else _norms(norm, spec.layer_dims[1:])
         self.acts = nn.ModuleList(make_activations(act, len(spec.hops)))
         self._walk = whole_walk(spec)
-        self._wirings = [hop.wiring for hop in self.hops]
+        self._wirings: list[Any] = [hop.wiring for hop in self.hops]
         self._dense_hop = dense_hop(self._wirings)
         self._selections = Selections(spec.registry)
         self.rows = NodeRows(spec.registry)

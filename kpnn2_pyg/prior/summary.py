@@ -29,7 +29,7 @@ def summary_html(spec: Spec) -> str:
         facts[-1] += f" ({skips:,} skip a layer)"
     if registry.signs.any():
         down, free, up = np.bincount(registry.signs + 1, minlength=3)
-        facts.append(f"signs: {up:,} positive, {down:,} negative, {free:,} free")
+        facts.append(f"signs: {up:,} positive, {down:,} negative, {free:,} unknown")
     if registry.num_units > size:
         facts.append(f"{registry.num_units:,} units")
 

@@ -73,9 +73,7 @@ def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any)
         write_csv(_node_table(ranking), draft / "nodes.csv")
         write_csv(_edge_table(model), draft / "edges.csv")
         write_graphml(draft / "network.graphml", model, ranking)
-        # This version of netCDF, which SciPy reads and writes, has no 64-bit integers.
-        stored = ranking.assign_attrs(seed=str(ranking.attrs["seed"]))
-        stored.to_netcdf(draft / "ranking.nc", engine="scipy")
+        ranking.to_netcdf(draft / "ranking.nc", engine="scipy")
         save_checkpoint(draft / CHECKPOINT, model)
     return ranking
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from kpnn2_pyg.analysis.pictures import plot_heatmap, plot_ranking, plot_size, plot_subnetwork
+from kpnn2_pyg.analysis.pictures.network import plot_subnetwork
+from kpnn2_pyg.analysis.pictures.scores import plot_heatmap, plot_ranking, plot_size
 from kpnn2_pyg.analysis.pictures.selection import (
     SIGNIFICANT,
     leaders,
