@@ -18,6 +18,7 @@ import xarray as xr
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis.workflow import fitting
 from kpnn2_pyg.analysis.workflow.prediction import StoredPredictor
+from kpnn2_pyg.analysis.workflow.report import _class_sizes
 from kpnn2_pyg.analysis.workflow.study import prepare
 from kpnn2_pyg.analysis.workflow.table import log_normalised, looks_like_counts
 from kpnn2_pyg.analysis.workflow.verdict import judge
@@ -220,6 +221,7 @@ def test_measured_nodes_that_the_model_computes_are_not_read():
     ("command", "message"),
     [
         (FIT + "--prior none.csv", "no file 'none.csv'"),
+        (FIT + "--map-ids map_ids.csv", "no file 'map_ids.csv'"),
         (FIT + "--labels none.csv", "'none.csv' is no file"),
         (FIT + "--groups batch", "--groups 'batch' is no file"),
         (FIT + "--labels twice.csv", "'s3' is repeated"),
@@ -282,6 +284,11 @@ def test_files_are_replaced_together_or_not_at_all(tmp_path, monkeypatch, moves)
         for name in "abc":
             (draft / name).write_text("new")
     assert contents(tmp_path) == before
+
+
+def test_the_report_counts_long_class_codes_apart():
+    study = prepare(EDGES, TABLE, STATE.map({"ill": 1000001.0, "@well": 1000002.0}))
+    assert sorted(_class_sizes(study)) == ["1000001", "1000002"]
 
 
 def test_only_formulas_are_marked_as_text():

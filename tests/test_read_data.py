@@ -150,6 +150,11 @@ def test_row_numbers_are_not_taken_for_some_of_the_samples(write):
         kp.read_labels(write(",y\n0,A\n1,B\n2,C\n"), ["1", "2", "3"], skip_absent=True)
 
 
+def test_bad_sample_names_are_blamed_on_their_own_argument(write):
+    with pytest.raises(kp.Kpnn2Error, match="`samples` must be"):
+        kp.read_table(write("1,2\n"), features=["a", "b"], samples="s")
+
+
 def test_h5ad_without_anndata_names_the_install_command(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "anndata", None)
     for read in (kp.read_table, kp.read_labels):

@@ -17,10 +17,12 @@ _FUNCTIONS = {
     "separate_nodes": "--separate-nodes",
     "map_ids": "--map-ids",
     "`cyclic=True`": "--cyclic",
-    " To train without a test, use fit_predictor.": "",
+    "To train without a test, use fit_predictor.": "",
     "`y`": "--labels",
     "`groups`": "--groups",
 }
+# Only as words of their own, and not within a name such as 'map_ids.csv'.
+_FUNCTION = re.compile(rf"(?<!\S)({'|'.join(map(re.escape, _FUNCTIONS))})(?=[.,:;]?(\s|$))")
 # `name=value` or `name`; without backticks, name='value' or name=3.
 _KEYWORD = re.compile(r"`(\w+)(?:=([^`]*))?`|(?<= )(\w+)=('\w+'|\d+)")
 
@@ -65,8 +67,7 @@ class Flags:
             value = {"True": "yes", "False": "no"}.get(value, value)
             return flag if settings.get("action") == "store_true" else f"{flag} {value}".strip()
 
-        for function, flag in _FUNCTIONS.items():
-            message = message.replace(function, flag)
+        message = _FUNCTION.sub(lambda match: _FUNCTIONS[match[1]], message).rstrip()
         return _KEYWORD.sub(as_flag, message)
 
 

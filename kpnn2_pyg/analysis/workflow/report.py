@@ -113,7 +113,7 @@ def _image(plot: Any, *arguments: Any, **options: Any) -> dict[str, Any] | None:
 
 def _class_sizes(study: Study) -> dict[str, int]:
     sizes = study.labels.value_counts()
-    return {f"{k:g}" if isinstance(k, float) else str(k): n for k, n in sizes.items() if n}
+    return {f"{k:.15g}" if isinstance(k, float) else str(k): n for k, n in sizes.items() if n}
 
 
 def _small(value: float) -> str:

@@ -72,7 +72,8 @@ def read_table(
         raise file.error("Only an h5ad file has layers. Leave out `layer=`.")
     grid = read_grid(file, sep, sheet, matrix=index is None)
     if features is not None or samples is not None:
-        given = (None if v is None else name_list(v, "features") for v in (features, samples))
+        named = {"features": features, "samples": samples}
+        given = (None if v is None else name_list(v, argument) for argument, v in named.items())
         layout = headerless_layout(grid, features_in == "rows", *given)
     elif file.format == ".gct" or grid.top[0][0] in ("#1.2", "#1.3"):
         layout = gct_layout(grid, known, index, dropped)
