@@ -55,9 +55,9 @@ from kpnn2_pyg.prior.shaping import cut_depth, filter_sets, join_priors
 from kpnn2_pyg.registry import NameRegistry
 from kpnn2_pyg.simplicial.complex import NamedComplex
 from kpnn2_pyg.simplicial.conv import SANConv
-from kpnn2_pyg.simplicial.labels import label_pairs, label_simplices
 from kpnn2_pyg.simplicial.lifting import lift
 from kpnn2_pyg.simplicial.models import SAN, SimplexReadout
+from kpnn2_pyg.simplicial.naming import label_pairs, label_simplices
 from kpnn2_pyg.simplicial.walks import two_hole_walks
 from kpnn2_pyg.version import __version__
 

@@ -12,7 +12,7 @@ from scipy import sparse, stats
 
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis import crossfit
-from kpnn2_pyg.analysis import samples as reading
+from kpnn2_pyg.analysis import samples as arrays
 from kpnn2_pyg.analysis.performance import metrics
 from kpnn2_pyg.analysis.training import Recipe, seeds
 
@@ -68,14 +68,14 @@ def test_metrics_equal_scikit_learn():
     random = np.random.default_rng(0)
     y, rows = random.integers(3, size=90), random.permutation(90)
     estimates = (np.eye(3)[y[rows]] + random.normal(size=(90, 3))).round(1)
-    assert metrics(reading.Outcome(y, tuple("abc"), "y"), [rows], [estimates]) == pytest.approx(
+    assert metrics(arrays.Outcome(y, tuple("abc"), "y"), [rows], [estimates]) == pytest.approx(
         {
             "accuracy": reference.accuracy_score(y[rows], estimates.argmax(axis=1)),
             "balanced_accuracy": reference.balanced_accuracy_score(y[rows], estimates.argmax(1)),
             "auc": reference.roc_auc_score(np.eye(3)[y[rows]], estimates),
         }
     )
-    found = metrics(reading.Outcome(y, None, "y"), [rows], [estimates[:, 2:]])
+    found = metrics(arrays.Outcome(y, None, "y"), [rows], [estimates[:, 2:]])
     assert found["r2"] == pytest.approx(reference.r2_score(y[rows], estimates[:, 2]))
 
 
@@ -180,10 +180,10 @@ def test_order_and_container_change_nothing():
 def test_large_sparse_tables_stay_sparse(monkeypatch):
     table = TABLE.where(TABLE > 1, 0).mask(TABLE < -2)
     expected = quick(SPEC, table, Y)
-    monkeypatch.setattr(reading, "_DENSE_VALUES", 0)
-    monkeypatch.setattr(reading, "_VALUES_PER_READ", 500)
+    monkeypatch.setattr(arrays, "_DENSE_VALUES", 0)
+    monkeypatch.setattr(arrays, "_VALUES_PER_READ", 500)
     monkeypatch.setattr(crossfit, "_VALUES_AT_ONCE", 100)
-    inputs = reading.read_inputs(SPEC, table, {})
+    inputs = arrays.as_inputs(SPEC, table, {})
     assert sparse.issparse(inputs._matrix)
     mean, gain = inputs.scaling(np.arange(120))
     np.testing.assert_allclose([mean, 1 / gain], [table.mean(), table.std(ddof=0)], rtol=1e-5)
@@ -199,7 +199,7 @@ def test_missing_values():
 
 def test_held_out_samples_reach_neither_scaling_nor_training():
     def estimates(table, y):
-        samples = reading.read_samples(SPEC, table, y, None, None, {})
+        samples = arrays.as_samples(SPEC, table, y, None, None, {})
         folds = np.split(np.arange(120), 3)
         recipe = Recipe.checked(None, 6, "cpu", 120)
         return crossfit.fit_network(SPEC, samples, folds, recipe, 0, True).estimates
@@ -211,7 +211,7 @@ def test_held_out_samples_reach_neither_scaling_nor_training():
 
 @pytest.mark.parametrize("y", [Y, ILL, DONORS < "donor 4"], ids=["numbers", "mixed", "by donor"])
 def test_folds_keep_groups_whole(y):
-    samples = reading.read_samples(SPEC, TABLE, y, DONORS, None, {})
+    samples = arrays.as_samples(SPEC, TABLE, y, DONORS, None, {})
     folds = crossfit.draw_folds(samples, 3, seeds(0))
     assert sorted(np.concatenate(folds)) == list(range(120))
     assert [DONORS.iloc[rows].nunique() for rows in folds] == [4, 4, 4]

@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections.abc import Callable
-from os import PathLike
 from typing import Any, Self
 
 import networkx as nx
@@ -12,10 +11,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from kpnn2_pyg.analysis.samples import Inputs, read_inputs
+from kpnn2_pyg.analysis.samples import Inputs, as_inputs
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec
 from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief
+from kpnn2_pyg.files.source import FilePath
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.prior.layered import LayeredSpec
@@ -71,7 +71,7 @@ class Predictor(nn.Module):
         self.register_buffer("gain", torch.ones(len(spec.input_nodes)))
 
     @classmethod
-    def load(cls, path: str | PathLike[str], *, model: Factory | None = None) -> Self:
+    def load(cls, path: FilePath, *, model: Factory | None = None) -> Self:
         """The predictor that `save_checkpoint` wrote. Give ``model`` if training was given it."""
         with torch.random.fork_rng(devices=[]):
             predictor = cls(load_spec(path), model=model)
@@ -105,7 +105,7 @@ class Predictor(nn.Module):
 
         ``data`` and ``table_options`` are as for `rank_nodes`; columns are matched by name.
         """
-        inputs = read_inputs(self.spec, data, table_options)
+        inputs = as_inputs(self.spec, data, table_options)
         values = self.estimates(inputs, np.arange(len(inputs)))
         index = pd.Index(inputs.samples, name="sample")
         if self.classes is None:

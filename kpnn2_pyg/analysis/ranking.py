@@ -12,7 +12,7 @@ from kpnn2_pyg.analysis.crossfit import Fit, draw_folds, fit_network, perfect_z
 from kpnn2_pyg.analysis.evidence import Floats
 from kpnn2_pyg.analysis.performance import fit_linear, metrics
 from kpnn2_pyg.analysis.predictor import Factory, computed_nodes
-from kpnn2_pyg.analysis.samples import Samples, read_samples
+from kpnn2_pyg.analysis.samples import Samples, as_samples
 from kpnn2_pyg.analysis.training import Recipe, seeds
 from kpnn2_pyg.analysis.upstream import first_alike, upstream_inputs
 from kpnn2_pyg.arguments import is_integer, name_collection, positive_integer, require
@@ -87,7 +87,7 @@ def rank_nodes(
     'Q'
     """
     controls = _checked_controls(controls)
-    samples = read_samples(require(spec, Spec, "spec"), data, y, groups, task, table_options)
+    samples = as_samples(require(spec, Spec, "spec"), data, y, groups, task, table_options)
     folds = _checked_folds(samples, folds, repeats, "samples" if groups is None else "groups")
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     node_coordinates = _node_coordinates(spec, samples)

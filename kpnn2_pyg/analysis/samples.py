@@ -124,11 +124,11 @@ class Samples:
         return self.inputs.nbytes
 
 
-def read_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
+def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
     return Inputs(_dataset(spec, data, None, options))
 
 
-def read_samples(
+def as_samples(
     spec: Spec, data: Any, y: Any, groups: Any, task: str | None, options: dict[str, Any]
 ) -> Samples:
     """Join everything by name. Without ``groups``, each sample is its own."""

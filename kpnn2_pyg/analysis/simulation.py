@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.analysis.predictor import standardised
-from kpnn2_pyg.analysis.samples import read_inputs
+from kpnn2_pyg.analysis.samples import as_inputs
 from kpnn2_pyg.analysis.training import seeds
 from kpnn2_pyg.analysis.upstream import upstream_inputs
 from kpnn2_pyg.arguments import is_integer, positive_integer, probability, require
@@ -67,7 +67,7 @@ def simulate(
         data = _normal_table(spec, _SAMPLES if samples is None else samples, random)
     elif samples is not None:
         raise Kpnn2Error("`data` already has its samples. Leave out `samples`.")
-    inputs = read_inputs(spec, data, table_options)
+    inputs = as_inputs(spec, data, table_options)
     rows = np.arange(len(inputs))
     mean, gain = inputs.scaling(rows)
     planted = np.flatnonzero(upstream_inputs(spec)[position].toarray()[0] & (gain.numpy() > 0))

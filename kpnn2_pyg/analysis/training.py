@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.analysis.predictor import Factory, Predictor, class_logits
-from kpnn2_pyg.analysis.samples import Samples, read_samples
+from kpnn2_pyg.analysis.samples import Samples, as_samples
 from kpnn2_pyg.arguments import is_integer, positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.prior.spec import Spec
@@ -70,7 +70,7 @@ def fit_predictor(
     >>> predictor.predict(table[["b", "a"]]).prediction.tolist()
     ['well', 'well', 'ill', 'ill']
     """
-    samples = read_samples(require(spec, Spec, "spec"), data, y, None, task, table_options)
+    samples = as_samples(require(spec, Spec, "spec"), data, y, None, task, table_options)
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     with repeatable(int(seeds(seed).generate_state(1)[0]), recipe.device):
         trainer = Trainer(spec, samples, recipe)

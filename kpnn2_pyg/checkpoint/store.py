@@ -21,7 +21,9 @@ from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.pyg_private import unwrapped
-from kpnn2_pyg.simplicial import SAN, NamedComplex, SANConv
+from kpnn2_pyg.simplicial.complex import NamedComplex
+from kpnn2_pyg.simplicial.conv import SANConv
+from kpnn2_pyg.simplicial.models import SAN
 from kpnn2_pyg.version import __version__
 
 _SPEC_TYPES: dict[str, Any] = {

@@ -21,7 +21,7 @@ from kpnn2_pyg.explain.feed import Feed, borrowed, in_order
 from kpnn2_pyg.explain.proxy import Proxy
 from kpnn2_pyg.nn.rows import NodeRows
 from kpnn2_pyg.pyg_private import set_model_arguments
-from kpnn2_pyg.simplicial import SANConv
+from kpnn2_pyg.simplicial.conv import SANConv
 
 
 class Explainer(explain.Explainer):

@@ -9,7 +9,7 @@ from torch_geometric.explain import Explanation
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.naming import name_scored_nodes
-from kpnn2_pyg.simplicial.labels import NEIGHBOURHOODS
+from kpnn2_pyg.simplicial.naming import NEIGHBOURHOODS
 
 
 class NamedExplanation(Explanation):

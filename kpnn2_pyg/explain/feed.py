@@ -27,7 +27,7 @@ from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.rows import input_rows, node_rows
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.pyg_private import unwrapped
-from kpnn2_pyg.simplicial import SANConv
+from kpnn2_pyg.simplicial.conv import SANConv
 
 _GRAPH_ARGUMENTS = ("data", "batch", "graph")
 _MODULES = re.compile(r"\w+\.")

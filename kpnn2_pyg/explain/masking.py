@@ -15,7 +15,7 @@ from kpnn2_pyg.graph import locate_edges, match_edges, prior_edges, tile_edges
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.pyg_private import Explainable, stored_attention
 from kpnn2_pyg.registry import NameRegistry
-from kpnn2_pyg.simplicial import SANConv
+from kpnn2_pyg.simplicial.conv import SANConv
 
 # (layer, the explained graph's position of each of its edges or -1, arguments, messages)
 MessageHook = Callable[[Any, Tensor, dict[str, Any], Tensor], Tensor | None]

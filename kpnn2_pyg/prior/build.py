@@ -9,7 +9,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_integer, name_collection
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.display_labels import as_labels, with_labels
-from kpnn2_pyg.prior.edges import Edges, Mask, isolated_nodes, read_edges
+from kpnn2_pyg.prior.edges import Edges, Mask, as_edges, isolated_nodes
 from kpnn2_pyg.prior.signs import edge_signs
 from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry
@@ -29,7 +29,7 @@ def build_registry(
     labels: Any = None,
 ) -> tuple[NameRegistry, pd.DataFrame]:
     """The prior's registry, and its other columns in the registry's edge order, with labels."""
-    edges = read_edges(prior)
+    edges = as_edges(prior)
     if isolated := isolated_nodes(prior):
         raise PriorError(
             f"Nodes without any edge cannot be part of a network: {preview(isolated)}. "

@@ -88,7 +88,7 @@ class Edges:
         return found
 
 
-def read_edges(prior: Any) -> Edges:
+def as_edges(prior: Any) -> Edges:
     """Check the names in a DataFrame or directed graph. Repeated rows are kept."""
     table = _graph_table(prior) if isinstance(prior, nx.Graph) else prior
     check_columns(table, ENDS, "prior", PriorError)

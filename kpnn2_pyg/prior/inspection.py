@@ -10,7 +10,7 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, repeated
 from kpnn2_pyg.errors import PriorError, preview
-from kpnn2_pyg.prior.edges import Edges, isolated_nodes, read_edges
+from kpnn2_pyg.prior.edges import Edges, as_edges, isolated_nodes
 from kpnn2_pyg.prior.merging import merge_repeats
 from kpnn2_pyg.prior.mismatch import alike_names, dates_hint, excel_dates
 from kpnn2_pyg.prior.pruning import measure_overlap
@@ -62,7 +62,7 @@ def check_prior(
     >>> found.facts["cycles"], len(found.problems)
     (1, 1)
     """
-    found, edges = PriorCheck(), read_edges(edgelist)
+    found, edges = PriorCheck(), as_edges(edgelist)
     if isolated := isolated_nodes(edgelist):
         found.problems.append(f"The nodes {preview(isolated)} have no edge; prune removes them.")
     edges = _merged(edges, found)

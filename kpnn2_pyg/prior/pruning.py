@@ -12,7 +12,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import name_collection, require
 from kpnn2_pyg.errors import PriorError, brief, preview
 from kpnn2_pyg.prior.display_labels import with_labels
-from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, isolated_nodes, read_edges
+from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, as_edges, isolated_nodes
 from kpnn2_pyg.prior.merging import merge_repeats
 from kpnn2_pyg.prior.mismatch import Mismatch
 from kpnn2_pyg.prior.topology import interior_graph, nodes_on_cycles, reachable
@@ -95,7 +95,7 @@ def prune(
     >>> report.dropped_nodes
     ('Q', 'b')
     """
-    edges = read_edges(edgelist)
+    edges = as_edges(edgelist)
     graph = interior_graph(edges.sources, edges.targets)
     parentless = ~edges.marks(edges.targets)
     keep = np.ones(len(edges.sources), dtype=bool)

@@ -11,7 +11,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
 from kpnn2_pyg.prior.display_labels import with_labels
-from kpnn2_pyg.prior.edges import ENDS, Edges, read_edges
+from kpnn2_pyg.prior.edges import ENDS, Edges, as_edges
 from kpnn2_pyg.prior.merging import merge_repeats
 from kpnn2_pyg.prior.mismatch import near_misses
 from kpnn2_pyg.registry import Indices, expand_ranges
@@ -32,7 +32,7 @@ def separate_nodes(
     """
     if side not in ENDS:
         raise Kpnn2Error(f"`side` must be 'source' or 'target', not {brief(side)}.")
-    edges = read_edges(edgelist)
+    edges = as_edges(edgelist)
     own, other = (edges.sources, edges.targets)[:: 1 if side == "source" else -1]
     renamed = edges.names + require(suffix, str, "suffix")
     if taken := sorted(
@@ -64,7 +64,7 @@ def map_ids(
     >>> kp.map_ids(edges, {"P04637": "TP53"}).source.tolist()
     ['TP53', 'P01106']
     """
-    edges, pairs = read_edges(edgelist), _pairs(mapping)
+    edges, pairs = as_edges(edgelist), _pairs(mapping)
     old = edges.find(pairs["old"].tolist())
     if (old < 0).all():
         hints = list(map(str, near_misses(edges.names, pairs["old"].unique())))

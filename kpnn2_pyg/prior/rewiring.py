@@ -9,7 +9,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief
 from kpnn2_pyg.prior.build import refuse_repeats
-from kpnn2_pyg.prior.edges import read_edges
+from kpnn2_pyg.prior.edges import as_edges
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry
@@ -41,7 +41,7 @@ def rewire(prior: Spec | pd.DataFrame | nx.DiGraph, seed: int = 0) -> Any:
         raise Kpnn2Error(f"`seed` must be an integer from 0 up, not {brief(seed)}.")
     if isinstance(prior, Spec):
         return _rewired_spec(prior, seed)
-    edges = read_edges(prior)
+    edges = as_edges(prior)
     refuse_repeats(edges)
     try:
         groups = longest_path_layers(edges)

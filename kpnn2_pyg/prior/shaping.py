@@ -10,7 +10,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import Kpnn2Error, PriorError
 from kpnn2_pyg.prior.display_labels import with_labels
-from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, read_edges
+from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, as_edges
 from kpnn2_pyg.prior.merging import merge_repeats
 from kpnn2_pyg.prior.signs import SIGN, edge_signs
 from kpnn2_pyg.prior.topology import count_ancestors, longest_path_layers
@@ -33,7 +33,7 @@ def filter_sets(
     """
     lowest = positive_integer(min_size, "min_size")
     highest = np.inf if max_size is None else positive_integer(max_size, "max_size")
-    edges = merge_repeats(read_edges(edgelist))
+    edges = merge_repeats(as_edges(edgelist))
     layers = longest_path_layers(edges)
     is_set = layers > 0
     (sizes,) = count_ancestors(edges.sources, edges.targets, ~is_set[None], layers)
@@ -59,7 +59,7 @@ def cut_depth(edgelist: pd.DataFrame | nx.DiGraph, depth: int) -> pd.DataFrame:
     [['Q', 'R'], ['a', 'Q']]
     """
     depth = positive_integer(depth, "depth")
-    edges = merge_repeats(read_edges(edgelist))
+    edges = merge_repeats(as_edges(edgelist))
     layers = longest_path_layers(edges)
     inner = edges.take(layers[edges.sources] > 0)
     below_top = longest_path_layers(replace(inner, sources=inner.targets, targets=inner.sources))
@@ -73,10 +73,10 @@ def join_priors(*edgelists: pd.DataFrame | nx.DiGraph) -> pd.DataFrame:
     """
     if not edgelists:
         raise Kpnn2Error("Give join_priors the priors to join: join_priors(first, second).")
-    parts = [read_edges(edgelist) for edgelist in edgelists]
+    parts = [as_edges(edgelist) for edgelist in edgelists]
     labels = {node: label for part in parts[::-1] for node, label in part.labels.items()}
     table = append_rows(*(part.to_table() for part in parts))
-    return merge_repeats(replace(read_edges(table), labels=labels)).to_table()
+    return merge_repeats(replace(as_edges(table), labels=labels)).to_table()
 
 
 def _bypass(edges: Edges, removed: Mask, layers: Indices) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.graph import check_graph
 from kpnn2_pyg.prior.display_labels import labels_of
-from kpnn2_pyg.prior.edges import read_edges
+from kpnn2_pyg.prior.edges import as_edges
 from kpnn2_pyg.prior.payload import edges_by_name, from_payload, to_payload
 from kpnn2_pyg.prior.topology import count_ancestors
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
@@ -169,14 +169,14 @@ def node_names(prior: Any) -> list[str] | None:
     if isinstance(prior, Spec):
         return list(prior.registry.names)
     is_prior = isinstance(prior, pd.DataFrame | nx.Graph)
-    return read_edges(prior).names.tolist() if is_prior else None
+    return as_edges(prior).names.tolist() if is_prior else None
 
 
 def input_names(prior: Any) -> list[str]:
     """A spec's inputs; of other priors, the nodes without parents, or else all."""
     if isinstance(prior, Spec):
         return list(prior.input_nodes)
-    edges = read_edges(prior)
+    edges = as_edges(prior)
     return edges.names[~edges.marks(edges.targets)].tolist() or edges.names.tolist()
 
 

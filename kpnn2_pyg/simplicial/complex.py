@@ -159,7 +159,7 @@ class NamedComplex(Immutable):
         fill
             The value of simplices that are not listed. Without it, they are an error.
         """
-        keys, rows = features.read_values(values)
+        keys, rows = features.keys_and_rows(values)
         positions, signs = features.locate(keys, rank, self.registry(0), self.registry(rank))
         if require(oriented, bool, "oriented"):
             rows = rows * signs[:, None]

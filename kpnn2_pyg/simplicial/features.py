@@ -36,7 +36,7 @@ def locate(
     return found, 1 - 2 * ((rows[:, earlier] > rows[:, later]).sum(axis=1) % 2)
 
 
-def read_values(values: Any) -> tuple[list[Any], np.ndarray]:
+def keys_and_rows(values: Any) -> tuple[list[Any], np.ndarray]:
     """The keys, and their values ``[keys, channels]``, or ``[signals, keys, channels]``."""
     rows: Any
     signals: list[str] = []

@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import is_integer, is_ordered, positive_integer, repeated
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
-from kpnn2_pyg.prior.edges import read_edges
+from kpnn2_pyg.prior.edges import as_edges
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 from kpnn2_pyg.simplicial.complex import NamedComplex
@@ -53,7 +53,7 @@ def lift(
         vertices, codes = _number(source)
         edges = np.array([(codes[u], codes[v]) for u, v in source.edges()], dtype=np.int64)
     elif isinstance(source, Spec | pd.DataFrame):
-        prior = source.registry if isinstance(source, Spec) else read_edges(source)
+        prior = source.registry if isinstance(source, Spec) else as_edges(source)
         vertices, codes = _number(prior.names)
         edges = np.array(list(codes.values()))[np.stack([prior.sources, prior.targets], axis=1)]
     elif isinstance(source, Data):

@@ -6,12 +6,12 @@ import numpy as np
 import scipy
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_compiling
 
 from kpnn2_pyg.errors import AlignmentError
 from kpnn2_pyg.graph import remembered
 from kpnn2_pyg.kernels.segments import Csr
+from kpnn2_pyg.pyg_private import is_transformed
 
 _FIX = "Take all three from cx.to_data(rank, x), or from a batch of those."
 
@@ -51,7 +51,7 @@ def prepare(edge_index: Any, edge_type: Any, edge_weight: Any, size: int) -> Pai
             "The layer needs integer tensors `edge_index` [2, pairs] and `edge_type` [pairs], and "
             f"`edge_weight` [pairs], in that order. {_FIX}"
         )
-    if is_compiling() or _are_functorch_transforms_active() or edge_index.is_meta:
+    if is_compiling() or is_transformed() or edge_index.is_meta:
         return _assemble(*_arrange_op(edge_index, edge_type, edge_weight.detach(), size))
     return _kept(edge_index, edge_type, edge_weight, size)[0]
 

@@ -9,7 +9,7 @@ import xarray as xr
 from torch import nn
 
 from kpnn2_pyg.analysis.predictor import Predictor
-from kpnn2_pyg.analysis.samples import read_inputs
+from kpnn2_pyg.analysis.samples import as_inputs
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error
 from kpnn2_pyg.nn.weights import named_layers, weight_table
 from kpnn2_pyg.prior.spec import Spec
@@ -61,7 +61,7 @@ def _turns(model: Any, target: str, data: Any) -> pd.Series:
         noise = torch.from_numpy(random.standard_normal((PROBES, len(model.mean)), np.float32))
         x = model.mean + noise.to(model.mean) / model.gain.masked_fill(model.gain == 0, torch.inf)
     else:
-        inputs = read_inputs(model.spec, data, {})
+        inputs = as_inputs(model.spec, data, {})
         x = inputs[random.permutation(len(inputs))[:PROBES]]
     training = model.training
     try:
