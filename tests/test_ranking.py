@@ -190,6 +190,12 @@ def test_large_sparse_tables_stay_sparse(monkeypatch):
     xr.testing.assert_allclose(quick(SPEC, table, Y), expected, atol=1e-5)
 
 
+def test_many_small_classes_draw_no_warning_from_the_linear_control():
+    y = pd.Series(np.arange(60) % 30, TABLE.index[:60]).map("class {}".format)
+    result = quick(SPEC, TABLE[:60], y, controls=["linear"])
+    assert np.isfinite(result.performance.sel(model="linear", metric="accuracy")).all()
+
+
 def test_missing_values():
     table = TABLE.mask(np.random.default_rng(0).random(TABLE.shape) < 0.37)
     result = rank(SPEC, table, Y)

@@ -52,6 +52,7 @@ def fit_linear(samples: Samples, folds: list[Indices]) -> Fit:
     outcome = samples.outcome
     with repeatable(0, torch.device("cpu")), threadpool_limits(1), warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.filterwarnings("ignore", "The number of unique classes")
         errors = np.zeros(len(_PENALTIES))
         for number, trial in enumerate(folds[:-1][: -(-_TRIAL_SAMPLES // len(folds[0]))]):
             train = np.concatenate(folds[:number] + folds[number + 1 : -1])
