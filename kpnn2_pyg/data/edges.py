@@ -116,7 +116,7 @@ def _checked_table(graph: Any, weight: str | None) -> pd.DataFrame:
     wanted = ENDS if weight is None else [*ENDS, weight]
     if isinstance(graph, nx.Graph):
         check_distinct_nodes(graph, AlignmentError)
-        graph = table_of(graph.edges(data=True)).reindex(columns=wanted)
+        graph = table_of(graph.edges(data=True), wanted[2:])
     check_columns(graph, wanted, "graph", Kpnn2Error)
     for end in ENDS:
         check_filled(graph[end], "graph", AlignmentError)

@@ -149,10 +149,14 @@ def check_distinct_nodes(graph: nx.Graph, error: type[Kpnn2Error]) -> None:
         )
 
 
-def table_of(edges: Iterable[tuple[Any, Any, dict[Any, Any]]]) -> pd.DataFrame:
-    """A row for each source, target and attributes, as NetworkX lists them."""
+def table_of(
+    edges: Iterable[tuple[Any, Any, dict[Any, Any]]], only: list[str] | None = None
+) -> pd.DataFrame:
+    """A row for each edge as NetworkX lists it, with all its attributes or ``only`` these."""
     rows = list(edges)
-    table = pd.DataFrame([data for _, _, data in rows], index=range(len(rows)))
+    found = [data for _, _, data in rows]
+    chosen = found if only is None else {key: [data.get(key) for data in found] for key in only}
+    table = pd.DataFrame(chosen, index=range(len(rows)))
     table = table.rename(columns={end: f"edge_{end}" for end in ENDS})
     for side, end in enumerate(ENDS):
         table.insert(side, end, pd.Series([row[side] for row in rows], dtype=object))
