@@ -11,6 +11,16 @@ from kpnn2_pyg.errors import Kpnn2Error, brief
 
 T = TypeVar("T")
 
+# By the expected and the given type: the step that was most likely left out.
+_ADVICE = {
+    ("Spec", "DataFrame"): " Parse the edges first: parse_layered(edges).",
+    ("LayeredSpec", "DataFrame"): " Parse the edges first: parse_layered(edges).",
+    ("LayeredSpec", "AdjacencySpec"): " Use parse_layered, or SteadyState for a cyclic prior.",
+    ("AdjacencySpec", "DataFrame"): " Parse the edges first: parse_adjacency(edges).",
+    ("AdjacencySpec", "LayeredSpec"): " Use parse_adjacency, or HopStack for a layered prior.",
+    **{("Module", path): " The path comes first." for path in ("str", "PosixPath", "WindowsPath")},
+}
+
 
 def is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
@@ -31,9 +41,9 @@ def probability(value: Any, argument: str) -> float:
 def require(value: Any, kind: type[T], argument: str) -> T:
     """``value``, which must be a ``kind``."""
     if not isinstance(value, kind):
-        raise Kpnn2Error(
-            f"`{argument}` must be of type {kind.__name__}, not {type(value).__name__}."
-        )
+        found = type(value).__name__
+        advice = _ADVICE.get((kind.__name__, found), "")
+        raise Kpnn2Error(f"`{argument}` must be of type {kind.__name__}, not {found}.{advice}")
     return value
 
 

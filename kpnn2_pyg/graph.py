@@ -53,8 +53,9 @@ def check_graph(data: Data, expected: NameRegistry | None = None) -> tuple[NameR
         raise AlignmentError("The batch mixes priors. Batch samples of one PriorDataset only.")
     if expected is not None and registry is not expected:
         raise AlignmentError(
-            f"The graph comes from another prior: it has {registry}, the model {expected}. Build "
-            "the PriorDataset and the model from the same spec."
+            f"The graph comes from another prior than the model, with other "
+            f"{_difference(registry, expected)}. Build the PriorDataset and the model from the "
+            "same spec."
         )
     size, n_id = len(registries), getattr(data, "n_id", None)
     rows = size * registry.num_nodes
@@ -73,6 +74,16 @@ def check_graph(data: Data, expected: NameRegistry | None = None) -> tuple[NameR
             "prior's names. Use only transforms that keep every node in place."
         )
     return registry, size
+
+
+def _difference(first: NameRegistry, second: NameRegistry) -> str:
+    if unshared := sorted(set(first.names) ^ set(second.names)):
+        return f"nodes: {preview(unshared)}"
+    parts = {"edges": ("sources", "targets"), "widths": ("widths",), "signs": ("signs",)}
+    for part, fields in parts.items() if first.names == second.names else ():
+        if not all(np.array_equal(getattr(first, f), getattr(second, f)) for f in fields):
+            return part
+    return "layers, inputs or outputs"
 
 
 def count_graphs(x: Tensor, registry: NameRegistry) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch_geometric.data import Batch
 from torch_geometric.nn import MessagePassing
@@ -138,6 +139,10 @@ def are_messages_hooked(hop: Any) -> bool:
 
 def is_every_module_hooked() -> bool:
     return bool(torch_module._has_any_global_hook())
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def is_faking() -> bool:

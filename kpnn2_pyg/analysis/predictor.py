@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch_geometric.data import Data
 
 from kpnn2_pyg.analysis.samples import Inputs, as_inputs
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec
 from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief
 from kpnn2_pyg.files.source import FilePath
+from kpnn2_pyg.nn.rows import input_matrix
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.prior.layered import LayeredSpec
@@ -37,8 +39,8 @@ _CONTRACT = (
 class Predictor(nn.Module):
     """Scaling, a network, and a linear head on all non-input nodes. `fit_predictor` trains one.
 
-    Called on unscaled ``[samples, inputs]``, it gives ``[samples, targets]``: log-odds for two
-    classes, logits for more, or the standardised outcome.
+    Called on unscaled ``[samples, inputs]`` or a batch, it gives ``[samples, targets]``: log-odds
+    for two classes, logits for more, or the standardised outcome.
 
     Attributes
     ----------
@@ -96,7 +98,9 @@ class Predictor(nn.Module):
             raise Kpnn2Error(_CONTRACT)
         return found[1]
 
-    def forward(self, x: Tensor, **options: Any) -> Tensor:
+    def forward(self, x: Tensor | Data, **options: Any) -> Tensor:
+        if isinstance(x, Data):
+            x, _ = input_matrix(x, None, self.spec.registry)
         out = self.head(self.activities(self.scaled(x), **options))
         return out if out.shape[1] == 1 else out - out.mean(dim=1, keepdim=True)
 

@@ -59,7 +59,7 @@ def simulate(
     >>> table.shape, weights.index.tolist()
     ((50, 3), ['a', 'b'])
     """
-    position = require(spec, Spec, "spec").registry.positions([node])
+    position = [require(spec, Spec, "spec").position(node)]
     if not (is_integer(noise) or isinstance(noise, float | np.floating)) or not 0 <= noise < np.inf:
         raise Kpnn2Error(f"`noise` must be a number from 0 up, not {brief(noise)}.")
     random = np.random.default_rng(seeds(seed))

@@ -69,8 +69,9 @@ def as_tables(
                 tables.append((full, table))
         else:
             raise Kpnn2Error(
-                "`table` must be a DataFrame, AnnData or DataArray, or a dict or list of them, "
-                f"not {type(part).__name__}. Name an array's columns: pd.DataFrame(x, columns=...)."
+                "The data must be a DataFrame, AnnData or DataArray, or a dict or list of them, "
+                f"not {type(part).__name__}. Pass the table itself; to name an array's columns, "
+                "use pd.DataFrame(x, columns=...)."
             )
     if not tables:
         raise Kpnn2Error("`table` has no channel. Give it at least one table.")

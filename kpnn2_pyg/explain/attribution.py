@@ -9,10 +9,11 @@ import xarray as xr
 from torch import Tensor, nn
 
 from kpnn2_pyg.arguments import is_integer, positive_integer
+from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.explain.feed import Feed, borrowed, in_order
+from kpnn2_pyg.explain.feed import Feed, borrowed, in_order, model_spec
 from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.nn.stack import HopStack
@@ -35,7 +36,7 @@ def node_attributions(
     *,
     method: str = "conductance",
     target: Any = None,
-    baseline: float | Tensor = 0.0,
+    baseline: float | Tensor | pd.Series = 0.0,
     n_steps: int = 50,
     **arguments: Any,
 ) -> xr.DataArray:
@@ -55,7 +56,9 @@ def node_attributions(
         ``x``. ``"knockout"``: the output minus the output with the node held at 0.
     target
         The output column, or one per sample; for `HopStack` and `SteadyState` also an output
-        node's name. Needed if there are several.
+        node's name, and for a `Predictor` a class. Needed if there are several.
+    baseline
+        A number, a Series by input name such as ``table.mean()``, or a tensor.
 
     Examples
     --------
@@ -68,6 +71,9 @@ def node_attributions(
         raise Kpnn2Error(f"`method` must be one of {preview(METHODS)}, not {brief(method)}.")
     if positive_integer(n_steps, "n_steps") > MAX_STEPS:
         raise Kpnn2Error(f"`n_steps` is {n_steps:,}; the limit is {MAX_STEPS:,}.")
+    if isinstance(baseline, pd.Series):
+        order = align_inputs(baseline.index, model_spec(model))
+        baseline = torch.tensor(baseline.iloc[order].to_numpy(np.float64))
     if isinstance(x, PriorDataset):
         options = {"method": method, "n_steps": n_steps, **arguments}
         return _dataset_attributions(model, x, target, baseline, options)
@@ -122,7 +128,7 @@ def _dataset_attributions(
 
 
 def _described(scores: xr.DataArray, method: str, n_steps: int, baseline: Any) -> xr.DataArray:
-    scores.attrs = {"method": method}
+    scores.name, scores.attrs = "attribution", {"method": method}
     if method == "conductance":
         if isinstance(baseline, Tensor):
             baseline = baseline.tolist() if baseline.dim() < 2 else "a matrix"
@@ -225,13 +231,16 @@ def _target_columns(target: Any, model: nn.Module, samples: int) -> Tensor | Non
         owners = registry.names_at(registry.owners(registry.units(registry.outputs))[0])
         if len(found := np.flatnonzero(owners == target)) == 1:
             target = found[0]
+    elif isinstance(target, str) and target in (names := getattr(model, "targets", ())):
+        target = list(names).index(target)
     if is_integer(target):
         return torch.full((samples,), int(target))
     columns = np.array(target.tolist() if isinstance(target, Tensor) else target)
     if columns.dtype.kind not in "iu" or columns.shape not in ((), (samples,)):
         raise Kpnn2Error(
             f"`target` is {brief(target)}. Give an output column, one for each of the {samples} "
-            "samples, or the name of a HopStack's or SteadyState's output node of width 1."
+            "samples, the name of a HopStack's or SteadyState's output node of width 1, or one of "
+            "the model's `targets`. For a dataset's class, give dataset.classes.index(name)."
         )
     return torch.tensor(columns, dtype=torch.long).expand(samples)
 
@@ -246,6 +255,6 @@ def _baselines(baseline: Any, features: Tensor) -> Tensor:
             return values.expand(features.shape)
     shape = [inputs] if channels == 1 else [inputs, channels]
     raise Kpnn2Error(
-        f"`baseline` must be a number, or a tensor {shape} or {[samples, *shape]} in the order of "
-        "spec.input_nodes."
+        f"`baseline` must be a number, a Series by input name, or a tensor {shape} or "
+        f"{[samples, *shape]} in the order of spec.input_nodes."
     )

@@ -76,7 +76,12 @@ def map_node_attributions(
             f"The node axis has {sizes['node']:,} entries, but the selected axis of the prior has "
             f"{len(units):,} units. Select the layer, hop or axis that the tensor came from."
         )
-    return _name_units(values, names, spec, units, _other_coords(coords, sizes))
+    others = _other_coords(coords, sizes)
+    samples = getattr(spec, "sample_id", None)
+    is_numbered = "observation" not in (coords or ())
+    if is_numbered and isinstance(samples, list) and len(samples) == sizes.get("observation"):
+        others["observation"] = np.array(samples, dtype=object)
+    return _name_units(values, names, spec, units, others)
 
 
 def _name_units(

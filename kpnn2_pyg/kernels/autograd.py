@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
 from kpnn2_pyg.kernels import cpu, cuda
 from kpnn2_pyg.kernels.triton_trial import triton_works
 from kpnn2_pyg.kernels.walk import Walk
-from kpnn2_pyg.pyg_private import has_storage, is_tracing, is_transformed
+from kpnn2_pyg.pyg_private import has_storage, is_forward_mode, is_tracing, is_transformed
 
 # (x, weight, bias, gate) -> (emitted, tapped), in plain PyTorch.
 Definition = Callable[[Tensor, Tensor, Any, Any], Sequence[Tensor]]
@@ -42,7 +41,7 @@ def _is_ordinary(x: Tensor) -> bool:
         return False
     if is_compiling():
         return not is_exporting()
-    return is_plain(x) and forward_ad._current_level < 0 and not is_tracing()
+    return is_plain(x) and not is_forward_mode() and not is_tracing()
 
 
 def run_walk(

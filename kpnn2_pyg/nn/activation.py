@@ -41,9 +41,9 @@ class MichaelisMenten(nn.Module):
         self.leak = probability(leak, "leak")
 
     def forward(self, x: Tensor) -> Tensor:
-        # At exactly 0.5 `clamp` passes the gradient and `threshold` does not.
-        low = nn.functional.leaky_relu(x, self.leak).clamp(max=0.5)
-        return low + (0.5 - 0.25 / nn.functional.threshold(x, 0.5, 0.5))
+        is_high = x > 0.5
+        high = 1 - 0.25 / torch.where(is_high, x, 1)
+        return torch.where(is_high, high, nn.functional.leaky_relu(x, self.leak))
 
     def extra_repr(self) -> str:
         return f"leak={self.leak}"

@@ -16,7 +16,7 @@ from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.segments import Csr, pair_dots, segment_softmax, segment_sum
 from kpnn2_pyg.nn.wiring import Wiring
-from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, is_transformed
+from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, is_forward_mode, is_transformed
 
 
 class Attending(Explainable):
@@ -132,7 +132,7 @@ class Attending(Explainable):
         if (
             self.chunk_size is None
             or not torch.is_grad_enabled()
-            or (not is_compiling() and is_transformed())
+            or (not is_compiling() and (is_transformed() or is_forward_mode()))
         ):
             return step(*arguments)
         return checkpoint(step, *arguments, use_reentrant=False, preserve_rng_state=False)

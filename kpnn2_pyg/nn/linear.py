@@ -152,13 +152,15 @@ class SparseLinear(NamedLayer):
 def check_input(x: Any, width: int, layer: str) -> None:
     if found := unless_dense_float(x):
         raise Kpnn2Error(
-            f"{layer} takes a dense floating-point tensor, not {found}. Order a table's columns "
-            "with align_inputs, then convert it with torch.tensor(..., dtype=torch.float32)."
+            f"{layer} takes a dense floating-point tensor, not {found}. Take batches of a "
+            "PriorDataset from a DataLoader; or order a table's columns with align_inputs, then "
+            "convert it with torch.tensor(..., dtype=torch.float32)."
         )
     if x.dim() == 0 or x.shape[-1] != width:
         raise Kpnn2Error(
             f"{layer} takes a tensor [..., {width}], not {list(x.shape)}. Select a model's input "
-            "columns with align_inputs, and a hop's with gather_hop_inputs."
+            "columns with align_inputs, and a hop's with gather_hop_inputs. Pass a batch whole, "
+            "not its `x`."
         )
 
 

@@ -77,7 +77,7 @@ class AdjacencySpec(Spec, Wired):
 
     def node_units(self, name: Any) -> slice:
         """A node's units in the state."""
-        node = self._node(name)
+        node = self.position(name)
         return self._units_from(node, self.registry.offsets[node])
 
     def unit_index(self, names: Iterable[Any]) -> tuple[int, ...]:

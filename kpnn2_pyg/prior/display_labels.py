@@ -9,7 +9,7 @@ from typing import Any, Self
 import networkx as nx
 import pandas as pd
 
-from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.errors import PriorError, brief, preview
 
 
 class Labels(dict[str, str]):
@@ -54,3 +54,10 @@ def with_labels(
         if kept:
             table.attrs["labels"] = Labels(kept)
     return table
+
+
+def id_hint(unknown: list[str], labels: Mapping[str, str]) -> str:
+    """A sentence for an error, if a label was given in place of an ID."""
+    if ids := [node for node, label in labels.items() if label == unknown[0]]:
+        return f" {brief(unknown[0])} is a label; its ID is {preview(ids)}."
+    return ""

@@ -16,7 +16,7 @@ from pandas.api.types import infer_dtype
 
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
-from kpnn2_pyg.prior.display_labels import labels_of, with_labels
+from kpnn2_pyg.prior.display_labels import id_hint, labels_of, with_labels
 from kpnn2_pyg.registry import Indices
 
 MAX_EDGES = 50_000_000
@@ -80,7 +80,7 @@ class Edges:
         if unknown := [names[i] for i in np.flatnonzero(found < 0)]:
             raise PriorError(
                 f"`{argument}` names {preview(unknown)}, which the prior lacks. "
-                "Correct or remove them.",
+                f"Correct or remove them.{id_hint(unknown, self.labels)}",
                 unknown,
             )
         if twice := repeated(names):
@@ -93,7 +93,13 @@ def as_edges(prior: Any) -> Edges:
     table = _graph_table(prior) if isinstance(prior, nx.Graph) else prior
     check_columns(table, ENDS, "prior", PriorError)
     _check_size(table)
-    names, sources, targets = encode_names(*(_as_text(table[end]) for end in ENDS))
+    columns = [table[end] for end in ENDS]
+    if sorted(column.dtype.kind for column in columns) in (["f", "i"], ["f", "u"]):
+        raise PriorError(
+            "One of 'source' and 'target' holds integers and the other floats, so 2 and 2.0 would "
+            "be two nodes. Read names as text, with dtype=str, or use read_edgelist."
+        )
+    names, sources, targets = encode_names(*map(_as_text, columns))
     _check_spelling(names.tolist())
     attributes = _no_columns(len(table))
     if table.shape[1] > len(ENDS):
@@ -166,9 +172,10 @@ def table_of(
 def check_columns(table: Any, wanted: list[str], what: str, error: type[Kpnn2Error]) -> None:
     """``table`` must be a DataFrame with these columns. Messages call it the ``what``."""
     if not isinstance(table, pd.DataFrame):
+        advice = " Unpack what prune gives: edges, report = ..." * isinstance(table, tuple)
         raise error(
             f"A {what} is a pandas DataFrame with columns 'source' and 'target', or a "
-            f"networkx.DiGraph, not {type(table).__name__}."
+            f"networkx.DiGraph, not {type(table).__name__}.{advice}"
         )
     columns = list(table.columns)
     if missing := [name for name in wanted if name not in columns]:
@@ -218,7 +225,7 @@ def _as_text(column: pd.Series) -> Any:
         warnings.warn(
             "Some node names are floats or booleans. They become text, so 1.0 and 1 are two "
             "nodes. Read names as text, with dtype=str.",
-            stacklevel=6,
+            stacklevel=5,
         )
     return pa.array(list(map(str, names)), pa.large_string())
 

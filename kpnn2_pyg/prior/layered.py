@@ -104,7 +104,7 @@ class LayeredSpec(Spec):
 
     def node_units(self, name: Any) -> tuple[int, slice]:
         """A node's layer, and its units within that layer."""
-        node = self._node(name)
+        node = self.position(name)
         layer = int(self.registry.layers[node])
         first = self.registry.offsets[node] - self._layer_offsets[layer]
         return layer, self._units_from(node, first)
@@ -112,7 +112,7 @@ class LayeredSpec(Spec):
     def hop_units(self, hop: Hop, name: Any) -> slice:
         """A node's columns on a hop's source axis."""
         axis = check_hop(self.registry, hop).slots.source_axis
-        node = self._node(name)
+        node = self.position(name)
         first = int(find_sorted(axis, self.registry.offsets[[node]])[0])
         if first < 0:
             raise PriorError(

@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.graph import check_graph
-from kpnn2_pyg.prior.display_labels import labels_of
+from kpnn2_pyg.prior.display_labels import id_hint, labels_of
 from kpnn2_pyg.prior.edges import as_edges
 from kpnn2_pyg.prior.payload import edges_by_name, from_payload, to_payload
 from kpnn2_pyg.prior.topology import count_ancestors
@@ -141,8 +141,13 @@ class Spec(Immutable):
         """`edge_location` for edges into one node."""
         raise NotImplementedError
 
-    def _node(self, name: Any) -> int:
-        return int(self.registry.positions([name])[0])
+    def position(self, name: Any) -> int:
+        """A node's position in the registry."""
+        try:
+            return int(self.registry.positions([name])[0])
+        except PriorError as error:
+            hint = id_hint(error.offenders, labels_of(self._attributes))
+            raise PriorError(f"{error}{hint}", error.offenders) from None
 
     def _units_from(self, node: int, first: int) -> slice:
         return slice(int(first), int(first + self.registry.widths[node]))

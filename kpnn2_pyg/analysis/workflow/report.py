@@ -91,6 +91,7 @@ def _section(
     return {
         "title": target_title(ranking, target),
         "passed": int((table["q"] < SIGNIFICANT).sum()),
+        "best_p": float(ranking["perfect_p"].sel(target=target)),
         "rows": rows,
         "dots": pictured and _image(plot_ranking, ranking, target, top=_TOP),
         "network": pictured and _image(plot_subnetwork, ranking, model, target, data=data),
