@@ -327,3 +327,35 @@ def test_published_proteomics(real, study_of):
     )
     assert len(found.spec.input_nodes) == 460
     assert found.labels.value_counts().to_dict() == {2: 123, 1: 74}
+
+
+def test_a_label_left_among_counts_does_not_enter_their_totals():
+    days = pd.Series(np.arange(90) * 30, SAMPLES, name="days")
+    clean = prepare(EDGES, COUNTS, days, counts="log")
+    for name in ("days", "Survival"):
+        study = prepare(EDGES, COUNTS.assign(**{name: days}), days, counts="log")
+        assert study.table.equals(clean.table) and name in study.notes[0]
+
+
+def test_labels_that_mix_numbers_and_text_and_reversed_features(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    EDGES.to_csv("prior.csv", index=False)
+    TABLE.assign(stage=np.where(TABLE.g0 > 5, "0", "1-2")).to_csv("data.csv")
+    assert run(FIT.replace("labels.csv --column state", "stage")) == 0
+    reversed_table = TABLE[list(kp.load_spec("out/model.safetensors").input_nodes)[::-1]]
+    reversed_table.to_csv("new.csv")
+    assert run("predict --checkpoint out --data new.csv --out found.csv") == 0
+    assert set(pd.read_csv("found.csv").prediction) == {"0", "1-2"}
+    reversed_table.reindex([*SAMPLES, "blank"]).to_csv("new.csv")
+    assert run("predict --checkpoint out --data new.csv") == 1
+    assert "'blank' has no value" in capsys.readouterr().err
+
+
+def test_copies_of_a_sample_are_tested_as_one():
+    spec = kp.parse_layered(kp.prune(EDGES, GENES)[0])
+    table, y = (pd.concat([part, part.rename("copy {}".format)]) for part in (TABLE, STATE))
+    settings = {"repeats": 1, "steps": 4, "controls": [], "progress": False}
+    assert kp.rank_nodes(spec, table, y, **settings).n_groups == len(TABLE)
+    assert kp.rank_nodes(spec, (table > 7).astype(float), y, **settings).n_groups == len(table)
+    with pytest.raises(kp.Kpnn2Error, match="several ways"):
+        kp.rank_nodes(spec, TABLE, STATE.mask(TABLE.g2 > 6, "ill "), **settings)

@@ -36,6 +36,13 @@ def test_pruning_reports_the_measured_share_and_what_was_missed():
     assert "letter case" in str(kp.prune(PRIOR, ["C3", "TP53", "Stat1"])[1])
 
 
+def test_a_few_chance_matches_are_refused():
+    prior = pd.DataFrame({"source": range(1000), "target": "P"})
+    with pytest.raises(kp.PriorError, match="two kinds of ID"):
+        kp.prune(prior, range(998, 1300))
+    assert len(kp.prune(prior, [998, 999])[0]) == 2
+
+
 def test_only_unambiguous_names_are_restored():
     table = pd.DataFrame([[1, 2, 3]], columns=["HLA.A", "Stat1", "other"])
     assert kp.restore_names(table, PRIOR).iloc[0].to_dict() == {"HLA-A": 1, "Stat1": 2, "other": 3}

@@ -27,6 +27,11 @@ def labels(edges):
         ("S\tna\tNA\tb\t\t\r\nEmpty\tna\r\nNo genes\t\t\r\n\r\n", {("NA", "S"), ("b", "S")}, {}),
         ("Growth\tR-HSA-1\ta\ta\n", {("a", "R-HSA-1")}, {"R-HSA-1": "Growth"}),
         ('GO:1\t"Growth, fast"\ta\n', {("a", "GO:1")}, {"GO:1": "Growth, fast"}),
+        (
+            "Growth%WikiPathways_1%WP3%Homo sapiens\thttp://x\t1\n",
+            {("1", "WP3")},
+            {"WP3": "Growth"},
+        ),
         ("S\t\ta,1.0\tb,0.5\n", {("a", "S"), ("b", "S")}, {}),
         ("MYC\tna\tMYC\n", {("MYC", "MYC (set)")}, {"MYC (set)": "MYC"}),
         ("S\tna\tSome Pathway\ta\nT\tna\tSome Pathway\tb\n", {("a", "S"), ("b", "T")}, {}),
@@ -90,6 +95,9 @@ def test_reactome(write):
         assert ("Q1", "R-MMU-2") in pairs(kp.read_reactome(relations, mapping, species=species))
     with pytest.raises(kp.ReadError, match="'HSA', 'MMU'"):
         kp.read_reactome(relations, species="Bos taurus")
+    assert pairs(kp.read_reactome(mapping)) == {("P1", "R-HSA-2")}
+    with pytest.raises(kp.ReadError, match="several species"):
+        kp.read_edgelist(mapping, 0, 1)
     with pytest.raises(kp.ReadError, match="in the order"):
         kp.read_reactome(mapping, relations)
     with pytest.raises(kp.ReadError, match="not to reactions"):

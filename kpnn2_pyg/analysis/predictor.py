@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from torch_geometric.data import Data
 from kpnn2_pyg.analysis.samples import Inputs, as_inputs
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec
-from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief
+from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, brief, preview
 from kpnn2_pyg.files.source import FilePath
 from kpnn2_pyg.nn.rows import input_matrix
 from kpnn2_pyg.nn.stack import HopStack
@@ -30,6 +31,7 @@ Factory = Callable[[Any], nn.Module]
 
 _LARGEST_INPUT = 6.0
 _EXTRA_STEPS = 3
+_FEW_KNOWN = 0.1
 _CONTRACT = (
     "Called with `return_activations=names`, the module from `model` must return (outputs, "
     "activations), with a column per unit of those nodes, as HopStack does."
@@ -110,6 +112,7 @@ class Predictor(nn.Module):
         ``data`` and ``table_options`` are as for `rank_nodes`; columns are matched by name.
         """
         inputs = as_inputs(self.spec, data, table_options)
+        _check_known(inputs)
         values = self.estimates(inputs, np.arange(len(inputs)))
         index = pd.Index(inputs.samples, name="sample")
         if self.classes is None:
@@ -149,6 +152,23 @@ class Predictor(nn.Module):
         self.classes = None if state["classes"] is None else tuple(state["classes"])
         self.targets = tuple(state["targets"])
         self.offset, self.spread = state["offset"], state["spread"]
+
+
+def _check_known(inputs: Inputs) -> None:
+    """A sample without values would get the prediction of the mean sample."""
+    parts = inputs.parts(np.arange(len(inputs)))
+    known = torch.cat([inputs[rows].isfinite().float().mean(dim=1) for rows in parts]).numpy()
+    samples = np.array(inputs.samples, dtype=object)
+    if empty := samples[known == 0].tolist():
+        raise AlignmentError(
+            f"Sample {preview(empty)} has no value for any input of the model. Leave it out.", empty
+        )
+    if sparse := samples[known < _FEW_KNOWN].tolist():
+        warnings.warn(
+            f"Sample {preview(sparse)} lacks over {1 - _FEW_KNOWN:.0%} of the model's inputs, so "
+            "its prediction is mostly that of the mean sample.",
+            stacklevel=3,
+        )
 
 
 def standardised(x: Tensor, mean: Tensor, gain: Tensor) -> Tensor:

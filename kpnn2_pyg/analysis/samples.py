@@ -1,5 +1,6 @@
 """A table, its outcome and its groups, as the arrays that training reads."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.prior.spec import Spec
@@ -24,6 +26,8 @@ _MISSING = float(np.finfo(np.float32).min)
 _VALUES_PER_READ = 2**22
 _DENSE_VALUES = 2**25
 _ROWS_IN_CACHE = 64
+# Samples with fewer distinct values, such as mutation calls, can be equal by chance.
+_TELLING_VALUES = 6
 
 
 class Inputs:
@@ -148,7 +152,24 @@ def as_samples(
             message = str(error).replace("`y`", "`groups`").replace("The label", "The group")
             raise type(error)(message.replace(" y.", " groups."), error.offenders) from None
         members = pd.factorize(found[order])[0][members]
-    return Samples(inputs, outcome, members, order)
+    return Samples(inputs, outcome, _with_copies_joined(members, inputs), order)
+
+
+def _with_copies_joined(groups: Indices, inputs: Inputs) -> Indices:
+    """Copies of a sample share a group, or a model would be tested on what it has learned."""
+    from scipy.sparse import coo_array, csgraph
+
+    first: dict[bytes, int] = {}
+    pairs = []
+    for rows in inputs.parts(np.arange(len(inputs))):
+        for row, values in zip(rows, inputs[rows].numpy(), strict=True):
+            known = first.setdefault(hashlib.sha1(values.tobytes()).digest(), row)
+            if known != row and len(np.unique(values)) >= _TELLING_VALUES:
+                pairs.append((groups[known], groups[row]))
+    if not pairs:
+        return groups
+    links = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs))), (groups.max() + 1,) * 2)
+    return csgraph.connected_components(links, directed=False)[1][groups].astype(np.int64)
 
 
 def _dataset(spec: Spec, data: Any, y: Any, options: dict[str, Any]) -> PriorDataset:
@@ -184,6 +205,12 @@ def _outcome(dataset: PriorDataset, data: Any, y: Any, task: str | None) -> Outc
         classes = [str(bool(level)) for level in levels]
     else:
         classes = [str(int(level) if whole else level) for level in levels[: MAX_CLASSES + 1]]
+    if alike := repeated(name.strip().casefold() for name in classes):
+        raise Kpnn2Error(
+            f"`y` spells the class {preview(alike)} in several ways, which differ only in spaces "
+            "or letter case. Spell each class in one way.",
+            alike,
+        )
     if len(levels) < 2:
         raise Kpnn2Error(f"`y` is {brief(classes[0])} for every sample. It has to vary.")
     if dataset.classes is not None and task == "regression":

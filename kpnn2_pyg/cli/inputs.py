@@ -82,7 +82,9 @@ def read_prior(options: Namespace) -> pd.DataFrame:
     if options.prior.lower() == BUILT_IN_PRIOR and not Path(options.prior).is_file():
         edges = PRIOR.call(kp.datasets.reactome, options)
     else:
-        reader = kp.read_reactome if options.mapping else reader_for(options.prior)
+        reader = (
+            kp.read_reactome if options.mapping or options.species else reader_for(options.prior)
+        )
         edges = PRIOR.call(reader, options, options.prior)
     if options.separate_nodes:
         edges = kp.separate_nodes(edges)

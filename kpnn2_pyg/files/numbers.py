@@ -129,8 +129,9 @@ def _spelled_numbers(grid: Grid, column: int, start: int, decimal: str) -> Any:
     if len(bad := np.flatnonzero(stray | ~flags(_matches(cells, _NUMBER)))):
         raise grid.error(
             f"{brief(written[int(bad[0])].as_py())} in column {column + 1} is not a number with "
-            f"the decimal mark {decimal!r}. Correct it, leave a missing value blank, or delete "
-            "rows and columns that are not data, such as units or a second header.",
+            f"the decimal mark {decimal!r}. Correct it, or leave a missing value blank. Delete "
+            "rows that are not data, such as units or a second header; among measurements, leave "
+            f"out this column with `drop={column}`.",
             start + bad[0],
         )
     return cells

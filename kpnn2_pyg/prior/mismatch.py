@@ -25,6 +25,12 @@ _ID_KINDS = {
     "RefSeq IDs": re.compile(r"[NX][MRP]_\d+(\.\d+)?"),
 }
 _SAMPLED = 200
+# With this many unmatched names on both sides for each match, the matches are likely to be chance.
+_CHANCE = 30
+_FEW_MATCHES = (
+    "So few matches on both sides suggest two kinds of ID. If they are real, keep only those "
+    "features of the data."
+)
 
 
 def _without_version(name: str) -> str:
@@ -136,7 +142,7 @@ class Mismatch:
     damage
         The causes that cannot be chance, unlike a few names that differ in letter case.
     is_fatal
-        Whether no name matched, or fewer than would if the likeliest cause were mended.
+        Whether hardly any name matched, or fewer than would with the likeliest cause mended.
     """
 
     def __init__(
@@ -167,7 +173,10 @@ class Mismatch:
                 self.damage.append(causes[-1][1])
         causes.sort(key=lambda cause: -cause[0])
         self.hints = [hint for _, hint in causes[:2]]
-        self.is_fatal = matched == 0 or any(count > matched for count, _ in causes)
+        is_chance = 0 < _CHANCE * matched < min(len(missing), len(unused))
+        if is_chance and not causes:
+            self.hints = [_FEW_MATCHES]
+        self.is_fatal = matched == 0 or is_chance or any(count > matched for count, _ in causes)
         self.missing, self.unused, self.matched = missing, unused, matched
 
     def summary(self) -> str:

@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -102,7 +103,7 @@ def _counts_as_trained(trained: str | None, table: Any) -> str | None:
 
 def _other_scale(model: StoredPredictor, block: pd.DataFrame) -> str | None:
     """What suggests that these samples are not on the scale of the training data."""
-    x = torch.tensor(block.to_numpy("float32"))
+    x = torch.from_numpy(np.array(block, np.float32, order="C"))
     distances = model.scaled(x).abs()[x.isfinite() & (model.gain > 0)]
     if len(distances) < _ENOUGH:
         return None

@@ -8,6 +8,7 @@ import pandas as pd
 
 from kpnn2_pyg.analysis.workflow.table import (
     blocks,
+    copies_of,
     drop_features,
     feature_names,
     log_normalised,
@@ -67,9 +68,15 @@ def prepare(
     Sizes count measured inputs. ``counts`` is ``"log"`` to normalise them, or ``"keep"``.
     ``layer`` is the h5ad layer that ``table`` was read from.
     """
-    features, everyone = feature_names(table), len(table)
+    everyone = len(table)
     notes: list[str] = []
     table, labels, groups = _labelled(table, labels, groups, notes)
+    if copies := copies_of(table, labels) + ([] if groups is None else copies_of(table, groups)):
+        table = drop_features(table, copies)
+        notes.append(
+            f"{preview(copies)} in the data repeats the labels or groups, and was left out."
+        )
+    features = feature_names(table)
     if counts is None and looks_like_counts(table):
         raise Kpnn2Error(
             "The data look like raw counts, in which a sample's depth raises every pathway at "

@@ -32,6 +32,19 @@ def drop_features(table: Any, names: Sequence[str]) -> Any:
     return table.loc[:, kept] if isinstance(table, pd.DataFrame) else table[:, kept].copy()
 
 
+def copies_of(table: Any, values: pd.Series) -> list[str]:
+    """The features that have the name of ``values``, or are the same numbers."""
+    names = feature_names(table)
+    same = np.asarray(names == values.name)
+    numbers = pd.to_numeric(values, errors="coerce").to_numpy(np.float32, na_value=np.nan)
+    # A gene may well equal a label of 0 and 1, so only richer numbers show a copy.
+    if isinstance(table, pd.DataFrame) and len(np.unique(numbers)) > 2:
+        matrix = table.to_numpy()
+        for column in np.flatnonzero(matrix[0] == numbers[0]):
+            same[column] |= np.array_equal(matrix[:, column], numbers)
+    return names[same].tolist()
+
+
 def blocks(table: Any, names: Sequence[str]) -> Iterator[pd.DataFrame]:
     """Dense runs of samples with these columns, NaN in those that the table lacks."""
     present = feature_names(table).isin(names)

@@ -1,5 +1,6 @@
 """Tables with one edge per row."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +35,7 @@ _DIRECTED_HEADERS = [
 ]
 _LABEL_SUFFIXES = ("_label", "_genesymbol")
 _SKIP = " `skip_incomplete=True` leaves out all such rows."
+_REACTOME_ID = re.compile(r"R-(?!ALL|NUL)[A-Z]{3}-\d")
 _DRUGCELL_KINDS = {"default", "gene"}
 
 
@@ -104,7 +106,13 @@ def read_edgelist(
     attributes = _attributes(grid, names, others)
     if signs is not None:
         attributes[SIGN] = signs
-    if alike := alike_names(targets.unique().to_pylist()):
+    computed = targets.unique().to_pylist()
+    if len(species := sorted({name[2:5] for name in computed if _REACTOME_ID.match(name)})) > 1:
+        raise grid.source.error(
+            f"It has Reactome's pathways of several species ({preview(species)}). Read one with "
+            "read_reactome and `species=`."
+        )
+    if alike := alike_names(computed):
         warnings.warn(
             f"{grid.source.name}: {preview(alike)} differ only in letter case, and are separate "
             "nodes. If they are one, spell them alike.",

@@ -16,6 +16,7 @@ from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _DATABASE_ID = re.compile(r"R-[A-Z]{3}-\d+|(GO|HP|MP|KEGG|WP|REAC|CORUM):\S+|WP\d+|[a-z]{3}\d{5}")
+_WIKIPATHWAYS = re.compile(r"(.+)%WikiPathways_\d+%(WP\d+)%.*")
 _WEIGHT = r",-?\d+(\.\d+)?([eE][+-]?\d+)?$"
 _SYMBOL = r"^([A-Z][A-Z0-9-]{2,11}|[A-Z][a-z]{1,4}\d+[a-z]\w{0,3})$"
 _EMPTY_SET = re.compile(r"^[^\t\n]*\t[\t ]*$", re.MULTILINE)
@@ -51,7 +52,9 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
         members = pc.replace_substring_regex(members, _WEIGHT, "")
 
     names, shown = rows.column(0).to_pylist(), rows.column(1).to_pylist()
-    if first_member == 1:
+    if all(parts := list(map(_WIKIPATHWAYS.fullmatch, names))):
+        names, shown = ([part[i] for part in parts if part] for i in (2, 1))
+    elif first_member == 1:
         shown = names
     elif not all(map(_DATABASE_ID.fullmatch, names)):
         are_ids = all(map(_DATABASE_ID.fullmatch, shown)) and len(set(shown)) >= len(set(names))

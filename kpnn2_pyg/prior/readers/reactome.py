@@ -19,6 +19,7 @@ from kpnn2_pyg.prior.readers.result import edge_table
 
 _STABLE_ID = r"^R-[A-Z]{3}-\d+$"
 _LIKE_AN_ID = re.compile(r"R\W[A-Z]{3}\W\d", re.IGNORECASE)
+_MAPPING_WIDTHS = (6, 8)
 _COMMON_NAMES = {"human": "HSA", "mouse": "MMU", "rat": "RNO", "yeast": "SCE", "zebrafish": "DRE"}
 
 
@@ -37,7 +38,7 @@ def read_reactome(
     Parameters
     ----------
     relations
-        ``ReactomePathwaysRelation.txt``.
+        ``ReactomePathwaysRelation.txt``. Or a mapping alone, such as one to all levels.
     mapping
         A file such as ``UniProt2Reactome.txt`` or ``Ensembl2Reactome.txt``, or
         ``ReactomePathways.gmt``. Without it, the result is the hierarchy alone.
@@ -48,6 +49,9 @@ def read_reactome(
     """
     prefix = f"R-{_species_code(require(species, str, 'species'))}-"
     file = Source(relations)
+    if mapping is None and names is None and read_grid(file).width in _MAPPING_WIDTHS:
+        members, pathways, shown = _read_mapping(file, prefix)
+        return edge_table(file, members, pathways, labels=shown)
     parents, children = _columns(file, "the hierarchy", prefix, ids=(0, 1), widths=(2,))
     sources, targets = children.chunks, parents.chunks
     labels: dict[str, str] = {}
@@ -86,7 +90,9 @@ def _read_mapping(file: Source, prefix: str) -> tuple[Any, Any, dict[str, str]]:
         own = _of_species(file, pathways, prefix)
         return members.filter(own), pathways.filter(own), dict(labels_of(sets))
     # Files with physical entities have two more columns after the first.
-    pathways, members, shown = _columns(file, "a mapping", prefix, (-5,), (6, 8), others=(0, -3))
+    pathways, members, shown = _columns(
+        file, "a mapping", prefix, (-5,), _MAPPING_WIDTHS, others=(0, -3)
+    )
     first = pc.index_in(pathways.unique(), pathways)
     labels = zip(pathways.take(first).to_pylist(), shown.take(first).to_pylist(), strict=True)
     return members, pathways, dict(labels)
