@@ -15,6 +15,8 @@ from kpnn2_pyg.kernels.walk import Walk
 
 # Below this many edge visits, waking a second thread costs more than it saves.
 _SERIAL_WORK = 8192
+# From this many bytes of gradients, faulting in fresh pages would cost as much as the kernel.
+_HUGE = 2**23
 _pack_job = struct.Struct("d" + "q" * (sweeps.JOB.itemsize // 8 - 1)).pack
 _ABSENT = (0, 0, 0)
 
@@ -53,7 +55,11 @@ def backward(
     batch = x.shape[0]
     parts = count_parts(walk, batch)
     for_x = x.new_empty(batch, walk.inputs) if wanted[0] else None
-    per_part = x.new_empty(parts * walk.parameters) if wanted[1] else None
+    per_part, size = None, walk.parameters * x.element_size()
+    if wanted[1] and size >= _HUGE:
+        per_part = pool.scratch(parts * size, "gradients")[: parts * size].view(x.dtype)
+    elif wanted[1]:
+        per_part = x.new_empty(parts * walk.parameters)
     for_gate = x.new_empty(batch, walk.rows) if wanted[2] else None
     results = (
         *_matrix(emitted),
@@ -65,7 +71,9 @@ def backward(
     _launch(False, walk, x, weight, None, gate, saved, parts, results)
     if for_gate is not None and saved is None:
         for_gate.zero_()
-    if per_part is not None and parts > 1:
+    if per_part is not None and size >= _HUGE:
+        per_part = torch.sum(per_part.view(parts, -1), 0, out=pool.huge_bytes(size).view(x.dtype))
+    elif per_part is not None and parts > 1:
         per_part = reduce(torch.add, per_part.chunk(parts))
     return for_x, per_part, for_gate
 

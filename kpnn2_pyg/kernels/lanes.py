@@ -189,6 +189,16 @@ def load(_: Any, tile: Any, unit: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, tile: Any, unit: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        vector = context.get_value_type(Lanes(tile.dtype))
+        _prefetch(builder, _unit(builder, values[0], values[1], vector))
+        return context.get_dummy_value()
+
+    return types.void(tile, types.int64), codegen
+
+
+@intrinsic
 def store(_: Any, tile: Any, unit: Any, value: Any) -> Any:
     def codegen(_: Any, builder: Any, __: Any, values: Any) -> None:
         tile, unit, value = values

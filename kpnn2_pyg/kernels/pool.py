@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 
 _torch = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
@@ -27,6 +28,7 @@ if hasattr(os, "register_at_fork") and hasattr(_torch, "omp_pause_resource_all")
     os.register_at_fork(before=lambda: _torch.omp_pause_resource_all(1))
 
 _SIGNATURE = numba.void(numba.int64, numba.int64, numba.types.voidptr)
+_CACHE_LINE = 64
 _local = threading.local()
 
 
@@ -50,9 +52,17 @@ def run_parts(kernel: Any, parts: int, job: bytes) -> None:
         raise RuntimeError("PyTorch's thread pool failed to run a kernel.")
 
 
-def scratch(size: int) -> torch.Tensor:
+def scratch(size: int, purpose: str = "state") -> torch.Tensor:
     """At least ``size`` bytes, reused between calls from one Python thread."""
-    held = getattr(_local, "scratch", None)
+    held = getattr(_local, purpose, None)
     if held is None or held.numel() < size:
-        held = _local.scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+        with torch.inference_mode(False):
+            held = huge_bytes(size)
+        setattr(_local, purpose, held)
     return held
+
+
+def huge_bytes(size: int) -> torch.Tensor:
+    """Uninitialised memory. Unlike PyTorch, NumPy asks for huge pages, which spare page faults."""
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _CACHE_LINE :][:size])

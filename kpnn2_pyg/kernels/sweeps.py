@@ -18,6 +18,7 @@ from kpnn2_pyg.kernels.lanes import (
     if_at_most,
     load,
     pointer,
+    prefetch,
     splat,
     store,
 )
@@ -39,6 +40,9 @@ _FIELDS = """
     x_gradient gate_gradient gradients
 """
 JOB = np.dtype([("slope", "f8"), *((name, "i8") for name in _FIELDS.split())])
+
+# A state of this many units outgrows the cache, so sources are fetched this many edges ahead.
+_UNCACHED, _AHEAD = 2**16, 48
 
 
 def scratch_units(inputs: int, rows: int, n_emit: int, n_taps: int) -> int:
@@ -80,6 +84,7 @@ def forward(job: Any, part: int, zero: Any) -> None:
     _, sources, _, starts, _, _ = sections(job)
     state, sums, gates, _, _ = _scratch(job, part, zero)
     weight, bias = pointer(job.weight, zero), pointer(job.bias, zero)
+    fetches = inputs + rows >= _UNCACHED
     for tile in tiles_of(job, part):
         first = tile * LANES
         count = min(LANES, job.batch - first)
@@ -94,6 +99,9 @@ def forward(job: Any, part: int, zero: Any) -> None:
             even, odd = splat(bias[row] if has_bias else zero), splat(zero)
             edge, end = np.int64(starts[row]), np.int64(starts[row + 1])
             while edge + 1 < end:
+                if fetches:
+                    prefetch(state, sources[edge + _AHEAD])
+                    prefetch(state, sources[edge + _AHEAD + 1])
                 even = fma(load(state, sources[edge]), weight[edge], even)
                 odd = fma(load(state, sources[edge + 1]), weight[edge + 1], odd)
                 edge += 2
@@ -180,5 +188,8 @@ def backward(job: Any, part: int, zero: Any) -> None:
             fresh = tile == tiles.start
             for block in range(blocks):
                 edge = block * LANES
+                if inputs + rows >= _UNCACHED:
+                    for ahead in range(edge + _AHEAD, edge + _AHEAD + LANES):
+                        prefetch(state, sources[ahead])
                 found = dots(state, advance(sources, edge), sums, advance(targets, edge))
                 store(gradients, block, found if fresh else load(gradients, block) + found)
