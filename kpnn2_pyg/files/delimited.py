@@ -70,7 +70,7 @@ class _Lines:
 
 
 def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
-    stripped = (line.strip(" \n") + "\n" if sep == " " else line for line in lines)
+    stripped = (line.strip(" \r\n") + "\n" if sep == " " else line for line in lines)
     reader = csv.reader(stripped, delimiter=sep, skipinitialspace=True)
     line, in_table = 1, False
     try:
@@ -108,7 +108,7 @@ def _separator(source: Source, text: bytes, spaces: bool) -> str:
     """The character that splits most of the first rows into the same number of cells."""
     lines = _Lines(text)
     sample = [
-        line.strip(" \n")
+        line.strip(" \r\n")
         for _, (line,) in _top(((0, [line]) for line in lines if not line.isspace()), lines)
     ]
     sample = [line for line in sample if not line.startswith(("#", "!"))] or sample
@@ -152,7 +152,7 @@ def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[
     # GEO ends a matrix with a comment, which should not cost the fast path.
     last = text.rfind(b"\n", start, len(text) - 1) + 1
     end = last if last and text.startswith(b"!", last) else len(text)
-    if quoted and text.find(b' "', start) >= 0 and text.find(sep.encode() + b' "', start) >= 0:
+    if quoted and text.find(b" ", start) >= 0 and text.find(sep.encode() + b' "', start) >= 0:
         return None
     kinds = {str(i): pa.float64() if i in numeric else pa.string() for i in range(width)}
     block = min(2**13 * width + 2**20, 2**28)

@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import gzip
 import lzma
 import os
 import unicodedata
@@ -11,6 +10,8 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
+
+from isal import igzip, isal_zlib
 
 from kpnn2_pyg.errors import Kpnn2Error, ReadError, brief, preview
 
@@ -34,8 +35,21 @@ def _open_zip(path: Path, mode: str) -> IO[bytes]:
         return archive.open(names[0])
 
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
-_DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
+_OPENERS: dict[str, Any] = {
+    ".gz": igzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _open_zip,
+}
+_DAMAGE = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    lzma.LZMAError,
+    zlib.error,
+    isal_zlib.error,
+)
 
 
 class Source:
@@ -76,10 +90,12 @@ class Source:
         return b"".join(chunks)
 
     def read_text(self) -> str:
-        return self.read_utf8().decode()
+        """With every line end as ``\\n``."""
+        text = self.read_utf8().decode()
+        return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
     def read_utf8(self) -> bytes:
-        """Valid UTF-8, with accents composed and every line end as ``\\n``."""
+        """Valid UTF-8, with accents composed. Lines end in ``\\n`` or ``\\r\\n``."""
         data = self.read_bytes()
         try:
             if b"\0" in data:
@@ -96,4 +112,5 @@ class Source:
             ) from None
         if not data or data.isspace():
             raise self.error("The file is empty. Fetch or export it again.")
-        return b"\n".join(data.splitlines()) + b"\n" if b"\r" in data else data
+        is_old_mac = (end := data.find(b"\r")) >= 0 and data[end + 1 : end + 2] != b"\n"
+        return b"\n".join(data.splitlines()) + b"\n" if is_old_mac else data

@@ -115,7 +115,9 @@ def _by_key(names: list[str], key: Callable[[str], str]) -> dict[str, str]:
 def alike_names(names: Sequence[str]) -> list[str]:
     """The names that differ from another only in letter case, side by side."""
     keys = list(map(str.casefold, names))
-    twice = set(repeated(keys)) if len(set(keys)) < len(keys) else set()
+    if len(set(keys)) == len(keys):
+        return []
+    twice = set(repeated(keys))
     return [name for key, name in sorted(p for p in zip(keys, names, strict=True) if p[0] in twice)]
 
 

@@ -218,7 +218,11 @@ def start_up():
             [sys.executable, "-c", f"import {library} as kp\n{code}"], check=True
         )
 
-    step = "import torch\nkp.PackedLinear([0, 1], [0, 0], 1, 2)(torch.ones(4, 2)).sum().backward()"
+    step = (
+        "import torch\n"
+        "layer = kp.PackedLinear(list(range(50)), list(range(50)), 50, 50)\n"
+        "layer(torch.ones(4, 50)).sum().backward()"
+    )
     yield "import", {OURS: run("kpnn2_pyg", ""), "kpnn2": run("kpnn2", "")}
     yield "import and a first step", {OURS: run("kpnn2_pyg", step), "kpnn2": run("kpnn2", step)}
     cold = "import numba, tempfile\nnumba.config.CACHE_DIR = tempfile.mkdtemp()\n"

@@ -107,7 +107,7 @@ def read_edgelist(
     if signs is not None:
         attributes[SIGN] = signs
     computed = targets.unique().to_pylist()
-    if len(species := sorted({name[2:5] for name in computed if _REACTOME_ID.match(name)})) > 1:
+    if len(species := sorted({name[2:5] for name in filter(_REACTOME_ID.match, computed)})) > 1:
         raise grid.source.error(
             f"It has Reactome's pathways of several species ({preview(species)}). Read one with "
             "read_reactome and `species=`."
