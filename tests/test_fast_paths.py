@@ -12,6 +12,7 @@ from torch import nn
 from torch_geometric.nn import MessagePassing
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.kernels.pool import huge_bytes
 
 
 def by_messages(model):
@@ -111,3 +112,21 @@ def test_node_table_counts_equal_networkx(seed):
         above = nx.ancestors(graph, node)
         counts = len(above), len(nx.descendants(graph, node)), len(above & set(spec.input_nodes))
         assert (row.n_ancestors, row.n_descendants, row.n_input_ancestors) == counts
+
+
+def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
+    first = huge_bytes(2**20 + 1)
+    address, view = first.data_ptr(), first[5:].numpy()
+    del first
+    second = huge_bytes(2**20 + 1)
+    assert second.data_ptr() != address
+    del view
+    assert huge_bytes(2**20 + 1).data_ptr() == address
+
+
+def test_a_prior_that_outgrows_the_cache(monkeypatch):
+    monkeypatch.setattr("kpnn2_pyg.kernels.cpu._HUGE", 1)
+    genes = [f"g{i}" for i in range(70_000)]
+    edges = pd.DataFrame({"source": genes, "target": [f"P{i % 7}" for i in range(70_000)]})
+    stack = kp.HopStack(kp.parse_layered(edges)).double()
+    assert_same(stack, by_messages(stack), torch.randn(20, 70_000, dtype=torch.double))

@@ -1,5 +1,6 @@
 """Samples as graphs of one prior."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from kpnn2_pyg.data.sample_labels import encode_labels
 from kpnn2_pyg.data.structure import Structure
 from kpnn2_pyg.data.tables import as_tables, join_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
+from kpnn2_pyg.kernels.pool import huge_bytes
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
@@ -189,7 +191,7 @@ class PriorDataset(Dataset):
         """These rows of the whole table, as `get` counts them."""
         inputs = self.registry.inputs
         shape = len(rows), self.registry.num_nodes, len(self._channels)
-        x = torch.empty(shape, dtype=torch.float32, device="cpu")
+        x = huge_bytes(4 * math.prod(shape)).view(torch.float32).view(shape)
         if self._inputs_lead:
             values = x[:, : len(inputs)]
             x[:, len(inputs) :] = 0

@@ -9,7 +9,10 @@ import hashlib
 import os
 import sys
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -29,6 +32,8 @@ if hasattr(os, "register_at_fork") and hasattr(_torch, "omp_pause_resource_all")
 
 _SIGNATURE = numba.void(numba.int64, numba.int64, numba.types.voidptr)
 _CACHE_LINE = 64
+_KEPT_SIZES = range(2**20, 2**27)
+_unused: deque[np.ndarray] = deque(maxlen=2)
 _local = threading.local()
 
 
@@ -63,6 +68,18 @@ def scratch(size: int, purpose: str = "state") -> torch.Tensor:
 
 
 def huge_bytes(size: int) -> torch.Tensor:
-    """Uninitialised memory. Unlike PyTorch, NumPy asks for huge pages, which spare page faults."""
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % _CACHE_LINE :][:size])
+    """Uninitialised memory that spares page faults.
+
+    Unlike PyTorch, NumPy asks for huge pages. And a block that no tensor uses any more serves the
+    next call, where the allocator might have handed it back to the system.
+    """
+    memory = None
+    if is_kept := size in _KEPT_SIZES:
+        with suppress(IndexError):
+            memory = _unused.pop()
+    if memory is None or len(memory) != size + _CACHE_LINE:
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    if is_kept:
+        weakref.finalize(aligned, _unused.append, memory)
+    return torch.from_numpy(aligned)
