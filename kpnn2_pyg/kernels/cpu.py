@@ -15,7 +15,7 @@ from kpnn2_pyg.kernels.walk import Walk
 
 # Below this many edge visits, waking a second thread costs more than it saves.
 _SERIAL_WORK = 8192
-# From this many bytes of gradients, faulting in fresh pages would cost as much as the kernel.
+# From this many bytes, faulting in fresh pages would cost as much as the kernel.
 _HUGE = 2**23
 _pack_job = struct.Struct("d" + "q" * (sweeps.JOB.itemsize // 8 - 1)).pack
 _ABSENT = (0, 0, 0)
@@ -26,6 +26,8 @@ def forward(
 ) -> tuple[Tensor, Any, Any]:
     """The emitted sums, the tapped values if any, and what `backward` needs if ``save``."""
     emitted, tapped, saved = allocate(walk, x, save)
+    if saved is not None and saved.nbytes >= _HUGE:
+        saved = pool.huge_bytes(saved.nbytes).view(x.dtype).view(saved.shape)
     results = (emitted.data_ptr(), 0, 0, _address(tapped), 0, 0, 0, 0, 0)
     _launch(True, walk, x, weight, bias, gate, saved, count_parts(walk, x.shape[0]), results)
     return emitted, tapped, saved

@@ -33,7 +33,7 @@ if hasattr(os, "register_at_fork") and hasattr(_torch, "omp_pause_resource_all")
 _SIGNATURE = numba.void(numba.int64, numba.int64, numba.types.voidptr)
 _CACHE_LINE = 64
 _KEPT_SIZES = range(2**20, 2**27)
-_unused: deque[np.ndarray] = deque(maxlen=2)
+_unused: deque[np.ndarray] = deque(maxlen=3)
 _local = threading.local()
 
 
@@ -73,13 +73,21 @@ def huge_bytes(size: int) -> torch.Tensor:
     Unlike PyTorch, NumPy asks for huge pages. And a block that no tensor uses any more serves the
     next call, where the allocator might have handed it back to the system.
     """
-    memory = None
-    if is_kept := size in _KEPT_SIZES:
-        with suppress(IndexError):
-            memory = _unused.pop()
-    if memory is None or len(memory) != size + _CACHE_LINE:
+    is_kept = size in _KEPT_SIZES
+    memory = _take_unused(size + _CACHE_LINE) if is_kept else None
+    if memory is None:
         memory = np.empty(size + _CACHE_LINE, np.uint8)
     aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
     if is_kept:
         weakref.finalize(aligned, _unused.append, memory)
     return torch.from_numpy(aligned)
+
+
+def _take_unused(size: int) -> np.ndarray | None:
+    """Each step is atomic, since any thread may take or return a block."""
+    with suppress(IndexError):
+        for _ in range(len(_unused)):
+            if len(memory := _unused.pop()) == size:
+                return memory
+            _unused.appendleft(memory)
+    return None

@@ -17,6 +17,7 @@ from kpnn2_pyg.nn.linear import SparseLinear, check_input
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
+from kpnn2_pyg.prior.slots import Slots
 from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, is_hop_hooked
 
 
@@ -78,15 +79,19 @@ class PackedLinear(SparseLinear, Explainable):
     @classmethod
     def from_hop(cls, hop: Hop, bias: bool = True, **options: Any) -> Self:
         """The layer from ``gather_hop_inputs(saved, hop)`` to the hop's target layer."""
-        require(hop, Hop, "hop")
-        sizes = hop.out_features, hop.in_features
-        return cls(hop.source_index, hop.target_index, *sizes, bias, **options)
+        return cls._of(require(hop, Hop, "hop").slots, bias, options)
 
     @classmethod
     def from_adjacency(cls, spec: AdjacencySpec, bias: bool = True, **options: Any) -> Self:
         """The square layer over a spec's whole state."""
-        size = require(spec, AdjacencySpec, "spec").state_dim
-        return cls(spec.source_index, spec.target_index, size, size, bias, **options)
+        return cls._of(require(spec, AdjacencySpec, "spec").slots, bias, options)
+
+    @classmethod
+    def _of(cls, slots: Slots, bias: bool, options: dict[str, Any]) -> Self:
+        """Only a subclass's own constructor needs the indices as tuples, which are slow to make."""
+        is_own = cls.__init__ is PackedLinear.__init__
+        indices = (slots, slots) if is_own else (slots.source_index, slots.target_index)
+        return cls(*indices, len(slots.target_axis), len(slots.source_axis), bias, **options)
 
     def transpose(
         self,

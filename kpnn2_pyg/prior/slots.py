@@ -173,6 +173,8 @@ torch.serialization.add_safe_globals([_as_tuple])
 
 def slots_of_indices(source_index: Any, target_index: Any) -> Slots | None:
     """The slots that two index tuples came from, in either direction."""
+    if isinstance(source_index, Slots):
+        return source_index
     if isinstance(source_index, SlotIndex):
         slots = source_index.slots
         if source_index is slots.source_index and target_index is slots.target_index:
