@@ -41,7 +41,7 @@ _OPENERS: dict[str, Any] = {
     ".xz": lzma.open,
     ".zip": _open_zip,
 }
-_DAMAGE = (
+_DAMAGE: tuple[Any, ...] = (
     OSError,
     EOFError,
     RuntimeError,

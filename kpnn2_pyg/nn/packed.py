@@ -90,8 +90,10 @@ class PackedLinear(SparseLinear, Explainable):
     def _of(cls, slots: Slots, bias: bool, options: dict[str, Any]) -> Self:
         """Only a subclass's own constructor needs the indices as tuples, which are slow to make."""
         is_own = cls.__init__ is PackedLinear.__init__
-        indices = (slots, slots) if is_own else (slots.source_index, slots.target_index)
-        return cls(*indices, len(slots.target_axis), len(slots.source_axis), bias, **options)
+        sources, targets = (slots, slots) if is_own else (slots.source_index, slots.target_index)
+        return cls(
+            sources, targets, len(slots.target_axis), len(slots.source_axis), bias, **options
+        )
 
     def transpose(
         self,
