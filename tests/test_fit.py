@@ -359,3 +359,10 @@ def test_copies_of_a_sample_are_tested_as_one():
     assert kp.rank_nodes(spec, (table > 7).astype(float), y, **settings).n_groups == len(table)
     with pytest.raises(kp.Kpnn2Error, match="several ways"):
         kp.rank_nodes(spec, TABLE, STATE.mask(TABLE.g2 > 6, "ill "), **settings)
+
+
+def test_a_stored_model_of_format_1_opens_whole():
+    model = StoredPredictor.find(Path(__file__).parent / "fixtures" / "fit_v1.safetensors")
+    assert (model.origin, model.spec.labels["P"]) == (("log", "raw", 2, 0.0), "Growth")
+    found = model.predict(pd.DataFrame({"a": [0.0, 3], "b": [1.0, 0]}))
+    assert found.prediction.tolist() == ["low", "high"]
