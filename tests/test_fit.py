@@ -255,7 +255,11 @@ def test_bad_input_gets_one_message_before_training(here, capsys, command, messa
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, None])
-def test_a_stopped_run_leaves_earlier_results(here, monkeypatch, stop):
+def test_a_stopped_run_leaves_earlier_results(here, monkeypatch, stop, request):
+    # A process that was started in the background ignores SIGINT.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+
     def fail(*_):
         if stop is not None:
             signal.raise_signal(stop)
