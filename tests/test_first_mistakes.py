@@ -54,7 +54,7 @@ def test_a_batch_names_the_observations():
 def test_a_predictor_takes_batches_and_is_explained_by_class():
     predictor = kp.fit_predictor(SPEC, TABLE, pd.Series(list("xyzxyz"), TABLE.index), steps=2)
     torch.testing.assert_close(
-        predictor(batch()), predictor(torch.tensor(TABLE[["a", "b"]].values))
+        predictor(batch()), predictor(torch.tensor(TABLE[["a", "b"]].values.copy()))
     )
     by_name, by_column = (kp.node_attributions(predictor, TABLE, target=t) for t in ("y", 1))
     assert by_name.equals(by_column)
