@@ -220,6 +220,8 @@ class TestKernels:
 
     @pytest.mark.filterwarnings("ignore::DeprecationWarning")
     def test_compile(self):
+        # torch 2.11 reports compiling as exporting, which takes the portable path.
+        self.is_direct = torch.__version__ < "2.12"
         torch.compiler.reset()
         stack = kp.HopStack(small_spec()).to(DEVICE)
         backend = "inductor" if DEVICE.type == "cuda" else "aot_eager"
