@@ -181,6 +181,25 @@ def test_labels_in_the_data_are_no_input(study_of):
     assert study.labels.equals(TABLE.g3) and study.groups.tolist() == DONOR.tolist()
 
 
+@pytest.mark.parametrize("labels", ["cluster", "both.csv --column cluster"])
+@pytest.mark.parametrize("sep", [",", " "])
+def test_clusters_named_like_numbers_stay_apart(study_of, capsys, labels, sep):
+    clusters = [f"1.{i % 10 + 1}" for i in range(90)]
+    TABLE.assign(cluster=clusters, donor=["1", "2b"] * 45).to_csv(
+        "both.csv", sep=sep, index_label="id"
+    )
+    command = f"fit --prior prior.csv --data both.csv --groups donor --out new --labels {labels}"
+    assert run(command) == 1
+    assert "--labels-as-text yes" in capsys.readouterr().err
+    study = study_of(command + " --labels-as-text yes")
+    assert study.labels.tolist() == clusters and list(study.table) == GENES
+
+
+def test_repeated_samples_are_refused():
+    with pytest.raises(kp.AlignmentError, match=r"repeat sample 's1'.*obs_names_make_unique"):
+        prepare(EDGES, TABLE.rename({"s0": "s1"}), STATE)
+
+
 def test_a_word_for_no_label(study_of):
     STATE.mask(TABLE.g5 > 6, "NA").to_csv("labels.csv")
     assert study_of(FIT + "--labels-missing NA").labels.to_dict() == STATE[TABLE.g5 <= 6].to_dict()

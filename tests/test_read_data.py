@@ -271,3 +271,75 @@ def test_the_type_of_labels(write, values, expected):
 def test_faulty_labels(write, text, message):
     with pytest.raises(kp.Kpnn2Error, match=message):
         kp.read_labels(write(text), ["s-1", "t"])
+
+
+def labels_file(write, values):
+    return write("id;y\n" + "".join(f"s{i};{value}\n" for i, value in enumerate(values.split())))
+
+
+@pytest.mark.parametrize("values", ["1.1 2.1 1.10", "1.2 -1 1.20", "1,1 2 1,10", "10 2E1 1E1"])
+def test_names_that_are_one_number_do_not_merge(write, values):
+    path, (first, _, last) = labels_file(write, values), values.split()
+    with pytest.raises(kp.ReadError, match=f"line 4: '{last}' and '{first}'.*`as_text=True`"):
+        kp.read_labels(path)
+    assert kp.read_labels(path, as_text=True).tolist() == values.split()
+    assert kp.read_labels(path, as_text=False).nunique() == 2
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ("1 1.0 +1 0 0.0", [1, 1, 1, 0, 0]),
+        ("0.5 .5 2", [0.5, 0.5, 2]),
+        ("1.1 1.10 2.05", [1.1, 1.1, 2.05]),
+        ("1.10 1.20 1.10", [1.1, 1.2, 1.1]),
+        ("1 TRUE False", [1, 1, 0]),
+        ("90071992547409921 90071992547409922", ["90071992547409921", "90071992547409922"]),
+    ],
+)
+def test_spellings_of_numbers_that_leave_no_doubt(write, values, expected):
+    assert kp.read_labels(labels_file(write, values)).tolist() == expected
+
+
+def protein_groups():
+    columns = {
+        "Protein IDs": ["P1;P2", "P3", "REV__P4"],
+        "Peptide counts (all)": ["5;3", "2", "1"],
+        "Gene names": ["B", "007", ""],
+        "Number of proteins": [2, 1, 1],
+        "Peptides": [5, 2, 1],
+        "Peptides s": [4, 2, 1],
+        "Mol. weight [kDa]": [43.6, 12.1, 8.0],
+        "Score": [323.3, 6.1, -2.0],
+        "Intensity": [90, 80, 70],
+        "Intensity s": [40, 30, 20],
+        "Intensity t": [50, 50, 50],
+        "LFQ intensity s": [41, 0, 21],
+        "LFQ intensity t": [51, 52, 53],
+        "Reverse": ["", "", "+"],
+        "Potential contaminant": "",
+        "id": [0, 1, 2],
+        "Peptide IDs": ["0;1", "2", "3"],
+    }
+    return pd.DataFrame(columns)
+
+
+@pytest.mark.parametrize("space", [" ", "."], ids=["MaxQuant", "through R"])
+def test_maxquant_gives_its_lfq_intensities_or_an_error(write, space):
+    groups = protein_groups()
+    groups.columns = groups.columns.str.replace(r"\W" if space == "." else " ", space, regex=True)
+    samples = list(groups.filter(like="LFQ"))
+    found = kp.read_table(write(groups.to_csv(sep="\t", index=False), "groups.txt"), PRIOR)
+    same(found, pd.DataFrame([[41, 0], [51, 52]], samples, ["B", "007"]))
+
+    path = write(groups.drop(columns=samples).to_csv(sep="\t", index=False), "groups.txt")
+    with pytest.raises(kp.ReadError, match=r"'Peptides', 'Mol.*describe proteins.*`drop=`"):
+        kp.read_table(path, PRIOR)
+    found = kp.read_table(path, PRIOR, drop=[1, *range(3, 9), 11, 12, 14])
+    assert found.B.to_dict() == {f"Intensity{space}s": 40, f"Intensity{space}t": 50}
+
+
+def test_annotations_are_left_out_but_may_name_the_samples(write):
+    path = write("stage,patient,B\n1,p,5\n2b,q,6\n1,r,7\n")
+    found = kp.read_table(path, PRIOR, annotations=["Stage", "patient", "absent"])
+    same(found, pd.DataFrame({"B": [5, 6, 7]}, ["p", "q", "r"]))

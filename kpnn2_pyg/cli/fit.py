@@ -3,7 +3,6 @@
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from kpnn2_pyg.analysis.workflow import fitting
 from kpnn2_pyg.analysis.workflow.study import Study, prepare
 from kpnn2_pyg.cli import inputs, labels
 from kpnn2_pyg.cli.flags import Flags, switch, valued
-from kpnn2_pyg.errors import ReadError
 
 SHAPING = Flags(
     min_size=valued("--min-size", "remove sets with fewer measured inputs", int),
@@ -59,25 +57,13 @@ def run(options: Namespace) -> int:
     given = options.prior, options.data, options.labels, options.groups
     fitting.check_folder(folder, filter(None, [*given, options.map_ids, options.mapping]))
     edges = inputs.read_prior(options)
-    table, y, groups = labels.read(options, _read_data(options, edges))
+    table = inputs.read_data(options, edges, labels.columns_in_data(options))
+    table, y, groups = labels.read(options, table)
     with inputs.DATA.in_errors():
         study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer)
     study = replace(study, notes=list(map(inputs.DATA.translate, study.notes)))
     titles = zip(("Prior", "Data", "Labels", "Groups"), given, strict=True)
     return run_study(study, folder, {title: name for title, name in titles if name}, options)
-
-
-def _read_data(options: Namespace, edges: Any) -> Any:
-    """Columns of labels and groups may mix numbers and text, which measurements may not."""
-    try:
-        return inputs.read_data(options, edges)
-    except ReadError as error:
-        names = [name for name in (options.labels, options.groups) if name]
-        for extra in filter(None, (names, names[:1], names[1:])):
-            with suppress(ReadError):
-                drop = [*(options.drop or ()), *extra]
-                return inputs.read_data(Namespace(**{**vars(options), "drop": drop}), edges)
-        raise error from None
 
 
 def run_study(study: Study, folder: Path, sources: Mapping[str, str], options: Namespace) -> int:

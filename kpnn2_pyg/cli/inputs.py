@@ -1,6 +1,8 @@
 """The flags for a prior and a table of data, and reading what they name."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,11 +97,11 @@ def read_prior(options: Namespace) -> pd.DataFrame:
     return edges
 
 
-def read_data(options: Namespace, prior: Any) -> Any:
+def read_data(options: Namespace, prior: Any, annotations: Sequence[str] = ()) -> Any:
     """The DataFrame or AnnData that ``options.data`` names."""
     if options.layer == "X":
         options = Namespace(**{**vars(options), "layer": None})
-    table = DATA.call(kp.read_table, options, options.data, prior)
+    table = DATA.call(partial(kp.read_table, annotations=annotations), options, options.data, prior)
     if options.restore_names or options.ignore_case:
         table = kp.restore_names(table, prior, ignore_case=options.ignore_case)
     return table

@@ -19,6 +19,7 @@ def _flags(what: str, short: str) -> Flags:
         index=valued(f"--{what}-index", "the column that names the samples", column),
         by_position=switch(f"--{short}by-position", "the rows are in the order of the samples"),
         missing=valued(f"--{what}-missing", "a word for no value, such as NA", metavar="WORD"),
+        as_text=valued(f"--{what}-as-text", "whether 1.1 and 1.10 are two names", yes_or_no),
         header=valued(f"--{what}-header", "whether the first row names the columns", yes_or_no),
         decimal=valued(f"--{what}-decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
         **table_flags(what),
@@ -31,6 +32,17 @@ LABELS, GROUPS = _flags("labels", ""), _flags("groups", "groups-")
 def add_flags(parser: ArgumentParser) -> None:
     LABELS.add_to(parser.add_argument_group("reading the labels, where the file leaves a doubt"))
     GROUPS.add_to(parser.add_argument_group("reading the groups, where the file leaves a doubt"))
+
+
+def columns_in_data(options: Namespace) -> list[str]:
+    """The names under which the data may hold labels and groups."""
+    given = (options.labels, options.column), (options.groups, options.groups_column)
+    names = [
+        name if not _is_file(name) else title if _same(name, options.data) else None
+        for name, title in given
+        if name is not None
+    ]
+    return [name for name in names if isinstance(name, str)]
 
 
 def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | None]:
@@ -88,4 +100,4 @@ def _is_file(name: str) -> bool:
 
 
 def _same(first: str, second: str) -> bool:
-    return Path(first).expanduser().samefile(Path(second).expanduser())
+    return _is_file(second) and Path(first).expanduser().samefile(Path(second).expanduser())

@@ -1,7 +1,7 @@
 """DataFrames, AnnData and DataArrays, reduced to a matrix with named rows and columns."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,14 +80,18 @@ def as_tables(
     return dict(tables)
 
 
-def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> Indices:
-    """The position in ``others`` of each sample."""
+def refuse_repeated_samples(samples: Iterable[str], what: str) -> None:
     if twice := repeated(samples):
         raise AlignmentError(
             f"The data repeat sample {preview(twice)}, so {what} cannot be joined by name. Give "
-            "each sample its own name.",
+            "each sample its own name; in an AnnData, obs_names_make_unique() does.",
             twice,
         )
+
+
+def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> Indices:
+    """The position in ``others`` of each sample."""
+    refuse_repeated_samples(samples, what)
     positions = {name: position for position, name in enumerate(others)}
     if missing := [name for name in samples if name not in positions]:
         if found := near_misses(missing, set(others).difference(samples)):

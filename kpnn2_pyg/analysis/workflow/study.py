@@ -17,7 +17,7 @@ from kpnn2_pyg.analysis.workflow.table import (
     sample_names,
     take_samples,
 )
-from kpnn2_pyg.arguments import repeated
+from kpnn2_pyg.data.tables import refuse_repeated_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.prior.adjacency import parse_adjacency
 from kpnn2_pyg.prior.inspection import check_prior
@@ -114,12 +114,7 @@ def _labelled(
     table: Any, labels: pd.Series, groups: pd.Series | None, notes: list[str]
 ) -> tuple[Any, pd.Series, pd.Series | None]:
     samples = sample_names(table)
-    if twice := repeated(samples):
-        raise AlignmentError(
-            f"The data repeat sample {preview(twice)}. Give each its own name; in an AnnData, "
-            "obs_names_make_unique() does.",
-            twice,
-        )
+    refuse_repeated_samples(samples, "the labels")
     kept = np.ones(len(samples), dtype=bool)
     for what, values in (("label", labels), ("group", groups)):
         if values is None:

@@ -1,5 +1,6 @@
 """Tables with a value per name: classes, outcomes, groups, display labels, other IDs."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from typing import Any
@@ -23,6 +24,10 @@ _BY_POSITION = "If its rows are in the order of the samples, pass `by_position=T
 # With more distinct values than this, words among numbers are mistakes and not classes.
 _FEW_CLASSES = 10
 _MAYBE_MISSING = ["NA", "N/A", "n/a", "NaN", "nan", "#N/A", "<NA>"]
+# Names such as 1.10 count up from 1.0 or 1.1, so 1.05 is a measurement.
+_MEASURED = re.compile(r"[.,]0\d")
+# Leading zeros, or more digits than a float holds.
+_CODE = re.compile(r"0\d|\d{16,}$")
 _TITLES = {"label", "class", "group", "type", "cell_type", "condition", "value", "y", "from", "to"}
 
 
@@ -35,6 +40,7 @@ def read_labels(
     by_position: bool = False,
     skip_absent: bool = False,
     missing: Iterable[str] | None = None,
+    as_text: bool | None = None,
     header: bool | None = None,
     decimal: str | None = None,
     sep: str | None = None,
@@ -55,6 +61,9 @@ def read_labels(
         Leave out the samples that the file lacks, if it has any and the others are no respellings.
     missing
         The words that stand for no value among text: ``"NA"``, or ``""`` if that is a class.
+    as_text
+        True keeps values as written, for classes such as ``1.1`` and ``1.10``. False lets those
+        be one number.
     header
         Whether the first row names the columns, where the file leaves a doubt.
     decimal, sep, sheet
@@ -76,6 +85,8 @@ def read_labels(
         return labels if names is None else labels.iloc[rows].set_axis(names)
 
     grid = read_grid(file, sep, sheet, spaces=not by_position)
+    if grid.width == 1 and isinstance(column, str) and not _rows_with(grid, column):
+        grid = read_grid(file, sep, sheet)  # not one column, so spaces may separate several
     joined = set() if by_position else set(names or ())
     row = _header_row(grid, set(names or ()), column, optional(header, bool, "header"))
     start = grid.first_data_row(min(2, grid.width)) if row is None else row + 1
@@ -93,7 +104,7 @@ def read_labels(
         own = grid.text(namer, start).to_pylist() if grid.width > 1 else numbered(len(grid) - start)
     names = _present(names, own) if skip_absent and not by_position else names
     rows = _rows(file, own, names, by_position)
-    values = _values(grid, chosen, start, rows, decimal)
+    values = _values(grid, chosen, start, rows, decimal, optional(as_text, bool, "as_text"))
     if values.dtype == object:
         values = _without_missing(grid, start + rows, values, missing, names is not None)
         if names is not None or 2 * len(set(values)) <= len(values):
@@ -117,12 +128,16 @@ def _obs_column(file: Source, column: Any) -> pd.Series:
     return adata.obs[column]
 
 
+def _rows_with(grid: Grid, title: str) -> list[int]:
+    return [i for i, row in enumerate(grid.top) if header_key(title) in map(header_key, row)]
+
+
 def _header_row(grid: Grid, samples: set[str], column: Any, header: bool | None) -> int | None:
     first = grid.first_row(min(2, grid.width))
     if header is False:
         return None
     if isinstance(column, str):
-        rows = [i for i, row in enumerate(grid.top) if header_key(column) in map(header_key, row)]
+        rows = _rows_with(grid, column)
         return min(rows, key=lambda row: grid.top[row][0].startswith("#"), default=first)
     for row, cells in enumerate(grid.top):
         if not samples.isdisjoint(cells):
@@ -237,20 +252,38 @@ def _without_missing(grid: Grid, rows: Any, texts: Any, missing: Any, are_classe
     return texts
 
 
-def _values(grid: Grid, column: int, start: int, rows: Any, decimal: str | None) -> Any:
+def _values(
+    grid: Grid, column: int, start: int, rows: Any, decimal: str | None, as_text: bool | None
+) -> Any:
     cells = grid.text(column, start)
     texts = cells.to_numpy()[rows]
     distinct = as_text_array(list(dict.fromkeys(texts)))
     known = distinct.filter(~is_missing(distinct).to_numpy(zero_copy_only=False))
     words = known.to_pylist()
     numbers = [word for word, like in zip(words, like_numbers(known), strict=True) if like]
-    are_codes = any(word[:1] == "0" and word[1:2].isdigit() for word in numbers)
+    are_codes = any(map(_CODE.match, numbers)) if as_text is None else as_text
     are_measures = len(numbers) > _FEW_CLASSES or any("." in w or "," in w for w in numbers)
     if not are_codes and 0 < len(words) <= 2 * len(numbers) and (numbers == words or are_measures):
         values = read_numbers(grid, [column], start, decimal, np.float64)[0][rows]
+        if as_text is None and not any(map(_MEASURED.search, numbers)):
+            _refuse_merging(grid, start + rows, texts, values)
         are_whole = all(word.lstrip("+-").isalnum() for word in words)
         return values.astype(np.int64) if are_whole and np.isfinite(values).all() else values
     return np.where(texts == "", None, texts)
+
+
+def _refuse_merging(grid: Grid, rows: Any, texts: Any, values: Any) -> None:
+    """Texts of one value must have the same digits, but for 1.0 beside 1 and .5 beside 0.5."""
+    seen: dict[float, tuple[str, str]] = {}
+    for text, value in dict(zip(texts, values.tolist(), strict=True)).items():
+        if digits := re.sub(r"[.,]0$|\D", "", text).lstrip("0"):
+            first, its_digits = seen.setdefault(value, (text, digits))
+            if digits != its_digits:
+                raise grid.error(
+                    f"{brief(text)} and {brief(first)} could be two names or one number. Pass "
+                    "`as_text=True` if they are names, and `as_text=False` if they are numbers.",
+                    rows[(texts == text).argmax()],
+                )
 
 
 def _refuse_two_spellings(grid: Grid, rows: Any, texts: Any) -> None:

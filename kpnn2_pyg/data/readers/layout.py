@@ -1,5 +1,6 @@
 """Where the names and the numbers are in a table of measurements."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,12 @@ from kpnn2_pyg.files.numbers import holds_text, is_word
 _TOTALS = ("total", "totals", "sum", "grand_total")
 # What featureCounts puts between a gene's name and its numbers.
 _ABOUT_GENES = {"chr", "start", "end", "strand", "length"}
+# Some of MaxQuant's numbers about a protein group, and the columns that it means for comparing.
+_ABOUT_PROTEINS = re.compile(
+    r"(razor\W+)?(unique\W)?peptides|number.of.proteins|mol\W+weight\W+kda\W|sequence.coverage\W+",
+    re.IGNORECASE,
+)
+_LFQ = re.compile(r"LFQ.intensity.")
 
 
 @dataclass(frozen=True)
@@ -26,12 +33,16 @@ class Layout:
 
 
 def named_layout(
-    grid: Grid, known: Known, features_in: str | None, index: Any, drop: list[Any]
+    grid: Grid, known: Known, features_in: str | None, index: Any, drop: list[Any], about: list[str]
 ) -> Layout:
     """A header names the columns, and mostly one column names the rows."""
     row, header = find_header(grid, known)
     start = row + 1
     dropped = {grid.position(column, header, "drop") for column in drop}
+    about = [name for name in about if header_key(name) in map(header_key, header)]
+    aside = {grid.position(name, header, "annotations") for name in about}
+    # One that tells all rows apart may also name them.
+    dropped.update(c for c in aside if len(grid.text(c, start).unique()) < len(grid) - start)
     columns = [column for column in range(grid.width) if column not in dropped]
     texts = [column for column in columns if holds_text(grid, column, start)]
     if index is None:
@@ -57,10 +68,28 @@ def named_layout(
         notes -= {c for c in texts if c != namer and header[c] in known.names}
         if namer is not None:
             grid.names(namer, start, "sample's name")
-    columns = [c for c in columns if c not in notes]
+    columns = [c for c in columns if c not in notes and c not in aside]
+    if in_rows:
+        columns = _without_maxquant_notes(grid, row, header, columns)
     columns = [c for c in columns if header[c] or any(grid.text(c, start).unique().to_pylist())]
     _check(grid, row, header, columns, row_names)
     return Layout(start, columns, row_names, [header[column] for column in columns], in_rows)
+
+
+def _without_maxquant_notes(
+    grid: Grid, row: int, header: list[str], columns: list[int]
+) -> list[int]:
+    """MaxQuant writes many numbers per protein, and several kinds of them per sample."""
+    if samples := [column for column in columns if _LFQ.match(header[column])]:
+        return samples
+    if notes := [header[c] for c in columns if _ABOUT_PROTEINS.fullmatch(header[c])]:
+        raise grid.error(
+            f"{preview(notes)} describe proteins, and no 'LFQ intensity' columns tell which are "
+            "the samples. Keep the names and one column per sample: delete the others, or name "
+            "them with `drop=`.",
+            row,
+        )
+    return columns
 
 
 def _name_column(

@@ -25,6 +25,7 @@ def read_table(
     features_in: str | None = None,
     index: str | int | None = None,
     drop: Iterable[str | int] = (),
+    annotations: Iterable[str] = (),
     repeats: str | None = None,
     features: Iterable[Any] | None = None,
     samples: Iterable[Any] | None = None,
@@ -45,6 +46,8 @@ def read_table(
         The column that names the rows, if not the obvious one. In h5ad, a column of ``var``.
     drop
         Columns that are not measurements. Those of text are left out in any case.
+    annotations
+        Columns about the samples, such as labels, to leave out if the table has them.
     repeats
         ``"mean"`` or ``"sum"``, to merge features of the same name.
     features, samples
@@ -78,7 +81,8 @@ def read_table(
     elif file.format == ".gct" or grid.top[0][0] in ("#1.2", "#1.3"):
         layout = gct_layout(grid, known, index, dropped)
     else:
-        layout = named_layout(grid, known, features_in, index, dropped)
+        about = [annotations] if isinstance(annotations, str) else list(annotations)
+        layout = named_layout(grid, known, features_in, index, dropped, about)
 
     values = read_numbers(grid, layout.columns, layout.start, decimal)
     rows = _Axis(layout.row_names, "line", grid.lines[layout.start :])
