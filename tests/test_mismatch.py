@@ -96,3 +96,18 @@ def test_check_gives_advice_as_flags(tmp_path, capsys):
     assert main(["check", str(prior)]) == 1
     assert "--source 1 with --target 0" in capsys.readouterr().err
     assert main(["check", str(prior), "--source", "1", "--target", "0"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("sources", "signs", "counted", "problems"),
+    [
+        ("abc", [1, -1, 0], "1 positive, 1 negative, 1 unknown", []),
+        ("aab", [0, 1, 1], "2 positive, 0 negative, 0 unknown", ["repeats"]),
+        ("aab", [1, -1, 1], None, ["repeats", "opposite signs"]),
+        ("abc", [1, 5, 1], None, ["not one sign"]),
+    ],
+)
+def test_check_prior_counts_each_edge_and_sign_once(sources, signs, counted, problems):
+    found = kp.check_prior(pd.DataFrame({"source": list(sources), "target": "P", "sign": signs}))
+    assert (found.facts["edges"], found.facts.get("signs")) == (len(set(sources)), counted)
+    assert all(part in text for part, text in zip(problems, found.problems, strict=True))

@@ -16,6 +16,7 @@ from kpnn2_pyg.prior.mismatch import alike_names, dates_hint, excel_dates
 from kpnn2_pyg.prior.pruning import measure_overlap
 from kpnn2_pyg.prior.signs import SIGN, edge_signs
 from kpnn2_pyg.prior.topology import cycle_groups, interior_graph, longest_path_layers
+from kpnn2_pyg.registry import Indices
 
 
 @dataclass(repr=False)
@@ -65,9 +66,9 @@ def check_prior(
     found, edges = PriorCheck(), as_edges(edgelist)
     if isolated := isolated_nodes(edgelist):
         found.problems.append(f"The nodes {preview(isolated)} have no edge; prune removes them.")
-    edges = _merged(edges, found)
+    edges, signs = _merged(edges, found)
     graph = interior_graph(edges.sources, edges.targets)
-    _check_shape(edges, graph, cyclic, found)
+    _check_shape(edges, signs, graph, cyclic, found)
     names = edges.names.tolist()
     if dates := excel_dates(names):
         found.problems.append(dates_hint(dates, "prior"))
@@ -78,27 +79,31 @@ def check_prior(
     return found
 
 
-def _merged(edges: Edges, found: PriorCheck) -> Edges:
-    if pairs := edges.pairs(edges.keys().duplicated()):
+def _merged(edges: Edges, found: PriorCheck) -> tuple[Edges, Indices | None]:
+    """One row per edge, and the signs if there are any and they can be read."""
+    distinct = edges
+    if edges.has_repeats():
+        again = edges.keys().duplicated()
+        distinct, pairs = edges.take(~again), edges.pairs(again)
         found.problems.append(f"The prior repeats {preview(pairs)}; prune merges such rows.")
-    try:
-        merged = merge_repeats(edges)
-        edge_signs(merged, SIGN if SIGN in merged.attributes else None)
-    except PriorError as error:
-        found.problems.append(str(error))
-        merged = edges.take(~edges.keys().duplicated())
-        del merged.attributes[SIGN]
-    return merged
+    if SIGN in edges.attributes:
+        try:
+            return distinct, edge_signs(edges if distinct is edges else merge_repeats(edges), SIGN)
+        except PriorError as error:
+            found.problems.append(str(error))
+    return distinct, None
 
 
-def _check_shape(edges: Edges, graph: nx.DiGraph, cyclic: bool, found: PriorCheck) -> None:
+def _check_shape(
+    edges: Edges, signs: Indices | None, graph: nx.DiGraph, cyclic: bool, found: PriorCheck
+) -> None:
     facts, groups = found.facts, cycle_groups(graph)
     loops = edges.pairs(edges.sources == edges.targets)
     facts["nodes"], facts["edges"] = len(edges.names), len(edges.sources)
     facts["inputs"] = int((~edges.marks(edges.targets)).sum())
     facts["outputs"] = int((~edges.marks(edges.sources)).sum())
-    if SIGN in edges.attributes:
-        down, free, up = np.bincount(edge_signs(edges, SIGN) + 1, minlength=3)
+    if signs is not None:
+        down, free, up = np.bincount(signs + 1, minlength=3)
         facts["signs"] = f"{up:,} positive, {down:,} negative, {free:,} unknown"
     facts["layers"] = facts["skip edges"] = "none, because of cycles"
     if not (groups or loops):

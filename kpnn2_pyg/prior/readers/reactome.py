@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.files.grid import flags
+from kpnn2_pyg.files.grid import Grid, flags
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
 from kpnn2_pyg.prior.display_labels import labels_of
@@ -49,10 +49,11 @@ def read_reactome(
     """
     prefix = f"R-{_species_code(require(species, str, 'species'))}-"
     file = Source(relations)
-    if mapping is None and names is None and read_grid(file).width in _MAPPING_WIDTHS:
-        members, pathways, shown = _read_mapping(file, prefix)
+    grid = read_grid(file)
+    if mapping is None and names is None and grid.width in _MAPPING_WIDTHS:
+        members, pathways, shown = _mapping_columns(grid, prefix)
         return edge_table(file, members, pathways, labels=shown)
-    parents, children = _columns(file, "the hierarchy", prefix, ids=(0, 1), widths=(2,))
+    parents, children = _columns(grid, "the hierarchy", prefix, ids=(0, 1), widths=(2,))
     sources, targets = children.chunks, parents.chunks
     labels: dict[str, str] = {}
     if mapping is not None:
@@ -65,7 +66,9 @@ def read_reactome(
             )
         sources, targets = members.chunks + sources, pathways.chunks + targets
     if names is not None:
-        ids, shown = _columns(Source(names), "the names", prefix, (0,), (2, 3), others=(1,))
+        ids, shown = _columns(
+            read_grid(Source(names)), "the names", prefix, (0,), (2, 3), others=(1,)
+        )
         labels.update(zip(ids.to_pylist(), shown.to_pylist(), strict=True))
     return edge_table(file, pa.chunked_array(sources), pa.chunked_array(targets), labels=labels)
 
@@ -89,9 +92,13 @@ def _read_mapping(file: Source, prefix: str) -> tuple[Any, Any, dict[str, str]]:
         members, pathways = (pa.chunked_array([sets[end].tolist()]) for end in sets.columns)
         own = _of_species(file, pathways, prefix)
         return members.filter(own), pathways.filter(own), dict(labels_of(sets))
+    return _mapping_columns(read_grid(file), prefix)
+
+
+def _mapping_columns(grid: Grid, prefix: str) -> tuple[Any, Any, dict[str, str]]:
     # Files with physical entities have two more columns after the first.
     pathways, members, shown = _columns(
-        file, "a mapping", prefix, (-5,), _MAPPING_WIDTHS, others=(0, -3)
+        grid, "a mapping", prefix, (-5,), _MAPPING_WIDTHS, others=(0, -3)
     )
     first = pc.index_in(pathways.unique(), pathways)
     labels = zip(pathways.take(first).to_pylist(), shown.take(first).to_pylist(), strict=True)
@@ -99,7 +106,7 @@ def _read_mapping(file: Source, prefix: str) -> tuple[Any, Any, dict[str, str]]:
 
 
 def _columns(
-    file: Source,
+    grid: Grid,
     what: str,
     prefix: str,
     ids: tuple[int, ...],
@@ -107,7 +114,6 @@ def _columns(
     others: tuple[int, ...] = (),
 ) -> list[Any]:
     """The rows of one species: the columns ``ids``, which hold pathway IDs, and ``others``."""
-    grid = read_grid(file)
     expected = (
         f"This is not a row of {what} as Reactome writes it. The files go in the order relations, "
         "mapping, names; read other tables with read_edgelist."
@@ -122,7 +128,7 @@ def _columns(
         distinct = column.unique()
         if len(odd := distinct.filter(pc.invert(pc.match_substring_regex(distinct, _STABLE_ID)))):
             raise grid.error(expected, start + pc.index(column, odd[0]).as_py())
-    own = _of_species(file, columns[0], prefix)
+    own = _of_species(grid.source, columns[0], prefix)
     return [column.filter(own) for column in columns]
 
 
