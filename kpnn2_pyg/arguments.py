@@ -1,11 +1,11 @@
 """Checks on arguments that every part of the library shares."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
 
@@ -20,6 +20,11 @@ _ADVICE = {
     ("AdjacencySpec", "LayeredSpec"): " Use parse_adjacency, or HopStack for a layered prior.",
     **{("Module", path): " The path comes first." for path in ("str", "PosixPath", "WindowsPath")},
 }
+
+
+def is_from(value: Any, module: str, kind: str) -> bool:
+    """``isinstance(value, module.kind)``, without importing a module that is not in use."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
 def is_integer(value: Any) -> bool:
@@ -53,6 +58,8 @@ def optional(value: Any, kind: type[T], argument: str) -> T | None:
 
 def unless_dense_float(x: Any) -> str | None:
     """What ``x`` is, for a message, unless it is a dense floating-point tensor."""
+    import torch
+
     if not isinstance(x, torch.Tensor):
         return type(x).__name__
     if x.is_floating_point() and x.layout == torch.strided:
@@ -71,7 +78,7 @@ def is_ordered(value: Any) -> bool:
 
 def name_list(names: Any, argument: str) -> list[str]:
     """A one-dimensional collection of names as text, in its own order."""
-    if not is_ordered(names) or isinstance(names, torch.Tensor):
+    if not is_ordered(names) or is_from(names, "torch", "Tensor"):
         raise Kpnn2Error(
             f"`{argument}` must be an ordered list of names, such as ['A'], table.columns or "
             f"adata.var_names, not {type(names).__name__}."

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 
 from kpnn2_pyg.arguments import name_list
@@ -211,6 +210,3 @@ def _restore_registry(fingerprint: str, header: str, body: bytes) -> NameRegistr
         **arrays,
     )
     return _interned.setdefault(fingerprint, registry)
-
-
-torch.serialization.add_safe_globals([_restore_registry])

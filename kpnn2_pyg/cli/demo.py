@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.analysis.workflow.fitting import check_folder
-from kpnn2_pyg.analysis.workflow.study import prepare
 from kpnn2_pyg.cli import fit
 
 _SOURCES = {
@@ -30,6 +28,9 @@ def add_parser(commands: Any) -> ArgumentParser:
 
 
 def run(options: Namespace) -> int:
+    from kpnn2_pyg.analysis.workflow.fitting import check_folder
+    from kpnn2_pyg.analysis.workflow.study import prepare
+
     check_folder(folder := options.out.expanduser())
     study = prepare(kp.datasets.reactome(), *kp.datasets.pbmc())
     return fit.run_study(study, folder, _SOURCES, options)

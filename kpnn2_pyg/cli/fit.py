@@ -5,12 +5,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kpnn2_pyg.analysis.workflow import fitting
-from kpnn2_pyg.analysis.workflow.study import Study, prepare
 from kpnn2_pyg.cli import inputs, labels
 from kpnn2_pyg.cli.flags import Flags, switch, valued
+
+if TYPE_CHECKING:
+    from kpnn2_pyg.analysis.workflow.study import Study
 
 SHAPING = Flags(
     min_size=valued("--min-size", "remove sets with fewer measured inputs", int),
@@ -53,6 +54,9 @@ def add_parser(commands: Any) -> ArgumentParser:
 
 
 def run(options: Namespace) -> int:
+    from kpnn2_pyg.analysis.workflow import fitting
+    from kpnn2_pyg.analysis.workflow.study import prepare
+
     folder = options.out.expanduser()
     given = options.prior, options.data, options.labels, options.groups
     fitting.check_folder(folder, filter(None, [*given, options.map_ids, options.mapping]))
@@ -66,7 +70,9 @@ def run(options: Namespace) -> int:
     return run_study(study, folder, {title: name for title, name in titles if name}, options)
 
 
-def run_study(study: Study, folder: Path, sources: Mapping[str, str], options: Namespace) -> int:
+def run_study(study: "Study", folder: Path, sources: Mapping[str, str], options: Namespace) -> int:
+    from kpnn2_pyg.analysis.workflow import fitting
+
     for name, share in study.coverage.items():
         print(f"{name}: {share}", flush=True)
     for note in study.notes:

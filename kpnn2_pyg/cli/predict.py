@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from kpnn2_pyg.analysis.workflow.prediction import CHECKPOINT, StoredPredictor, predict
+from kpnn2_pyg.analysis.workflow import CHECKPOINT
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags, switch
 from kpnn2_pyg.errors import Kpnn2Error
@@ -38,6 +38,8 @@ def add_parser(commands: Any) -> ArgumentParser:
 
 
 def run(options: Namespace) -> int:
+    from kpnn2_pyg.analysis.workflow.prediction import StoredPredictor, predict
+
     checkpoint = options.checkpoint.expanduser()
     read = checkpoint, checkpoint / CHECKPOINT, Path(options.data).expanduser()
     if options.out is not None and check_file(options.out) in map(Path.resolve, read):

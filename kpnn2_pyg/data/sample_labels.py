@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-import xarray as xr
 from numpy.typing import NDArray
 
-from kpnn2_pyg.arguments import is_ordered, name_list, repeated
+from kpnn2_pyg.arguments import is_from, is_ordered, name_list, repeated
 from kpnn2_pyg.data.tables import Table, join_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.registry import Indices
@@ -75,7 +74,7 @@ def _locate(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataFrame, 
             return y, np.arange(len(samples))
     elif isinstance(y, Mapping):
         y = pd.Series(dict(y))
-    elif isinstance(y, xr.DataArray) and y.ndim in (1, 2) and y.indexes:
+    elif is_from(y, "xarray", "DataArray") and y.ndim in (1, 2) and y.indexes:
         y = y.to_pandas()
     if isinstance(y, pd.Series | pd.DataFrame):
         fix = "Index `y` by sample name, or pass y.to_numpy() to match it by position."

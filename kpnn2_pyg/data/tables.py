@@ -1,19 +1,20 @@
 """DataFrames, AnnData and DataArrays, reduced to a matrix with named rows and columns."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
-from kpnn2_pyg.arguments import name_list, repeated, require
+from kpnn2_pyg.arguments import is_from, name_list, repeated, require
 from kpnn2_pyg.data.backed import Backed
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.prior.mismatch import near_misses
 from kpnn2_pyg.registry import Indices, NameRegistry
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _SAMPLE_DIMS = ("sample", "samples", "observation", "obs", "cell", "cells")
 _CHANNEL_DIMS = ("channel", "channels")
@@ -50,7 +51,7 @@ def as_tables(
     if (use_raw or layer is not None) and not any(is_anndata(part) for _, part in given):
         raise Kpnn2Error("`layer` and `use_raw` apply to an AnnData only. Leave them out.")
     if (sample_dim, feature_dim) != (None, None) and not any(
-        isinstance(part, xr.DataArray) for _, part in given
+        is_from(part, "xarray", "DataArray") for _, part in given
     ):
         raise Kpnn2Error(
             "`sample_dim` and `feature_dim` apply to a DataArray only. Leave them out."
@@ -63,7 +64,7 @@ def as_tables(
             tables.append((name, Table(part, *names)))
         elif is_anndata(part):
             tables.append((name, _from_anndata(part, layer, use_raw)))
-        elif isinstance(part, xr.DataArray):
+        elif is_from(part, "xarray", "DataArray"):
             for channel, table in _from_array(part, registry, sample_dim, feature_dim):
                 full = name if channel is None else f"{name}/{channel}" if several else channel
                 tables.append((full, table))
@@ -118,8 +119,7 @@ def in_sample_order(values: pd.Series, samples: pd.Index, what: str, fix: str) -
 
 
 def is_anndata(value: Any) -> bool:
-    module = sys.modules.get("anndata")
-    return module is not None and isinstance(value, module.AnnData)
+    return is_from(value, "anndata", "AnnData")
 
 
 def _from_anndata(adata: Any, layer: str | None, use_raw: bool) -> Table:
@@ -147,7 +147,7 @@ def _from_anndata(adata: Any, layer: str | None, use_raw: bool) -> Table:
 
 
 def _from_array(
-    array: xr.DataArray, registry: NameRegistry, sample_dim: Any, feature_dim: Any
+    array: "xr.DataArray", registry: NameRegistry, sample_dim: Any, feature_dim: Any
 ) -> list[tuple[str | None, Table]]:
     dims = list(array.dims)
     if len(dims) not in (2, 3):
@@ -182,11 +182,11 @@ def _from_array(
     ]
 
 
-def _axis_names(array: xr.DataArray, dim: Any) -> list[str]:
+def _axis_names(array: "xr.DataArray", dim: Any) -> list[str]:
     return name_list(array.get_index(dim), str(dim))
 
 
-def _feature_dim(array: xr.DataArray, dims: list[Any], registry: NameRegistry) -> Any:
+def _feature_dim(array: "xr.DataArray", dims: list[Any], registry: NameRegistry) -> Any:
     inputs = set(registry.names_at(registry.inputs))
     found = [d for d in dims if d in array.coords and not inputs.isdisjoint(_axis_names(array, d))]
     if len(found) != 1:

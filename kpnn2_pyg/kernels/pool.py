@@ -6,7 +6,6 @@ one setting, ``torch.set_num_threads``.
 
 import ctypes
 import hashlib
-import os
 import sys
 import threading
 import weakref
@@ -25,10 +24,6 @@ _torch = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__
 # Part of PyTorch's stable C interface. ctypes releases the GIL around the call.
 _parallel_for = _torch.torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
-
-# GNU OpenMP hangs in a forked child unless its threads are released first; they restart on use.
-if hasattr(os, "register_at_fork") and hasattr(_torch, "omp_pause_resource_all"):
-    os.register_at_fork(before=lambda: _torch.omp_pause_resource_all(1))
 
 _SIGNATURE = numba.void(numba.int64, numba.int64, numba.types.voidptr)
 _CACHE_LINE = 64

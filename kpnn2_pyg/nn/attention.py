@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-import xarray as xr
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch_geometric.data import Data
@@ -31,6 +30,9 @@ from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.slots import Slots
 from kpnn2_pyg.pyg_private import are_messages_hooked
 from kpnn2_pyg.registry import Indices
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 class PackedMultiheadAttention(NamedLayer, Attending):
@@ -162,7 +164,7 @@ class PackedMultiheadAttention(NamedLayer, Attending):
     def slot_edges(self) -> Indices:
         return self._edges
 
-    def label_weights(self, weights: Tensor, dims: Sequence[str] | None = None) -> xr.DataArray:
+    def label_weights(self, weights: Tensor, dims: Sequence[str] | None = None) -> "xr.DataArray":
         """The weights that `forward` returned, with ``source`` and ``target`` along ``edge``.
 
         One, two and three axes mean ``edge``, ``(observation, edge)`` and ``(observation, edge,

@@ -1,17 +1,19 @@
 """The axes of what goes into an attention layer, and the names of the weights that come out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import xarray as xr
 from torch import Tensor
 
 from kpnn2_pyg.arguments import is_ordered, repeated, unless_dense_float
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.slots import Slots
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def check_tokens(x: Any, argument: str, embed_dim: int) -> Tensor:
@@ -84,8 +86,10 @@ def _fits(weights: Tensor, dims: Sequence[str], sizes: dict[str, int]) -> bool:
     return all(sizes.get(dim, size) == size for dim, size in zip(dims, weights.shape, strict=True))
 
 
-def name_slots(weights: Tensor, dims: list[str], wiring: Wiring, slots: Slots) -> xr.DataArray:
+def name_slots(weights: Tensor, dims: list[str], wiring: Wiring, slots: Slots) -> "xr.DataArray":
     """A detached copy of ``weights`` with the names of each slot's ends."""
+    import xarray as xr
+
     registry = slots.spec.registry
     sizes = zip(dims, weights.shape, strict=True)
     coords: dict[str, Any] = {dim: np.arange(size) for dim, size in sizes if dim != "edge"}

@@ -15,8 +15,7 @@ from kpnn2_pyg.kernels.dense import dense_product, is_dense_faster
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.guard import digest
-from kpnn2_pyg.prior.build import MAX_SLOTS
-from kpnn2_pyg.prior.slots import Slots, slots_of_indices
+from kpnn2_pyg.prior.slots import MAX_SLOTS, Slots, slots_of_indices
 from kpnn2_pyg.registry import Immutable, Indices
 
 

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
 from kpnn2_pyg.prior.slots import Slots, Wired
-from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.prior.topology import distinct
 from kpnn2_pyg.registry import Indices, NameRegistry
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kpnn2_pyg.prior.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Route(NamedTuple):
 
     layer: int
     width: int
-    columns: torch.Tensor | None
+    columns: "Tensor | None"
 
     @property
     def size(self) -> int:
@@ -40,6 +43,8 @@ class Route(NamedTuple):
 
 def routes_to(units: Indices, layer_offsets: Indices) -> tuple[Route, ...]:
     """The routes whose columns, joined, are these units of the registry."""
+    import torch
+
     layers = layer_offsets.searchsorted(units, side="right") - 1
     ends = ((layers[1:] != layers[:-1]).nonzero()[0] + 1).tolist()
     routes = []
@@ -79,7 +84,7 @@ class Hop(Wired):
     out_features: int
     routes: tuple[Route, ...]
 
-    def __init__(self, spec: Spec, target_layer: int, layer_offsets: Indices) -> None:
+    def __init__(self, spec: "Spec", target_layer: int, layer_offsets: Indices) -> None:
         registry = spec.registry
         targets = registry.layer_positions(target_layer)
         edges = slice(*registry.targets.searchsorted([targets[0], targets[-1] + 1]))

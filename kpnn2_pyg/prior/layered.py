@@ -1,5 +1,6 @@
 """An acyclic prior as layers, with one hop into each."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import pairwise
@@ -72,8 +73,6 @@ class LayeredSpec(Spec):
     layer_nodes: tuple[tuple[str, ...], ...]
     layer_widths: tuple[tuple[int, ...], ...]
     layer_dims: tuple[int, ...]
-    hops: tuple[Hop, ...]
-    output_routes: tuple[Route, ...]
     _layer_offsets: Indices
 
     def __init__(self, registry: NameRegistry, attributes: pd.DataFrame) -> None:
@@ -86,10 +85,21 @@ class LayeredSpec(Spec):
             layer_nodes=tuple(registry.names[a:b] for a, b in pairwise(bounds)),
             layer_widths=tuple(tuple(registry.widths[a:b].tolist()) for a, b in pairwise(bounds)),
             layer_dims=tuple(np.diff(offsets).tolist()),
-            hops=tuple(Hop(self, layer, offsets) for layer in range(1, len(bounds) - 1)),
-            output_routes=routes_to(registry.units(registry.outputs), offsets),
             _layer_offsets=offsets,
         )
+        # These two hold tensors, so they wait while PyTorch is not in use. Otherwise they are made
+        # now, as torch.compile could not make them in a forward pass.
+        if "torch" in sys.modules:
+            self._freeze(hops=self.hops, output_routes=self.output_routes)
+
+    @cached_property
+    def hops(self) -> tuple[Hop, ...]:
+        layers = range(1, len(self.layer_dims))
+        return tuple(Hop(self, layer, self._layer_offsets) for layer in layers)
+
+    @cached_property
+    def output_routes(self) -> tuple[Route, ...]:
+        return routes_to(self.registry.units(self.registry.outputs), self._layer_offsets)
 
     @cached_property
     def skips(self) -> tuple[Skip, ...]:

@@ -1,22 +1,21 @@
 """Slots: the (source unit, target unit) pairs of a set of edges, one weight each."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry, expand_ranges
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from kpnn2_pyg.prior.spec import Spec
 
+MAX_SLOTS = 200_000_000
 MAX_MASK_ENTRIES = 2**31
-
-_mask_origins = WeakTensorKeyDictionary()
 
 
 class Slots(Immutable):
@@ -117,7 +116,9 @@ class Slots(Immutable):
     def target_index(self) -> "SlotIndex":
         return SlotIndex(self.targets.tolist()).from_(self)
 
-    def to_mask(self) -> torch.Tensor:
+    def to_mask(self) -> "Tensor":
+        import torch
+
         shape = len(self.target_axis), len(self.source_axis)
         if shape[0] * shape[1] > MAX_MASK_ENTRIES:
             raise Kpnn2Error(
@@ -126,7 +127,7 @@ class Slots(Immutable):
             )
         mask = torch.zeros(shape, dtype=torch.float32, device="cpu")
         mask.numpy()[self.targets, self.sources] = 1
-        _mask_origins[mask] = self
+        _mask_origins()[mask] = self
         return mask
 
 
@@ -145,7 +146,7 @@ class Wired(Immutable):
         """Per slot, the output column that it feeds."""
         return self.slots.target_index
 
-    def to_mask(self) -> torch.Tensor:
+    def to_mask(self) -> "Tensor":
         """A new float32 0/1 tensor; rows are targets, columns sources."""
         return self.slots.to_mask()
 
@@ -168,9 +169,6 @@ def _as_tuple(values: list[int]) -> tuple[int, ...]:
     return tuple(values)
 
 
-torch.serialization.add_safe_globals([_as_tuple])
-
-
 def slots_of_indices(source_index: Any, target_index: Any) -> Slots | None:
     """The slots that two index tuples came from, in either direction."""
     if isinstance(source_index, Slots):
@@ -184,9 +182,16 @@ def slots_of_indices(source_index: Any, target_index: Any) -> Slots | None:
     return None
 
 
-def slots_of_mask(mask: torch.Tensor) -> Slots | None:
+@cache
+def _mask_origins() -> Any:
+    from torch.utils.weak import WeakTensorKeyDictionary
+
+    return WeakTensorKeyDictionary()
+
+
+def slots_of_mask(mask: "Tensor") -> Slots | None:
     """The slots whose `to_mask` returned this very tensor."""
-    return _mask_origins.get(mask)
+    return _mask_origins().get(mask)
 
 
 def unit_pairs(registry: NameRegistry, edges: slice | Indices) -> tuple[Indices, Indices, Indices]:

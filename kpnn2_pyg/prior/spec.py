@@ -6,11 +6,9 @@ from typing import Any, ClassVar, Self
 import networkx as nx
 import numpy as np
 import pandas as pd
-from torch_geometric.data import Data
 
-from kpnn2_pyg.arguments import name_list
+from kpnn2_pyg.arguments import is_from, name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
-from kpnn2_pyg.graph import check_graph
 from kpnn2_pyg.prior.display_labels import id_hint, labels_of
 from kpnn2_pyg.prior.edges import as_edges
 from kpnn2_pyg.prior.payload import edges_by_name, from_payload, to_payload
@@ -191,7 +189,9 @@ def registry_of(spec: Any) -> NameRegistry:
         return spec.registry
     if isinstance(spec, NameRegistry):
         return spec
-    if isinstance(spec, Data):
+    if is_from(spec, "torch_geometric.data", "Data"):
+        from kpnn2_pyg.graph import check_graph
+
         return check_graph(spec)[0]
     raise Kpnn2Error(
         "`spec` must come from parse_layered or parse_adjacency, or be its registry or Data, not "

@@ -20,7 +20,8 @@ from kpnn2_pyg.analysis.pictures.selection import (
 from kpnn2_pyg.analysis.pictures.text import printable
 from kpnn2_pyg.analysis.ranking import rank_nodes
 from kpnn2_pyg.analysis.training import fit_predictor
-from kpnn2_pyg.analysis.workflow.prediction import CHECKPOINT, StoredPredictor
+from kpnn2_pyg.analysis.workflow import CHECKPOINT
+from kpnn2_pyg.analysis.workflow.prediction import StoredPredictor
 from kpnn2_pyg.analysis.workflow.report import is_report, report_html
 from kpnn2_pyg.analysis.workflow.study import Study
 from kpnn2_pyg.analysis.workflow.verdict import judge

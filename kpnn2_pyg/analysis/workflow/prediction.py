@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from kpnn2_pyg.analysis.predictor import Predictor
+from kpnn2_pyg.analysis.workflow import CHECKPOINT
 from kpnn2_pyg.analysis.workflow.study import Origin
 from kpnn2_pyg.analysis.workflow.table import (
     blocks,
@@ -18,8 +19,6 @@ from kpnn2_pyg.analysis.workflow.table import (
     negative_share,
 )
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
-
-CHECKPOINT = "model.safetensors"
 
 # In standard deviations of the training data.
 _FAR = 2.0
