@@ -1,3 +1,6 @@
+import gc
+import random
+
 import networkx as nx
 import pytest
 
@@ -204,3 +207,67 @@ def test_graphml(tmp_path, write):
     assert ("n0", "n1") in pairs(kp.read_graphml(path, undirected=True, names="id"))
     with pytest.raises(kp.ReadError, match="as GraphML"):
         kp.read_graphml(write("g.graphml", "<graphml><graph>"))
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_graphml_equals_networkx(tmp_path, seed):
+    graph, draw = nx.gnm_random_graph(12, 30, seed, directed=True), random.Random(seed).random
+    for _, _, data in graph.edges(data=True):
+        values = {"weight": draw(), "n": int(9 * draw()), "sure": draw() < 0.5, "why": "a & b"}
+        data.update(item for item in values.items() if seed == 0 or draw() < 0.7)
+    nx.write_graphml(graph, path := tmp_path / "g.graphml")
+    expected = nx.to_pandas_edgelist(nx.read_graphml(path))
+    found = kp.read_graphml(path)
+    assert found.dtypes.to_dict() == expected.dtypes.to_dict()
+    assert found.to_csv() == expected[found.columns].to_csv()
+
+
+def graphml(body, keys=""):
+    start = '<graphml xmlns="http://graphml.graphdrawing.org/xmlns" xmlns:y="urn:y">'
+    return f'{start}{keys}<graph edgedefault="directed">{body}</graph></graphml>'
+
+
+def test_graphml_with_nested_graphs_drawings_and_mixed_edges(write):
+    keys = '<key id="d" for="node" yfiles.type="nodegraphics"/>'
+    keys += '<key id="v" for="edge" attr.name="source"/><key id="v" for="node" attr.name="name"/>'
+    text = graphml(
+        '<node id="a"><data key="d"><y:ShapeNode><y:NodeLabel>A</y:NodeLabel></y:ShapeNode></data>'
+        '</node><node id="G"><graph edgedefault="directed"><node id="b"><data key="v">B</data>'
+        '</node><edge source="b" target="c"><data key="v">db</data></edge></graph></node>'
+        '<edge source="a" target="b" directed="false"/>',
+        keys,
+    )
+    with pytest.raises(kp.ReadError, match="`undirected=True`"):
+        kp.read_graphml(write("g.graphml", text))
+    edges = kp.read_graphml(write("g.graphml", text), undirected=True)
+    assert edges.fillna("").to_numpy().tolist() == [
+        ["b", "c", "db"],
+        ["a", "b", ""],
+        ["b", "a", ""],
+    ]
+    assert (labels(edges), edges.columns[2]) == ({"a": "A", "b": "B"}, "edge_source")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ('<edge source="a"/>', "its source or target"),
+        ("<hyperedge/>", "without hyperedges"),
+        ("</graph><graph>", "one graph"),
+        ('<edge source="a" target="b"><data key="k">1</data></edge>', "no key 'k'"),
+        ('<node id="a"/>', "no edges"),
+    ],
+)
+def test_faulty_graphml(write, body, message):
+    with pytest.raises(kp.ReadError, match=message):
+        kp.read_graphml(write("g.graphml", graphml(body)))
+
+
+def test_text_far_into_a_file_is_composed_and_checked(tmp_path):
+    rows = "".join(f"set{i}\t\N{GREEK SMALL LETTER BETA}\tg{i}\n" for i in range(1000)).encode()
+    (path := tmp_path / "s.gmt").write_bytes(rows + "last\t\te\u0301\u00a0\n".encode())
+    assert ("\u00e9", "last") in pairs(kp.read_gmt(path))
+    path.write_bytes(rows + b"last\t\t\xe9\n")
+    with pytest.raises(kp.ReadError, match="line 1001: This is not UTF-8"):
+        kp.read_gmt(path)

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.files.grid import Grid, flags, is_comment, ragged_error
+from kpnn2_pyg.files.grid import Grid, are_empty, flags, is_comment, ragged_error
 from kpnn2_pyg.files.numbers import MISSING
 from kpnn2_pyg.files.source import Source
 
@@ -188,7 +188,7 @@ def columns_of(rows: Iterable[Row], width: int, source: Source) -> tuple[list[An
 def _are_blank(cells: Any) -> Any:
     if cells.type != pa.string():
         return flags(cells.is_null())
-    return flags(pc.equal(pc.utf8_trim_whitespace(cells), ""))
+    return are_empty(cells) | flags(pc.utf8_is_space(cells))
 
 
 def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: str | None) -> Grid:

@@ -17,7 +17,22 @@ from kpnn2_pyg.files.source import Source
 
 def flags(condition: Any) -> NDArray[np.bool_]:
     """An Arrow condition as a NumPy mask; null is false."""
-    return np.array(condition.fill_null(False), dtype=bool)
+    return np.array(condition.fill_null(False) if condition.null_count else condition, dtype=bool)
+
+
+def are_empty(cells: Any) -> NDArray[np.bool_]:
+    return pc.binary_length(cells).to_numpy() == 0
+
+
+def coded(cells: Any) -> Any:
+    """A column as one Arrow array of ``indices`` into the ``dictionary`` of its distinct cells."""
+    return cells.dictionary_encode().combine_chunks()
+
+
+def trimmed(cells: Any) -> Any:
+    """An Arrow array of text without spaces around its cells. Most hold no space at all."""
+    letters = np.frombuffer(cells.buffers()[2] or b"", np.int8)
+    return cells if letters.min(initial=127) > ord(" ") else pc.utf8_trim_whitespace(cells)
 
 
 def is_comment(cells: list[str]) -> bool:
@@ -107,8 +122,8 @@ class Grid:
         except pa.ArrowException:
             texts = ["" if cell is None else str(cell) for cell in self.body[column].to_pylist()]
             body = pa.chunked_array([texts], pa.string())
-        body = pc.utf8_trim_whitespace(body[max(0, start - len(self.top)) :])
-        return pa.chunked_array([top, *body.chunks], pa.string())
+        body = body[max(0, start - len(self.top)) :]
+        return pa.chunked_array([top, *map(trimmed, body.chunks)], pa.string())
 
     def position(self, column: Any, header: list[str] | None, argument: str) -> int:
         """The column that an argument names, by its header or by its number from 0."""
@@ -131,7 +146,7 @@ class Grid:
     def names(self, column: int, start: int, what: str, advice: str = "") -> Any:
         """As `text`, for a column in which every cell must be filled."""
         values = self.text(column, start)
-        if len(rows := np.flatnonzero(flags(pc.equal(values, ""))) + start):
+        if len(rows := np.flatnonzero(are_empty(values)) + start):
             lines = self.lines[rows].tolist()
             others = f", as in lines {preview(lines[1:])}" if lines[1:] else ""
             raise self.error(

@@ -1,6 +1,7 @@
 """Cells as numbers. What could be read in two ways is refused."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -52,18 +53,17 @@ def holds_text(grid: Grid, column: int, start: int) -> bool:
     return len(words) > 0 and not like_numbers(cells).any()
 
 
-def typed(cells: Any) -> Any:
-    """A column of text as integers or floats, if that loses nothing; blank cells are missing."""
-    distinct = cells.unique()
-    known = distinct.filter(pc.invert(is_missing(distinct)))
-    if len(known) and not flags(_matches(known, r"^0\d|^0[xX]|^\d{19}")).any():
+def typed(cells: Any) -> NDArray[Any]:
+    """A `coded` column as integers or floats, if that loses nothing; blank cells are missing."""
+    distinct = cells.dictionary
+    known = pc.if_else(is_missing(distinct), None, distinct)
+    values = pc.if_else(pc.equal(distinct, ""), None, distinct)
+    if known.null_count < len(known) and not flags(_matches(known, r"^0\d|^0[xX]|^\d{19}")).any():
         for kind in (pa.int64(), pa.float64()):
-            try:
-                known.cast(kind)
-            except pa.ArrowInvalid:
-                continue
-            return pc.if_else(is_missing(cells), None, cells).cast(kind).to_pandas()
-    return pc.if_else(pc.equal(cells, ""), None, cells).to_pandas()
+            with suppress(pa.ArrowInvalid):
+                values = known.cast(kind)
+                break
+    return values.to_numpy(zero_copy_only=False)[cells.indices.to_numpy()]
 
 
 def read_numbers(

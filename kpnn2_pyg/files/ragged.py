@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kpnn2_pyg.files.grid import flags
+from kpnn2_pyg.files.grid import are_empty, flags
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Fields:
         rows = np.repeat(np.arange(len(self)), counts)
         within = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
         values = self.values.take(self.starts[rows] + position + within)
-        filled = flags(pc.not_equal(values, ""))
-        return values.filter(filled), rows[filled]
+        filled = ~are_empty(values)
+        return (values, rows) if filled.all() else (values.filter(filled), rows[filled])
 
     def below_title(self) -> "Fields":
         """Without the lines of one field at the top."""

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import io
 import lzma
 import os
 import unicodedata
@@ -18,7 +19,8 @@ from kpnn2_pyg.errors import Kpnn2Error, ReadError, brief, preview
 FilePath = str | os.PathLike[str]
 
 MAX_BYTES = 2**32
-_CHUNK = 2**24
+_CHUNK = 2**18
+_PIECE = 2**12
 
 
 def as_path(path: FilePath) -> Path:
@@ -33,6 +35,19 @@ def _open_zip(path: Path, mode: str) -> IO[bytes]:
         if len(names) != 1:
             raise zipfile.BadZipFile(f"it holds {preview(names) or 'nothing'}; unpack one file")
         return archive.open(names[0])
+
+
+def _composed(data: bytes) -> bytes:
+    """UTF-8 in NFC. Most lines are ASCII, which is much quicker to tell than to decode."""
+    start = 0
+    while start < len(data):
+        end = data.find(b"\n", start + _PIECE) + 1 or len(data)
+        if not (lines := data[start:end]).isascii():
+            text = lines.decode(errors="replace")
+            if "\N{REPLACEMENT CHARACTER}" in text or not unicodedata.is_normalized("NFC", text):
+                return unicodedata.normalize("NFC", data.decode()).encode()
+        start = end
+    return data
 
 
 _OPENERS: dict[str, Any] = {
@@ -74,12 +89,12 @@ class Source:
         return self.error(f"It cannot be read as {expected} ({reason}). Fetch or export it again.")
 
     def read_bytes(self) -> bytes:
-        chunks, size = [], self.path.stat().st_size
+        data, size = io.BytesIO(), self.path.stat().st_size
         try:
             with self._open(self.path, "rb") as stream:
                 while size <= MAX_BYTES and (chunk := stream.read(_CHUNK)):
-                    chunks.append(chunk)
-                    size = len(chunks) * _CHUNK
+                    data.write(chunk)
+                    size = data.tell()
         except _DAMAGE as cause:
             raise self.damaged(cause, f"a {self.path.suffix or 'text'} file") from None
         if size > MAX_BYTES:
@@ -87,7 +102,7 @@ class Source:
                 f"It holds more than the limit of {MAX_BYTES // 2**30} GiB. Split it, or store "
                 "data as h5ad."
             )
-        return b"".join(chunks)
+        return data.getvalue()
 
     def read_text(self) -> str:
         """With every line end as ``\\n``."""
@@ -101,14 +116,12 @@ class Source:
             if b"\0" in data:
                 raise UnicodeDecodeError("utf-8", data, data.index(0), 0, "")
             if not data.isascii():
-                text = data.decode("utf-8-sig")
-                if data.startswith(codecs.BOM_UTF8) or not unicodedata.is_normalized("NFC", text):
-                    data = unicodedata.normalize("NFC", text).encode()
+                data = _composed(data.removeprefix(codecs.BOM_UTF8))
         except UnicodeDecodeError as cause:
             raise self.error(
                 "This is not UTF-8 text. Save the file as UTF-8 (in Excel: 'CSV UTF-8'), or give "
                 "a compressed or binary file its usual extension.",
-                data.count(b"\n", 0, cause.start) + 1,
+                cause.object.count(b"\n", 0, cause.start) + 1,
             ) from None
         if not data or data.isspace():
             raise self.error("The file is empty. Fetch or export it again.")

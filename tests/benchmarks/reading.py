@@ -42,6 +42,8 @@ def pairs(folder):
     gmt, obo, regulons = find("reactome/*.gmt.gz"), find("go/*.obo.gz"), find("collectri/*")
     graphml, counts, proteins = find("graphml/*"), find("baron*/*Data*"), find("binn*/*datamatrix*")
     generated(1_000_000).to_csv(folder / "large.csv", index=False)
+    signed = nx.from_pandas_edgelist(pd.read_csv(regulons), edge_attr=True, create_using=nx.DiGraph)
+    nx.write_graphml(signed, folder / "large.graphml")
     reactome = kp.datasets.reactome()
     graph = nx.from_pandas_edgelist(reactome, create_using=nx.DiGraph)
 
@@ -50,6 +52,9 @@ def pairs(folder):
             lambda: kp.read_table(path, features_in="rows"),
             lambda: pd.read_csv(path, index_col=0).T.astype("float32"),
         )
+
+    def network(path):
+        return lambda: kp.read_graphml(path), lambda: nx.to_pandas_edgelist(nx.read_graphml(path))
 
     def edge_list(path):
         return (
@@ -66,10 +71,8 @@ def pairs(folder):
             lambda: plain_reactome(relations, mapping),
         ),
         "read_obo / obonet": (lambda: kp.read_obo(obo), lambda: obonet.read_obo(obo)),
-        "read_graphml / NetworkX": (
-            lambda: kp.read_graphml(graphml),
-            lambda: nx.to_pandas_edgelist(nx.read_graphml(graphml)),
-        ),
+        "read_graphml, 31 edges / NetworkX": network(graphml),
+        "read_graphml, CollecTRI / NetworkX": network(folder / "large.graphml"),
         "read_table, proteins / pandas": table(proteins),
         "read_table, single cells / pandas": table(counts),
         "rewire / NetworkX": (

@@ -24,8 +24,8 @@ _BY_POSITION = "If its rows are in the order of the samples, pass `by_position=T
 # With more distinct values than this, words among numbers are mistakes and not classes.
 _FEW_CLASSES = 10
 _MAYBE_MISSING = ["NA", "N/A", "n/a", "NaN", "nan", "#N/A", "<NA>"]
-# Names such as 1.10 count up from 1.0 or 1.1, so 1.05 is a measurement.
-_MEASURED = re.compile(r"[.,]0\d")
+# Names such as 1.10 count up from 1.0 or 1.1, so 1.05 is a measurement, as is 1e-3.
+_MEASURED = re.compile(r"[.,]0\d|[eE][+-]")
 # Leading zeros, or more digits than a float holds.
 _CODE = re.compile(r"0\d|\d{16,}$")
 _TITLES = {"label", "class", "group", "type", "cell_type", "condition", "value", "y", "from", "to"}

@@ -18,7 +18,7 @@ _ABOUT_PROTEINS = re.compile(
     r"(razor\W+)?(unique\W)?peptides|number.of.proteins|mol\W+weight\W+kda\W|sequence.coverage\W+",
     re.IGNORECASE,
 )
-_LFQ = re.compile(r"LFQ.intensity.")
+_LFQ = re.compile(r"LFQ.intensity.", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

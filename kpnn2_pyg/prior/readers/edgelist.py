@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import optional, repeated, require
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.files.grid import Grid, flags, header_key
+from kpnn2_pyg.files.grid import Grid, coded, flags, header_key
 from kpnn2_pyg.files.numbers import typed
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
@@ -92,21 +92,26 @@ def read_edgelist(
     )
     if names is None and header is None and source is not None:
         _refuse_possible_header(grid, start, sources, targets)
+    targets = coded(targets)
     if names is not None:
         _refuse_second_header(grid, start, sources, targets, names[first], names[second])
 
-    others = {i: grid.text(i, start) for i in range(grid.width) if i not in (first, second)}
+    others = {i: coded(grid.text(i, start)) for i in range(grid.width) if i not in (first, second)}
     labels: dict[str, str] = {}
     for end, nodes in ((first, sources), (second, targets)):
         wanted = [header_key(names[end]) + suffix for suffix in _LABEL_SUFFIXES] if names else []
         for i in [i for i in others if names and header_key(names[i]) in wanted][:1]:
-            shown = others.pop(i).to_pylist()
-            labels.update(pair for pair in zip(nodes.to_pylist(), shown, strict=True) if pair[1])
+            shown = others.pop(i).dictionary_decode().to_pylist()
+            labels.update(
+                pair
+                for pair in zip(nodes.cast("string").to_pylist(), shown, strict=True)
+                if pair[1]
+            )
     signs = find_signs(grid, start, names, others, sign)
     attributes = _attributes(grid, names, others)
     if signs is not None:
         attributes[SIGN] = signs
-    computed = targets.unique().to_pylist()
+    computed = targets.dictionary.to_pylist()
     if len(species := sorted({name[2:5] for name in filter(_REACTOME_ID.match, computed)})) > 1:
         raise grid.source.error(
             f"It has Reactome's pathways of several species ({preview(species)}). Read one with "
@@ -183,6 +188,8 @@ def _refuse_possible_header(grid: Grid, start: int, sources: Any, targets: Any) 
 
 
 def _refuse_second_header(grid: Grid, start: int, sources: Any, targets: Any, *names: str) -> None:
+    if pc.index(targets.dictionary, names[1]).as_py() < 0:
+        return
     again = flags(pc.and_(pc.equal(sources, names[0]), pc.equal(targets, names[1])))
     if again.any():
         raise grid.error("The header is repeated here. Delete this row.", start + again.argmax())
@@ -199,4 +206,4 @@ def _attributes(grid: Grid, names: list[str] | None, others: dict[int, Any]) -> 
             found[column] = name or f"column_{column}", typed(cells)
     if twice := repeated(name for name, _ in found.values()):
         raise grid.source.error(f"Several columns are named {preview(twice)}. Keep one.")
-    return {name: np.asarray(values) for name, values in found.values()}
+    return dict(found.values())

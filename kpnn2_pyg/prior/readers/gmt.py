@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,7 +38,9 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
     """
     file = Source(path)
     text = file.read_text()
-    fields = Fields.split(_EMPTY_SET.sub("", text) if "\t\n" in text else text, "# ")
+    fields = Fields.split(text, "# ")
+    if (fields.counts == 1).any() and "\t\n" in text:
+        fields = Fields.split(_EMPTY_SET.sub("", text), "# ")
     rows = fields.below_title()
     if len(rows) == 0 or (rows.counts == 1).any():
         raise file.error(
@@ -45,11 +48,10 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
             "has no tab. Save the file as tab-separated text.",
             rows.lines[rows.counts == 1][0] if len(rows) else next(iter(fields.lines), 1),
         )
-    if first_member is None:
-        first_member = _first_member(file, rows[rows.counts > 2])
-    members, owners = rows.rest(positive_integer(first_member, "first_member"))
-    if len(members) and flags(pc.match_substring_regex(members[:100], _WEIGHT)).all():
-        members = pc.replace_substring_regex(members, _WEIGHT, "")
+    first = 2 if first_member is None else positive_integer(first_member, "first_member")
+    members, owners = _members(rows, first)
+    if first_member is None and _has_extra_field(file, rows[rows.counts > 2], members.dictionary):
+        members, owners = _members(rows, 3)
 
     names, shown = rows.column(0).to_pylist(), rows.column(1).to_pylist()
     if all(parts := list(map(_WIKIPATHWAYS.fullmatch, names))):
@@ -60,25 +62,32 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
         are_ids = all(map(_DATABASE_ID.fullmatch, shown)) and len(set(shown)) >= len(set(names))
         names, shown = shown if are_ids else names, names
     _check_names(file, rows, names, members, owners)
-    taken = flags(pc.is_in(pa.array(names), members))
+    taken = flags(pc.is_in(pa.array(names), members.dictionary))
     names = [f"{name} (set)" if same else name for name, same in zip(names, taken, strict=True)]
     labels = {
         name: label
         for name, label in zip(names, shown, strict=True)
         if label.lower() not in ("", "na") and "://" not in label
     }
-    return edge_table(file, members, pa.array(names).take(owners), labels=labels)
+    return edge_table(file, members, pa.DictionaryArray.from_arrays(owners, names), labels=labels)
 
 
-def _first_member(file: Source, rows: Fields) -> int:
-    """2, unless the file has one more field, as P-NET's has."""
+def _members(rows: Fields, first: int) -> tuple[Any, np.ndarray]:
+    """The members without their weights, dictionary-encoded, and the row of each."""
+    members, owners = rows.rest(first)
+    if len(members) and flags(pc.match_substring_regex(members[:100], _WEIGHT)).all():
+        members = pc.replace_substring_regex(members, _WEIGHT, "")
+    return members.dictionary_encode(), owners
+
+
+def _has_extra_field(file: Source, rows: Fields, members: Any) -> bool:
+    """Whether members start a field late, as in P-NET's file. Other doubts raise."""
     if len(rows) < 2:
-        return 2
+        return False
     third = rows.column(2).unique().to_pylist()
-    later = rows.rest(3)[0]
-    if len(third) == 1 and third[0] and len(later):
+    if len(third) == 1 and third[0] and len(later := rows.rest(3)[0]):
         if " " in third[0] and flags(pc.match_substring(later[:1000], " ")).mean() < 0.5:
-            return 3
+            return True
         if len(rows) >= _MANY_SETS:
             raise file.error(
                 f"Every set starts with {brief(third[0])}. If that is no gene, pass "
@@ -86,7 +95,7 @@ def _first_member(file: Source, rows: Fields) -> int:
                 rows.lines[0],
             )
     second = rows.column(1)
-    like_genes = flags(pc.is_in(second, rows.rest(2)[0]))
+    like_genes = flags(pc.is_in(second, members))
     if not _DATABASE_ID.fullmatch(second[0].as_py()):
         like_genes |= flags(pc.match_substring_regex(second, _SYMBOL))
     like_genes &= flags(pc.not_equal(second, rows.column(0)))
@@ -97,7 +106,7 @@ def _first_member(file: Source, rows: Fields) -> int:
             "pass `first_member=1`; if not, `first_member=2`.",
             rows.lines[like_genes][0],
         )
-    return 2
+    return False
 
 
 def _check_names(

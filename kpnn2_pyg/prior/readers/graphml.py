@@ -1,23 +1,46 @@
 """GraphML, as NetworkX, Cytoscape, igraph and yEd write it."""
 
-import io
+import gc
 import re
-import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, zip_longest
 from typing import Any
-from xml.etree.ElementTree import ParseError
+from xml.etree.ElementTree import Element, ParseError, fromstring
 
-import networkx as nx
 import pandas as pd
 
 from kpnn2_pyg.arguments import repeated, require
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.source import FilePath, Source
-from kpnn2_pyg.prior.edges import ENDS, table_of
+from kpnn2_pyg.prior.edges import ENDS
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _SERIAL_NUMBER = re.compile(r"n?\d+")
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_TYPES: dict[str | None, Callable[[str], Any]] = {
+    **dict.fromkeys(["int", "integer", "long"], int),
+    **dict.fromkeys(["float", "double"], float),
+    "boolean": lambda text: _TRUTH[text.strip().lower()],
+}
+
+# Per attribute, a value for each node or edge; None where it has none.
+Columns = dict[str, list[Any]]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """An XML tree has no cycles, and searching it for some takes longer than parsing it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_graphml(
     path: FilePath, *, names: str | None = None, undirected: bool = False
 ) -> pd.DataFrame:
@@ -29,42 +52,93 @@ def read_graphml(
         The node attribute that names nodes, or ``"id"``. By default the IDs, labelled by ``label``
         or ``name``; but ``name`` where the IDs are only numbers, as in Cytoscape's and igraph's.
     undirected
-        Accept an undirected graph, and give each edge in both directions.
+        Accept undirected edges, and give each in both directions.
     """
     file = Source(path)
+    content = file.read_bytes()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of ports and untyped keys, which do no harm here
-            graph = nx.read_graphml(io.BytesIO(file.read_bytes()), force_multigraph=True)
-    except (nx.NetworkXError, ParseError, KeyError, ValueError, LookupError) as cause:
+        root = fromstring(content)
+        space = root.tag.removesuffix("graphml")
+        graphs, nodes, edges = (list(root.iter(space + tag)) for tag in ("graph", "node", "edge"))
+        if len(root.findall(space + "graph")) != 1 or list(root.iter(space + "hyperedge")):
+            raise ValueError("it must hold one graph, without hyperedges")
+        ids = [node.get("id", "") for node in nodes]
+        sources, targets = ([edge.get(end, "") for edge in edges] for end in ENDS)
+        if not all(chain(ids, sources, targets)):
+            raise ValueError("a node lacks its id, or an edge its source or target")
+        about, columns = _columns(root, space, "node", nodes), _columns(root, space, "edge", edges)
+    except (ParseError, ValueError, LookupError) as cause:
         raise file.damaged(cause, "GraphML") from None
-    if not graph.is_directed():
-        if not require(undirected, bool, "undirected"):
-            raise file.error(
-                "The graph is undirected, so it does not say which way data flows. Export it as "
-                "directed, or pass `undirected=True` for an edge in each direction."
-            )
-        graph = graph.to_directed()
-    name = _node_names(file, graph, names)
+
+    name = _node_names(file, ids, {*sources, *targets}, about, names)
     labels = {
         name[node]: str(shown)
-        for node, data in graph.nodes(data=True)
-        if (shown := data.get("label") or data.get("name"))
+        for attribute in ("name", "label")
+        for node, shown in zip(ids, about.get(attribute, ()), strict=False)
+        if shown
     }
-    default = graph.graph.get("edge_default", {})
-    table = table_of((name[u], name[v], default | data) for u, v, data in graph.edges(data=True))
-    sources, targets = (table.pop(end).tolist() for end in ENDS)
-    return edge_table(file, sources, targets, dict(table.items()), labels)
+    sources, targets = ([name[node] for node in end] for end in (sources, targets))
+    if rows := _undirected(graphs, space, edges):
+        if not require(undirected, bool, "undirected"):
+            raise file.error(
+                "The graph has undirected edges, which do not say which way data flows. Export it "
+                "as directed, or pass `undirected=True` for an edge in each direction."
+            )
+        for column, back in [(sources, targets), (targets, sources)]:
+            column += [back[row] for row in rows]
+        columns = {key: values + [values[row] for row in rows] for key, values in columns.items()}
+    columns = {f"edge_{key}" if key in ENDS else key: values for key, values in columns.items()}
+    return edge_table(file, sources, targets, columns, labels)
 
 
-def _node_names(file: Source, graph: Any, attribute: str | None) -> dict[str, str]:
+def _undirected(graphs: list[Element], space: str, edges: list[Element]) -> list[int]:
+    """The rows of the edges that say so themselves, or else whose graph does."""
+    plain = (graph for graph in graphs if graph.get("edgedefault") != "directed")
+    by_default = {edge for graph in plain for edge in graph.findall(space + "edge")}
+    said = (_TRUTH.get(edge.get("directed", ""), edge not in by_default) for edge in edges)
+    return [row for row, is_directed in enumerate(said) if not is_directed]
+
+
+def _columns(root: Element, space: str, tag: str, elements: list[Element]) -> Columns:
+    """The attributes of nodes or of edges. Only edges take defaults, which would name no node."""
+    keys: dict[str | None, Any] = {}
+    columns: Columns = {}
+    for key in root.findall(space + "key"):
+        # Cytoscape declares one ID for nodes, and again for edges.
+        applies = key.get("for", "all") in (tag, "all")
+        if applies or key.get("id") not in keys:
+            name = key.get("attr.name") or key.get("id", "")
+            values = columns.setdefault(name, [None] * len(elements))
+            convert = _TYPES.get(key.get("attr.type"), str)
+            keys[key.get("id")] = values, convert
+            if applies and tag == "edge" and (default := key.findtext(space + "default")):
+                values[:] = [convert(default)] * len(elements)
+    data_tag = space + "data"
+    drawn = columns.setdefault("label", [None] * len(elements))
+    for row, element in enumerate(elements):
+        for data in element.findall(data_tag):
+            if (found := keys.get(data.get("key"))) is None:
+                raise ValueError(f"no key {brief(data.get('key'))} is declared")
+            if len(data):  # yEd's drawing
+                drawn[row] = data.findtext(f".//{{*}}{tag.title()}Label") or drawn[row]
+            elif data.text:
+                found[0][row] = found[1](data.text)
+    return {name: values for name, values in columns.items() if values.count(None) < len(values)}
+
+
+def _node_names(
+    file: Source, ids: list[str], ends: set[str], about: Columns, attribute: str | None
+) -> dict[str, str]:
+    """By ID, also for the ends of edges that are not declared as nodes."""
+    undeclared = sorted(ends.difference(ids))
     if attribute is None:
-        named = all(data.get("name") for _, data in graph.nodes(data=True))
-        attribute = "name" if named and all(map(_SERIAL_NUMBER.fullmatch, graph)) else "id"
-    values = graph.nodes(data=attribute, default="")
-    names = {node: str(node if attribute == "id" else value).strip() for node, value in values}
-    known = sorted({"id"}.union(*(data for _, data in graph.nodes(data=True))))
-    advice = f"Give `names=` one of {preview(known)} that tells all nodes apart."
+        named = not undeclared and all(about.get("name", [None]))
+        attribute = "name" if named and all(map(_SERIAL_NUMBER.fullmatch, ids)) else "id"
+    ids = ids + undeclared
+    values = ids if attribute == "id" else about.get(attribute, [])
+    pairs = zip_longest(ids, values)
+    names = {node: "" if value is None else str(value).strip() for node, value in pairs}
+    advice = f"Give `names=` one of {preview(sorted({'id', *about}))} that tells all nodes apart."
     if blank := [node for node, name in names.items() if not name]:
         raise file.error(f"Node {preview(blank)} has no {brief(attribute)}. {advice}", None, blank)
     if twice := repeated(names.values()):

@@ -12,6 +12,17 @@ from kpnn2_pyg.prior.edges import MAX_EDGES, Edges, encode_names
 from kpnn2_pyg.prior.merging import merge_repeats
 
 
+def _encoded(*ends: Any) -> tuple[Any, Any, Any]:
+    """As `encode_names`. Of an end that is encoded already, only the dictionary is looked up."""
+    ends = tuple(pa.array(end, pa.string()) if isinstance(end, list) else end for end in ends)
+    names, *codes = encode_names(*(getattr(end, "dictionary", end) for end in ends))
+    sources, targets = (
+        found[end.indices.to_numpy()] if isinstance(end, pa.DictionaryArray) else found
+        for found, end in zip(codes, ends, strict=True)
+    )
+    return names, sources, targets
+
+
 def edge_table(
     file: Source,
     sources: Any,
@@ -27,9 +38,7 @@ def edge_table(
     if size > MAX_EDGES:
         raise file.error(f"It has {size:,} edges; the limit is {MAX_EDGES:,}. Filter it first.")
     edges = Edges(
-        *encode_names(
-            *(pa.array(end) if isinstance(end, list) else end for end in (sources, targets))
-        ),
+        *_encoded(sources, targets),
         pd.DataFrame(attributes or {}, index=pd.RangeIndex(size)),
         dict(labels or {}),
     )

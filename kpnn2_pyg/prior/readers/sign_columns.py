@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.files.grid import Grid, header_key
+from kpnn2_pyg.files.grid import Grid, coded, header_key
 from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
 from kpnn2_pyg.registry import Indices
 
@@ -23,7 +22,7 @@ def find_signs(
     """A sign per row, or None. With ``sign=False``, a column ``sign`` leaves ``columns``."""
 
     def read(column: Any, meaning: Callable[[str], int], expected: str) -> Indices:
-        cells = grid.text(grid.position(column, header, "sign"), start)
+        cells = coded(grid.text(grid.position(column, header, "sign"), start))
         values = _meanings(cells, meaning)
         if len(bad := np.flatnonzero(values == UNREADABLE)):
             raise grid.error(
@@ -48,7 +47,7 @@ def find_signs(
     if sign is not None:
         return read(sign, _sign_or_number, "a sign, such as 1, -1, '+', '-' or a blank")
     for key in _SOMETIMES_SIGNS:
-        if key in keys and len(pc.unique(columns[keys[key]])) < 20:
+        if key in keys and len(columns[keys[key]].dictionary) < 20:
             signs = _meanings(columns[keys[key]], _unit_sign)
             if signs.min() == -1 and signs.max() < UNREADABLE:
                 return signs
@@ -56,9 +55,8 @@ def find_signs(
 
 
 def _meanings(cells: Any, meaning: Callable[[str], int]) -> Indices:
-    distinct = pc.unique(cells)
-    meanings = np.array([meaning(text) for text in distinct.to_pylist()], dtype=np.int64)
-    return meanings[pc.index_in(cells, distinct).to_numpy()]
+    meanings = np.array([meaning(text) for text in cells.dictionary.to_pylist()], dtype=np.int64)
+    return meanings[cells.indices.to_numpy()]
 
 
 def _flag(text: str) -> int:
