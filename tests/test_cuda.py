@@ -3,12 +3,13 @@
 The interpreter must be chosen before Triton is imported, so it gets a process of its own.
 """
 
-import copy
 import mmap
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ from support import (
 from torch import nn
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.kernels import autograd, cuda, schedule, triton_trial
+from kpnn2_pyg.kernels import autograd, cuda, schedule, settling, triton_trial
 from kpnn2_pyg.kernels.walk import Walk
 
 pytestmark = [
@@ -67,6 +68,7 @@ class TestKernels:
         """The walks that the Triton kernels ran. Without a GPU they take the CPU kernels' place."""
         if DEVICE.type == "cpu":
             monkeypatch.setattr(autograd, "cpu", cuda)
+            monkeypatch.setattr(settling, "settle", cuda.settle)
             # This fills new tensors with NaN, which shows if a kernel reads what none wrote.
             torch.use_deterministic_algorithms(True)
         else:
@@ -162,17 +164,51 @@ class TestKernels:
         assert_same_function(found, dense_reference(stack, x), [x, *stack.parameters()])
         assert not any(walk.deep for walk in walks)
 
+    @pytest.mark.parametrize("act", ["tanh", "michaelis_menten"])
     @pytest.mark.parametrize("steps", [None, 3])
-    def test_steady_state(self, steps, monkeypatch):
-        spec = kp.parse_adjacency(prior("L>A A>B B>A"), outputs=["B"])
-        model = kp.SteadyState(cyclic_spec() if steps else spec, tol=1e-4, steps=steps).to(DEVICE)
-        if DEVICE.type == "cpu":
-            # As on a GPU, the iteration must go through the layer.
-            monkeypatch.setattr(kp.SteadyState, "_kernel", lambda *_: None, raising=False)
-        x = inputs(model.spec, 3)
-        found = model(x)
-        model.layer.fuse = False
-        assert_same_function(found, model(x), [x, *model.parameters()], rtol=1e-3, atol=1e-3)
+    def test_steady_state(self, act, steps, monkeypatch):
+        # Blocks so small that rows cross their bounds.
+        monkeypatch.setattr(cuda, "_SETTLING", (4, 1))
+        monkeypatch.setattr(cuda, "settle", kernel := Mock(wraps=cuda.settle))
+        monkeypatch.setattr(settling, "settle", kernel)
+        model = kp.SteadyState(cyclic_spec(), act, tol=1e-4, steps=steps).to(DEVICE)
+        x, results = inputs(model.spec, 2), []
+        for fuse in (False, True):
+            model.layer.fuse = fuse
+            values = model(x, knockout=["Z"], return_activations=True)[1]
+            results.append((values, torch.autograd.grad(values.sum(), [x, *model.parameters()])))
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+        assert kernel.call_count == (0 if steps else 2)
+
+    def test_a_fixed_point_with_a_hub_a_nan_and_too_few_sweeps(self, monkeypatch):
+        self.is_direct, (rows, block) = True, (9, 4) if INTERPRETED else (3000, cuda._SETTLING[0])
+        monkeypatch.setattr(cuda, "_SETTLING", (block, cuda._SETTLING[1]))
+        mask = torch.rand(rows, rows) < 2 / rows
+        mask[2], mask[4] = True, False
+        matrix = (torch.randn(rows, rows) * mask / (3 * mask.sum(1, True) + 1)).to(DEVICE)
+        targets, sources = mask.numpy().nonzero()
+        walk = Walk.build(sources, targets, rows, rows, emit=[])._replace(activation=1)
+        bias, offset, scale = torch.randn(rows), torch.randn(2, rows), torch.rand(2, rows)
+        bias, offset, scale = (t.to(DEVICE) for t in (bias, offset, scale))
+        settle = partial(cuda.settle, walk, matrix[mask], bias, offset, scale, 1e-6)
+        steps = [torch.zeros_like(offset)]
+        for _ in range(30):
+            steps.append(((offset + scale * steps[-1]) @ matrix.T + bias).tanh())
+
+        values, sweeps, residual = settle(100)
+        torch.testing.assert_close(values, steps[-1])
+        assert sweeps < 30 and residual <= 1e-6
+        values, sweeps, residual = settle(2)
+        torch.testing.assert_close(values, steps[2])
+        change = (steps[2] - steps[1]).abs().amax(1) / steps[2].abs().amax(1)
+        assert sweeps == 2 and residual == pytest.approx(float(change.max()), rel=1e-3)
+        offset[1, 0] = torch.nan
+        assert np.isnan(settle(3)[2])
+
+    def test_weight_gradients_over_several_shares_of_the_batch(self, monkeypatch):
+        monkeypatch.setattr(cuda, "_SHARE", cuda._SAMPLES)
+        stack, x = kp.HopStack(small_spec()).to(DEVICE), inputs(small_spec(), 2 * cuda._SHARE + 3)
+        assert_same_function(stack(x), dense_reference(stack, x)[0], [*stack.parameters()], **CLOSE)
 
     def test_strided_input_and_gradient(self):
         stack = kp.HopStack(small_spec()).to(DEVICE)
@@ -220,8 +256,6 @@ class TestKernels:
 
     @pytest.mark.filterwarnings("ignore::DeprecationWarning")
     def test_compile(self):
-        # torch 2.11 reports compiling as exporting, which takes the portable path.
-        self.is_direct = torch.__version__ < "2.12"
         torch.compiler.reset()
         stack = kp.HopStack(small_spec()).to(DEVICE)
         backend = "inductor" if DEVICE.type == "cuda" else "aot_eager"
@@ -253,33 +287,21 @@ class TestKernels:
         spans = torch.zeros(units, 4, dtype=torch.int32, device=DEVICE)
         spans[last, 1] = 1
         reads, weight = spans.new_tensor([last - 1]), matrix.new_tensor([3.0])
-        matrix[last - 1, :64] = x = torch.randn(64, device=DEVICE)
+        block, side = (cuda._EDGES, n := cuda._SAMPLES), cuda._SIDE
+        matrix[last - 1, :n] = x = torch.randn(n, device=DEVICE)
         shared = spans, reads, weight, matrix, matrix, stride, last, 1
 
-        options = None, 0, 0, 64, 0.0, 0
-        kernels.forward_rows[(1,)](*shared, None, matrix, None, *options, **cuda._BLOCK)
-        torch.testing.assert_close(matrix[last, :64], 3 * x)
-        kernels.backward_rows[(1,)](*shared, 0, matrix, matrix, None, None, *options, **cuda._BLOCK)
-        torch.testing.assert_close(matrix[last, :64], 6 * x)
+        options = None, 0, 0, n, 0.0, 0, *block
+        kernels.forward_rows[(1,)](*shared, None, matrix, None, *options, **cuda._WARP)
+        torch.testing.assert_close(matrix[last, :n], 3 * x)
+        kernels.backward_rows[(1,)](*shared, 0, matrix, None, None, *options, **cuda._WARP)
+        torch.testing.assert_close(matrix[last, :n], 6 * x)
         out = x.new_empty(1)
-        ends = reads, reads + 1
-        kernels.edge_dots[(1,)](*ends, matrix, matrix, stride, out, 1, units, 64, **cuda._BLOCK)
+        arguments = reads, reads + 1, matrix, matrix, stride, out, 1, units, n, n, *block
+        kernels.edge_dots[(1,)](*arguments, **cuda._WARP)
         torch.testing.assert_close(out[0], 6 * x @ x)
-        out = x.new_empty(1, units)
-        cuda._transpose(matrix[:, :1], out)
-        torch.testing.assert_close(out[0, last], 6 * x[0])
-
-    @pytest.mark.skipif(DEVICE.type != "cuda" or INTERPRETED, reason="needs a GPU")
-    @pytest.mark.parametrize("build", [kp.HopStack, LoopNet])
-    def test_capture_in_a_cuda_graph(self, build):
-        model, x = build(TINY).to(DEVICE), inputs(TINY, 100).detach()
-        twin, side, graph = copy.deepcopy(model), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            step(model, x)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph):
-            captured = step(model, x)
-        x.normal_()
-        graph.replay()
-        torch.testing.assert_close(captured, step(twin, x))
+        out = x.new_empty(side, 1)
+        kernels.transpose[(1,)](
+            out, 1, side, 1, matrix, stride, reads + 1, False, side, **cuda._WARP
+        )
+        torch.testing.assert_close(out[:, 0], 6 * x[:side])

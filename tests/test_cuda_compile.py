@@ -5,6 +5,7 @@ It needs no GPU: a stand-in driver names an H100, and kernels are compiled but n
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from itertools import chain
 from types import SimpleNamespace
 
@@ -35,7 +36,7 @@ def compiled(monkeypatch):
     run = triton.JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
-        return run(self, *arguments, warmup=True, **options)
+        run(self, *arguments, warmup=True, **options)
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
@@ -68,6 +69,19 @@ def test_every_branch_compiles_for_sm_90_without_atomics(compiled):
         assert not re.search(r"\b(atom|red)\.", variant.asm["ptx"])
 
 
+def test_the_fixed_point_compiles_once_for_every_size(compiled):
+    from kpnn2_pyg.kernels.triton_settling import settle
+
+    settle.device_caches.clear()
+    for rows, batch in [(1, 1), (16, 3), (17, 64)]:
+        walk = kp.PackedLinear(range(rows), range(rows), rows, rows).wiring.walk
+        offset = torch.ones(batch, rows)
+        with suppress(ValueError, OverflowError):  # Nothing ran, so its outcome is arbitrary.
+            cuda.settle(walk, offset[0], None, offset, offset[-1], 0.1, rows)
+    (variant,) = settle.device_caches[0][0].values()
+    assert variant.asm["cubin"] and not re.search(r"\b(atom|red)\.", variant.asm["ptx"])
+
+
 def test_one_compilation_serves_every_batch_size_and_prior(compiled):
     hub = kp.parse_layered(prior(" ".join(f"g{i}>H" for i in range(600)) + " H>Y"))
     for spec in (small_spec(), random_spec(0), hub):
@@ -75,4 +89,6 @@ def test_one_compilation_serves_every_batch_size_and_prior(compiled):
         for batch in (1, 2, 16, 17, 64, 1000):
             train(stack, torch.randn(batch, width))
             train(stack, torch.randn(batch, width + 1)[:, 1:])
-    assert {name: len(found) for name, found in compiled().items()} == dict.fromkeys(KERNELS, 1)
+    counts = {name: len(found) for name, found in compiled().items()}
+    # Inward and outward, with and without a list of units.
+    assert counts == {**dict.fromkeys(KERNELS, 1), "transpose": 4}

@@ -129,6 +129,7 @@ def test_a_stack_launches_a_kernel_per_layer_each_way(launches):
     assert launches == [
         "transpose",
         *["forward_rows"] * hops,
+        *["transpose"] * 2,
         *["backward_rows"] * hops,
         "edge_dots",
     ]
@@ -150,12 +151,16 @@ def test_a_schedule_sums_each_edge_once_and_after_its_source(seed, monkeypatch):
     walk = kp.HopStack(random_spec(seed))._walk
     plan = schedule.schedule(walk, torch.device("cpu"))
     sources, targets = plan.sources[: walk.edges].tolist(), plan.targets[: walk.edges].tolist()
-    lists, found = plan.incoming, []
+    lists, found, summed = plan.incoming, [], set()
     for level in lists.levels:
+        for start, stop, _, _ in lists.spans[level.pieces].tolist():
+            assert (lists.reads[start:stop] < walk.inputs + level.lists.start).all()
+        assert summed.isdisjoint(level.pieces)
+        summed.update(level.pieces)
         for row in level.lists:
             first, end = (lists.spans[row, 2:] + lists.size).tolist()
-            assert set(range(first, end)) <= set(level.pieces)
-            for start, stop, _, _ in lists.spans[[row, *range(first, end)]].tolist():
+            assert set(range(first, end)) <= summed
+            for start, stop, _, _ in lists.spans[[*range(first, end), row]].tolist():
                 assert stop - start <= 3
                 assert (lists.reads[start:stop] < walk.inputs + level.lists.start).all()
                 found += [(source, row) for source in lists.reads[start:stop].tolist()]

@@ -47,7 +47,7 @@ def test_the_kernel_takes_the_same_steps_as_plain_pytorch(act, dtype, threads, m
     plain = copy.deepcopy(model)
     plain.layer.fuse = False
     plain.layer.weight, plain.layer.bias = model.layer.weight, model.layer.bias
-    monkeypatch.setattr(steady, "settle", kernel := Mock(wraps=steady.settle))
+    monkeypatch.setattr(steady.settling, "settle", kernel := Mock(wraps=steady.settling.settle))
     x = torch.randn(37, 7, dtype=dtype, requires_grad=True)
     results = [m(x, knockout=["40"], return_activations=True) for m in (model, plain)]
     assert_same_function(*results, [x, *model.parameters()], atol=1e-3, rtol=1e-3)

@@ -35,12 +35,18 @@ def _kernels(x: Tensor) -> Any:
     return cpu if x.is_cpu else cuda
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the trace, where torch 2.11 would always say yes."""
+    return is_exporting()
+
+
 def _is_ordinary(x: Tensor) -> bool:
     """Whether ``x`` is in memory, or will be, and outside of other transforms."""
     if is_transformed():
         return False
     if is_compiling():
-        return not is_exporting()
+        return not _is_exporting()
     return is_plain(x) and not is_forward_mode() and not is_tracing()
 
 

@@ -30,7 +30,13 @@ ACTIVATIONS = (
 _OPTIONS = {"enable_fp_fusion": True}
 # A program is one warp, which holds this many edges of this many samples at a time.
 _EDGES, _SAMPLES = 16, 64
-_BLOCK = {"EDGES": _EDGES, "SAMPLES": _SAMPLES, "num_warps": 1, **_OPTIONS}
+_WARP = {"num_warps": 1, **_OPTIONS}
+# The samples over which one program sums weight gradients.
+_SHARE = 512
+_DOTS = 16, 64
+_SIDE, _SIDE_WARPS = 64, 4
+# The edges that a fixed point's program sums at a time, and its warps.
+_SETTLING = 2048, 16
 
 
 def forward(
@@ -45,16 +51,15 @@ def forward(
     sent = state[inputs:] if _sends(walk) else None
     bias = None if bias is None else bias.contiguous()
     with torch.cuda.device_of(x):
-        _transpose(x if x.stride(1) == 1 else x.contiguous(), state[:inputs])
+        _to_units(x, state)
         _sweep(
             _sweeps().forward_rows,
             (incoming, incoming.levels, weight.contiguous(), state),
             (bias, sums, sent, *_row_options(walk, gate, batch)),
         )
-    emitted = sums.T[:batch].index_select(1, resident(walk.emit, x.device))
-    tapped = None
-    if walk.taps.numel():
-        tapped = state.T[:batch].index_select(1, recent(walk.taps, x.device))
+        emitted, tapped = _to_samples(sums, batch, resident(walk.emit, x.device)), None
+        if walk.taps.numel():
+            tapped = _to_samples(state, batch, recent(walk.taps, x.device))
     return emitted, tapped, saved if save else None
 
 
@@ -76,51 +81,78 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     """From gradients of the results, those ``wanted`` of x, weights and biases, and the gate."""
     (batch, inputs), rows = x.shape, walk.rows
-    units, shapes = inputs + rows, [x.shape, (walk.parameters,), (batch, rows)]
-    new = x.new_empty if batch else x.new_zeros
-    for_x, for_parameters, for_gate = found = tuple(
-        new(shape) if want else None for shape, want in zip(shapes, wanted, strict=True)
-    )
     if batch == 0:
-        return found
+        shapes = zip([x.shape, (walk.parameters,), (batch, rows)], wanted, strict=True)
+        return tuple(x.new_zeros(shape) if want else None for shape, want in shapes)
 
     plan, kernels, saved = schedule(walk, x.device), _sweeps(), saved.contiguous()
     outgoing, stride = plan.outgoing, saved.shape[1]
-    weight = weight.index_select(0, plan.order)
-    for_sums = given = x.new_zeros(rows, stride)
-    if emitted is not None:
-        given[:, :batch].index_put_((resident(walk.emit, x.device),), emitted.T)
-    for_units = None
-    if tapped is not None and walk.taps.numel():
-        for_units = x.new_zeros(units, stride)
-        # Unlike index_add_, this adds a repeated unit's columns in a fixed order.
-        repeats = bool(np.bincount(walk.taps.numpy()).max() > 1)
-        for_units[:, :batch].index_put_((recent(walk.taps, x.device),), tapped.T, repeats)
+    for_x = for_parameters = for_gate = for_units = None
+    for_sums, weight = x.new_zeros(rows, stride), weight.index_select(0, plan.order)
     with torch.cuda.device_of(x):
-        if _sends(walk) or for_gate is not None:
-            for_sums = torch.empty_like(given)
-            by_row = None if for_gate is None else torch.empty_like(given)
-            sums, options = saved[-rows:], _row_options(walk, gate, batch)
+        if emitted is not None:
+            _to_units(emitted, for_sums, resident(walk.emit, x.device))
+        if tapped is not None and walk.taps.numel():
+            for_units, taps = x.new_zeros(inputs + rows, stride), recent(walk.taps, x.device)
+            if np.bincount(walk.taps.numpy()).max() == 1:
+                _to_units(tapped, for_units, taps)
+            else:  # Unlike index_add_, this adds a repeated unit's columns in a fixed order.
+                for_units[:, :batch].index_put_((taps,), tapped.T, accumulate=True)
+        if _sends(walk) or wanted[2]:
+            by_row = torch.empty_like(for_sums) if wanted[2] else None
             _sweep(
                 kernels.backward_rows,
                 (outgoing, outgoing.levels[:0:-1], weight, for_sums),
-                (inputs, sums, given, for_units, by_row, *options),
+                (inputs, saved[-rows:], for_units, by_row, *_row_options(walk, gate, batch)),
             )
-            if by_row is not None and for_gate is not None:
-                _transpose(by_row[:, :batch], for_gate)
-        if for_x is not None:
+            for_gate = None if by_row is None else _to_samples(by_row, batch)
+        if wanted[0]:
             by_input = x.new_empty(inputs, stride)
             work = outgoing, outgoing.levels[:1], weight, for_sums
             _sweep(kernels.sum_lists, work, (by_input, 0))
             if for_units is not None:
                 by_input += for_units[:inputs]
-            _transpose(by_input[:, :batch], for_x)
-        if for_parameters is not None:
-            kernels.edge_dots[(_blocks(walk.parameters, _EDGES),)](
-                plan.sources, plan.targets, saved, for_sums, stride,
-                for_parameters, walk.parameters, units, batch, **_BLOCK,
+            for_x = _to_samples(by_input, batch)
+        if wanted[1]:
+            shares, count = _blocks(batch, _SHARE), walk.parameters
+            by_share = x.new_empty(shares, count)
+            kernels.edge_dots[(shares * _blocks(count, _DOTS[0]),)](
+                plan.sources, plan.targets, saved, for_sums, stride, by_share,
+                count, inputs + rows, batch, _SHARE, *_DOTS, **_WARP,
             )  # fmt: skip
-    return found
+            for_parameters = by_share.sum(0) if shares > 1 else by_share[0]
+    return for_x, for_parameters, for_gate
+
+
+def settle(
+    walk: Walk,
+    weight: Tensor,
+    bias: Tensor | None,
+    offset: Tensor,
+    scale: Tensor,
+    tol: float,
+    sweeps: int,
+) -> tuple[Tensor, int, float | None]:
+    """As `settling.settle`, and like no other function here it waits for the device.
+
+    While a CUDA graph is captured it cannot: the residual is None and unsettled samples are NaN.
+    """
+    (batch, rows), plan = offset.shape, schedule(walk, offset.device)
+    # The kernel reads raw memory, so these conversions also check every size.
+    weight, offset = weight.to(offset).view(walk.edges).contiguous(), offset.contiguous()
+    bias = offset.new_zeros(rows) if bias is None else bias.to(offset).view(walk.rows).contiguous()
+    scale = scale.to(offset).expand(*scale.shape[:-1], walk.rows).contiguous().expand_as(offset)
+    values, outcomes = torch.zeros_like(offset), offset.new_empty(batch, 2)
+    with torch.cuda.device_of(offset):
+        import_module("kpnn2_pyg.kernels.triton_settling").settle[(batch,)](
+            plan.sources, plan.targets, weight, bias, offset, scale, scale.stride(0), values,
+            offset.new_zeros(batch, 2, rows), outcomes, rows, walk.edges, sweeps, float(tol),
+            float(walk.slope), walk.activation, _SETTLING[0], num_warps=_SETTLING[1], **_OPTIONS,
+        )  # fmt: skip
+    if offset.is_cuda and torch.cuda.is_current_stream_capturing():
+        return values.where(outcomes[:, 1:] <= tol, torch.nan), sweeps, None
+    taken, residual = outcomes.amax(0).tolist()
+    return values, int(taken), residual
 
 
 @cache
@@ -156,20 +188,36 @@ def _sweep(
     stride, n_pieces = values.shape[1], len(lists.spans) - lists.size
     pieces = values.new_empty(n_pieces, stride) if n_pieces else values
     shared = lists.spans, lists.reads, weight, values, pieces, stride
-
-    def launch(kernel: Any, numbers: range, *rest: Any) -> None:
-        grid = (len(numbers) * stride // _SAMPLES,)
-        kernel[grid](*shared, numbers.start, len(numbers), *rest, **_BLOCK)
-
+    blocks, compiled = stride // _SAMPLES, None
     for level in levels:
-        if level.pieces:
-            launch(_sweeps().sum_lists, level.pieces, pieces, lists.size)
-        launch(kernel, level.lists, *rest)
+        if numbers := level.pieces:
+            arguments = *shared, numbers.start, len(numbers), pieces, lists.size, _EDGES, _SAMPLES
+            _sweeps().sum_lists[(len(numbers) * blocks,)](*arguments, **_WARP)
+        numbers = level.lists
+        arguments = *shared, numbers.start, len(numbers), *rest, _EDGES, _SAMPLES
+        # Choosing a variant is most of a launch's cost, and every level needs the same.
+        if compiled is None:
+            compiled = kernel[(len(numbers) * blocks,)](*arguments, **_WARP)
+        else:
+            compiled[len(numbers) * blocks, 1, 1](*arguments)
 
 
-def _transpose(source: Tensor, out: Tensor) -> None:
-    """Into a contiguous matrix, which may be wider. PyTorch's own copy is not tiled."""
-    (rows, columns), width = source.shape, out.shape[1]
-    grid = (_blocks(width, _SAMPLES) * _blocks(columns, _SAMPLES),)
-    arguments = source, source.stride(0), rows, columns, out, width, _SAMPLES
-    _sweeps().transpose[grid](*arguments, **_OPTIONS)
+def _to_units(matrix: Tensor, state: Tensor, units: Tensor | None = None) -> None:
+    """Write the columns of ``matrix`` to the listed, or else the first, units of ``state``."""
+    _transpose(matrix if matrix.stride(1) == 1 else matrix.contiguous(), state, units, True)
+
+
+def _to_samples(state: Tensor, batch: int, units: Tensor | None = None) -> Tensor:
+    """The listed units of ``state``, or else all, as the columns of a new matrix."""
+    matrix = state.new_empty(batch, (state if units is None else units).shape[0])
+    _transpose(matrix, state, units, False)
+    return matrix
+
+
+def _transpose(matrix: Tensor, state: Tensor, units: Tensor | None, inward: bool) -> None:
+    """PyTorch's own copy is not tiled."""
+    (batch, width), stride = matrix.shape, state.stride(0)
+    _sweeps().transpose[(stride // _SIDE * _blocks(width, _SIDE),)](
+        matrix, matrix.stride(0), batch, width, state, stride, units, inward, _SIDE,
+        num_warps=_SIDE_WARPS, **_OPTIONS,
+    )  # fmt: skip

@@ -10,12 +10,12 @@ from torch import Tensor
 from kpnn2_pyg.kernels.resident import derived
 from kpnn2_pyg.kernels.walk import Walk, index_tensor
 
-# The most edges that one program sums. A hub's further edges are summed beforehand, in pieces.
-PIECE = 512
+# The most edges that one program sums. A list's earlier edges are summed beforehand, in pieces.
+PIECE = 64
 
 
 class Level(NamedTuple):
-    """Lists that do not depend on each other, and the pieces cut from them."""
+    """Lists that do not depend on each other, and the pieces to sum before them."""
 
     lists: range
     pieces: range
@@ -32,6 +32,9 @@ class Lists(NamedTuple):
     reads: Tensor
     size: int
     levels: list[Level]
+
+    def to(self, device: torch.device) -> "Lists":
+        return self._replace(spans=self.spans.to(device), reads=self.reads.to(device))
 
 
 class Schedule(NamedTuple):
@@ -58,9 +61,10 @@ def _build(walk: Walk, device: torch.device) -> Schedule:
     sources, targets = ends[:, :edges].numpy()
     bounds = _level_bounds(sources - inputs, targets, rows)
     order = np.argsort(sources, kind="stable")
+    units = [0, *(inputs + row for row in bounds)]
     return Schedule(
-        _lists(targets, sources, bounds, device),
-        _lists(sources[order], targets[order], [0, *(inputs + row for row in bounds)], device),
+        _pooled(_lists(targets, sources, bounds), inputs).to(device),
+        _lists(sources[order], targets[order], units).to(device),
         index_tensor(order).to(device),
         *(end.to(device, copy=True) for end in ends),
     )
@@ -76,21 +80,35 @@ def _level_bounds(read_rows: np.ndarray, targets: np.ndarray, rows: int) -> list
     return bounds
 
 
-def _lists(owners: np.ndarray, reads: np.ndarray, bounds: list[int], device: torch.device) -> Lists:
+def _lists(owners: np.ndarray, reads: np.ndarray, bounds: list[int]) -> Lists:
     """From edges sorted by ``owners``; ``bounds`` are those of the levels."""
     size = bounds[-1]
     starts = np.searchsorted(owners, np.arange(size + 1))
     counts = np.maximum(np.diff(starts) - 1, 0) // PIECE
     pieces = np.concatenate([[0], counts.cumsum()])
     hubs = np.repeat(np.arange(size), counts)
-    numbers = np.arange(len(hubs)) - pieces[hubs] + 1
+    cuts = starts[hubs] + (np.arange(len(hubs)) - pieces[hubs]) * PIECE
 
     spans = np.zeros((size + len(hubs), 4), dtype=np.int64)
-    spans[:, 0] = np.concatenate([starts[:-1], starts[hubs] + numbers * PIECE])
-    spans[:, 1] = np.minimum(spans[:, 0] + PIECE, np.concatenate([starts[1:], starts[hubs + 1]]))
+    spans[:, 0] = np.concatenate([starts[:-1] + counts * PIECE, cuts])
+    spans[:, 1] = np.concatenate([starts[1:], cuts + PIECE])
     spans[:size, 2], spans[:size, 3] = pieces[:-1], pieces[1:]
     levels = [
         Level(range(first, end), range(size + pieces[first], size + pieces[end]))
         for first, end in pairwise(bounds)
     ]
-    return Lists(index_tensor(spans).to(device), index_tensor(reads).to(device), size, levels)
+    return Lists(index_tensor(spans), index_tensor(reads), size, levels)
+
+
+def _pooled(incoming: Lists, inputs: int) -> Lists:
+    """Move pieces to an earlier launch if that has all they read, as with pieces of inputs."""
+    last_read = incoming.reads.numpy()[incoming.spans[:, 1].numpy() - 1]
+    levels, first = list(incoming.levels), 0
+    for number, (lists, pieces) in enumerate(incoming.levels):
+        ready, pool = levels[first]
+        if (last_read[pieces.start : pieces.stop] >= inputs + ready.start).any():
+            first = number
+        elif number > first:
+            levels[first] = Level(ready, range(pool.start, pieces.stop))
+            levels[number] = Level(lists, range(0))
+    return incoming._replace(levels=levels)

@@ -10,6 +10,7 @@ RELU = tl.constexpr(activations.RELU)
 SIGMOID = tl.constexpr(activations.SIGMOID)
 LEAKY_RELU = tl.constexpr(activations.LEAKY_RELU)
 ELU = tl.constexpr(activations.ELU)
+MICHAELIS_MENTEN = tl.constexpr(activations.MICHAELIS_MENTEN)
 
 
 @triton.jit
@@ -36,6 +37,8 @@ def activate(code: tl.constexpr, slope: tl.tensor, z: tl.tensor) -> tl.tensor:
         value = tl.where(z <= 0.0, z * slope, z)
     elif code == ELU:
         value = tl.where(z <= 0.0, _expm1(-tl.abs(z)) * slope, z)
+    elif code == MICHAELIS_MENTEN:
+        value = tl.where(z <= 0.5, tl.where(z <= 0.0, z * slope, z), 1.0 - 0.25 / z)
     return value
 
 

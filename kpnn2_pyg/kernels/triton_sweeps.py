@@ -90,11 +90,11 @@ def forward_rows(
 @triton.jit(do_not_specialize=[*_LISTS, *_GATE, "inputs"])
 def backward_rows(
     spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
-    first: tensor, count: tensor, inputs: tensor, sums: tensor, emitted: tensor, tapped: tensor,
+    first: tensor, count: tensor, inputs: tensor, sums: tensor, tapped: tensor,
     for_gate: tensor, gate: tensor, gate_stride: tensor, gate_step: tensor, batch: tensor,
     slope: tensor, ACTIVATION: constexpr, EDGES: constexpr, SAMPLES: constexpr,
 ) -> None:  # fmt: skip
-    """The gradient of each row's sum, into ``values``, from those of the rows that read it."""
+    """Add to the gradient of each row's sum, in ``values``, from those of the rows that read it."""
     unit, samples = _place(first, count, SAMPLES)
     after = _list_sum(spans, reads, weight, values, pieces, stride, unit, samples, EDGES, SAMPLES)
     if tapped is not None:
@@ -109,38 +109,50 @@ def backward_rows(
         after = _gated(after, factor)
     # A value that nothing used passes no gradient, even if it is NaN.
     passed = tl.where(after == 0.0, 0.0, backpropagate(ACTIVATION, slope, value, after))
-    tl.store(values + here, tl.load(emitted + here) + passed)
+    tl.store(values + here, tl.load(values + here) + passed)
 
 
 @triton.jit(do_not_specialize=["count", "units", "batch"])
 def edge_dots(
     sources: tensor, targets: tensor, state: tensor, gradient: tensor, stride: tensor, out: tensor,
-    count: tensor, units: tensor, batch: tensor, EDGES: constexpr, SAMPLES: constexpr,
+    count: tensor, units: tensor, batch: tensor,
+    SHARE: constexpr, EDGES: constexpr, SAMPLES: constexpr,
 ) -> None:  # fmt: skip
-    """Per edge, its source's value times its target's gradient, summed over the samples."""
-    edges = tl.program_id(0) * EDGES + tl.arange(0, EDGES)
+    """Per edge, its source's value times its target's gradient, summed over ``SHARE`` samples.
+
+    ``out`` has a row for each share. Neighbours take the same samples, which keeps those in cache.
+    """
+    program, across = tl.program_id(0), tl.cdiv(count, EDGES)
+    edges, share = program % across * EDGES + tl.arange(0, EDGES), (program // across).to(tl.int64)
     live = edges < count
     source = tl.load(sources + edges, live, 0).to(tl.int64)[:, None]
     target = tl.load(targets + edges, live, 0).to(tl.int64)[:, None]
     total = tl.zeros((EDGES, SAMPLES), tl.float32)
-    block = tl.zeros((), tl.int64)
-    while block * SAMPLES < batch:
+    block = share * (SHARE // SAMPLES)
+    while block * SAMPLES < tl.minimum((share + 1) * SHARE, batch):
         samples = (block * SAMPLES + tl.arange(0, SAMPLES))[None, :]
         value = tl.load(state + source * stride + samples, source < units, 1.0)
         product = value * tl.load(gradient + target * stride + samples)
         total += tl.where(samples < batch, product, 0.0)
         block += 1
-    tl.store(out + edges, tl.sum(total, 1), live)
+    tl.store(out + share * count + edges, tl.sum(total, 1), live)
 
 
-@triton.jit(do_not_specialize=["source", "source_stride", "rows", "columns", "out_stride"])
+@triton.jit(do_not_specialize=["matrix", "matrix_stride", "batch", "width", "units"])
 def transpose(
-    source: tensor, source_stride: tensor, rows: tensor, columns: tensor,
-    out: tensor, out_stride: tensor, SIDE: constexpr,
+    matrix: tensor, matrix_stride: tensor, batch: tensor, width: tensor,
+    state: tensor, stride: tensor, units: tensor, INWARD: constexpr, SIDE: constexpr,
 ) -> None:  # fmt: skip
-    """``source`` ``[rows, columns]`` into ``out`` ``[columns, out_stride]``, padded with zeros."""
-    program, across = tl.program_id(0), tl.cdiv(columns, SIDE)
-    row = ((program // across).to(tl.int64) * SIDE + tl.arange(0, SIDE))[:, None]
+    """Between ``matrix`` ``[batch, width]`` and the listed units of ``state``, or its first."""
+    program, across = tl.program_id(0), tl.cdiv(width, SIDE)
+    sample = ((program // across).to(tl.int64) * SIDE + tl.arange(0, SIDE))[:, None]
     column = ((program % across).to(tl.int64) * SIDE + tl.arange(0, SIDE))[None, :]
-    tile = tl.load(source + row * source_stride + column, (row < rows) & (column < columns), 0.0)
-    tl.store(out + column * out_stride + row, tile, (row < out_stride) & (column < columns))
+    unit = column
+    if units is not None:
+        unit = tl.load(units + column, column < width, 0).to(tl.int64)
+    outer, inner = matrix + sample * matrix_stride + column, state + unit * stride + sample
+    live = (sample < batch) & (column < width)
+    if INWARD:
+        tl.store(inner, tl.load(outer, live, 0.0), column < width)
+    else:
+        tl.store(outer, tl.load(inner, column < width), live)

@@ -15,10 +15,10 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import positive_integer, probability, require
 from kpnn2_pyg.errors import ConvergenceError, Kpnn2Error, preview
+from kpnn2_pyg.kernels import cuda, settling
 from kpnn2_pyg.kernels.activations import IDENTITY, MICHAELIS_MENTEN, fused_form
-from kpnn2_pyg.kernels.autograd import has_kernel
+from kpnn2_pyg.kernels.autograd import has_walk_kernel
 from kpnn2_pyg.kernels.resident import recent, resident
-from kpnn2_pyg.kernels.settling import settle
 from kpnn2_pyg.nn.activation import Activation, MichaelisMenten, activate, gated, make_activation
 from kpnn2_pyg.nn.linear import check_input
 from kpnn2_pyg.nn.named import Probe
@@ -31,7 +31,7 @@ from kpnn2_pyg.pyg_private import are_messages_hooked, is_hooked
 
 Step = Callable[[Tensor], Tensor]
 # (tol, sweeps) -> what `settle` returns.
-Kernel = Callable[[float, int], tuple[Tensor, int, float]]
+Kernel = Callable[[float, int], tuple[Tensor, int, float | None]]
 
 _CONTRACTION = 0.9
 _ROUNDING_STEPS = 8
@@ -242,20 +242,24 @@ class SteadyState(nn.Module):
         """The whole iteration of ``act(linear(offset + scale * values))``, if a kernel has it."""
         if form is None or weight.dim() != 1 or is_compiling() or not self.layer.fuse:
             return None
-        if not (offset.is_cpu and has_kernel(offset)) or are_messages_hooked(self.layer):
+        if not has_walk_kernel(offset) or are_messages_hooked(self.layer):
             return None
         walk = wiring.walk._replace(activation=form[0], slope=form[1])
-        weight = weight if wiring.order is None else weight.index_select(0, wiring.order)
+        if wiring.order is not None:
+            weight = weight.index_select(0, resident(wiring.order, weight.device))
+        settle = settling.settle if offset.is_cpu else cuda.settle
         return partial(settle, walk, weight, bias, offset, scale)
 
     def _iterate(
         self, step: Step, values: Tensor, what: str, kernel: Kernel | None
-    ) -> tuple[Tensor, Convergence]:
+    ) -> tuple[Tensor, Convergence | None]:
         """Repeat ``step`` from ``values``, which are 0, or let ``kernel`` do the same."""
         tol = max(self.tol, _ROUNDING_STEPS * torch.finfo(values.dtype).eps)
         if len(values) == 0:
             return values, Convergence(True, 0, 0.0)
         found, sweeps, residual = kernel(tol, self.max_iter) if kernel else (values, 0, math.nan)
+        if residual is None:
+            return found, None
         if residual <= tol and sweeps > 1:
             return found, Convergence(True, sweeps - 1, residual)
         # The kernel leaves the last step here, to name what moves, and all steps if it met NaN.

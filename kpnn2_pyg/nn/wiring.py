@@ -91,7 +91,8 @@ class Wiring(Immutable):
             out = dense_product(x, weight, bias, self.places, self.size)
             if out is not None:
                 return out
-        return run_walk(self.walk, x, weight, bias, None, definition or self._definition)[0]
+        definition = self._definition if definition is None else definition
+        return run_walk(self.walk, x, weight, bias, None, definition)[0]
 
     def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:
         sources, targets = resident(self.edge_index, x.device)

@@ -1,11 +1,13 @@
 """A training step on Reactome on a GPU, beside kpnn2 and embedding_bag. See docs/gpu.md."""
 
 import argparse
+import copy
 from functools import partial
 
 import pandas as pd
 import torch
 from measure import alternate, load_prior
+from torch.utils._pytree import tree_map
 from training_step import BUILDERS
 
 from kpnn2_pyg.kernels.autograd import has_walk_kernel
@@ -13,15 +15,19 @@ from kpnn2_pyg.kernels.autograd import has_walk_kernel
 CONTENDERS = "HopStack", "loop", "embedding_bag", "kpnn2"
 
 
-def build(name, edges, device):
-    model = BUILDERS[name](edges).to(device)
-    if name == "embedding_bag":
-        model.bags = [[[t.to(device) for t in bag] for bag in bags] for bags in model.bags]
+def on_gpu(model):
+    """With the tensors that the peers hold outside their state."""
+    for module in model.cuda().modules():
+        for name in ("bags", "mask", "sources", "starts", "inputs", "outputs"):
+            if name in vars(module) and type(module).__module__ == "networks":
+                setattr(module, name, tree_map(torch.Tensor.cuda, getattr(module, name)))
     return model
 
 
 def training_step(model, x, **options):
-    optimizer, y = torch.optim.Adam(model.parameters(), **options), torch.randn_like(x[:, :1])
+    optimizer = torch.optim.Adam(model.parameters(), **options)
+    with torch.no_grad():
+        y = torch.randn_like(model(x))
     return partial(update, model, optimizer, x, y)
 
 
@@ -59,11 +65,11 @@ def captured(model, x):
     return graph.replay
 
 
-def measure(edges, x, rounds):
-    steps = {name: training_step(build(name, edges, x.device), x) for name in CONTENDERS}
+def measure(models, x, rounds):
+    steps = {name: training_step(model, x) for name, model in models.items()}
     memory = {name: peak_megabytes(step) for name, step in steps.items()}
-    steps["HopStack in a CUDA graph"] = captured(build("HopStack", edges, x.device), x)
-    ms = alternate({name: partial(finished, step) for name, step in steps.items()}, rounds, 0.3)
+    steps["HopStack in a CUDA graph"] = captured(copy.deepcopy(models["HopStack"]), x)
+    ms = alternate({name: partial(finished, step) for name, step in steps.items()}, rounds, 0.1)
     return {
         **{f"{name} (ms)": value for name, value in ms.items()},
         **{f"{name} (MB)": value for name, value in memory.items()},
@@ -84,8 +90,9 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
 
     edges, inputs = load_prior()
+    models = {name: on_gpu(BUILDERS[name](edges)) for name in CONTENDERS}
     columns = {
-        batch: measure(edges, torch.randn(batch, inputs, device="cuda"), options.rounds)
+        batch: measure(models, torch.randn(batch, inputs, device="cuda"), options.rounds)
         for batch in options.batches
     }
     print(pd.DataFrame(columns).round(2).to_string())
