@@ -5,6 +5,7 @@ Apart from this, layers read their own ``_parameters`` and ``_modules``, which i
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -21,7 +22,12 @@ has_storage = torch._C._has_storage
 
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _initial_states: dict[tuple[type, str], dict[str, Any]] = {}
-_CONTAINERS = frozenset([dict, OrderedDict, set, list])
+_HOOK_TABLES = [
+    f"_{step}_{when}_hooks"
+    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+    for when in ("forward_pre", "forward")
+]
+_CONTAINERS = frozenset([dict, OrderedDict, set])
 
 
 def _own_containers(state: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +50,6 @@ class Explainable(MessagePassing):
     """
 
     propagate: Callable[..., Tensor]
-    aggr_module: Callable[..., Tensor]
     _edge_mask: Tensor | None
     _explain: bool | None
 
@@ -54,9 +59,12 @@ class Explainable(MessagePassing):
         if key not in _initial_states:
             super().__init__(**options)
             self.inspector.inspect_signature(self.explain_message, exclude=[0])
+            for table in _HOOK_TABLES:
+                del self.__dict__[table]
             _initial_states[key] = dict(vars(self))
         self.__dict__.update(_own_containers(_initial_states[key]))
-        self._modules.update({name: stateless_copy(m) for name, m in self._modules.items()})
+        for name, module in self._modules.items():
+            self._modules[name] = stateless_copy(module)
 
     @property
     def explain(self) -> bool | None:
@@ -74,6 +82,30 @@ class Explainable(MessagePassing):
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
+
+
+class _NoHooks(dict[int, Any]):
+    """The table of every layer that has none of its own, so nothing may enter it."""
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        raise TypeError("Register the hook with the layer's own register_*_hook method.")
+
+
+def _make_table_on_use(table: str) -> None:
+    """Ten empty tables per hop would make a deep model slow for the garbage collector."""
+    register = getattr(MessagePassing, f"register{table[:-1]}")
+
+    @wraps(register)
+    def register_in_own_table(self: Any, hook: Callable[..., Any]) -> Any:
+        vars(self).setdefault(table, OrderedDict())
+        return register(self, hook)
+
+    setattr(Explainable, register.__name__, register_in_own_table)
+    setattr(Explainable, table, _NoHooks())
+
+
+for _table in _HOOK_TABLES:
+    _make_table_on_use(_table)
 
 
 def has_edge_mask(layer: Any) -> bool:

@@ -26,7 +26,7 @@ class Immutable:
     def _freeze(self, **attributes: Any) -> None:
         for value in attributes.values():
             if isinstance(value, np.ndarray):
-                value.flags.writeable = False
+                value.setflags(write=False)
         vars(self).update(attributes)
 
     def __setattr__(self, name: str, value: Any) -> None:

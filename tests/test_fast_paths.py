@@ -94,11 +94,11 @@ def test_many_channels():
 def test_layers_built_from_one_inspection_share_no_hooks():
     stack = kp.HopStack(dense_spec(0.1))
     stack.hops[0].register_propagate_forward_hook(lambda *_: None)
-    stack.hops[0].aggr_module.register_forward_hook(lambda *_: None)
+    stack.hops[0].register_forward_hook(lambda *_: None)
     stack.acts[0].register_forward_hook(lambda *_: None)
     other = kp.PackedLinear([0], [0], 1, 1)
     for hop in (stack.hops[1], other):
-        assert not hop._propagate_forward_hooks and not hop.aggr_module._forward_hooks
+        assert not hop._propagate_forward_hooks and not hop._forward_hooks
     assert not stack.acts[1]._forward_hooks
 
 

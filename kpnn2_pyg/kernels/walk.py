@@ -40,23 +40,24 @@ class Walk(NamedTuple):
     ) -> "Walk":
         """From edges sorted by target row and then source unit, in the order of their weights."""
         inputs, rows = int(inputs), int(rows)
-        units = inputs + rows
-        keys = targets * units + sources
-        every_row = np.arange(rows)
+        every_row, starts = np.arange(rows), targets.searchsorted(np.arange(rows + 1))
+        # A row's edges from inputs come before those from other rows.
+        inner = targets[sources >= inputs]
+        middles = starts[1:] - np.bincount(inner, minlength=rows)
         # Biases follow as edges from the constant unit; the padding repeats the last of them.
         padding = -(len(sources) + rows) % LANES
         sections = [
             sources,
-            np.full(rows + padding, units),
+            np.full(rows + padding, inputs + rows),
             targets,
             every_row,
             np.full(padding, rows - 1),
-            targets.searchsorted(np.arange(rows + 1)),
-            keys.searchsorted(every_row * units + inputs),
+            starts,
+            middles,
             np.arange(max(inputs, rows)),
         ]
         table = torch.from_numpy(np.concatenate(sections, dtype=np.int32, casting="unsafe"))
-        deep = bool((sources >= inputs).any())
+        deep = len(inner) > 0
         return cls(table, index_tensor(emit), index_tensor([]), inputs, rows, len(sources), deep)
 
 

@@ -61,7 +61,8 @@ def dense_hop(wirings: list[Wiring]) -> tuple[int, tuple[int, int]] | None:
 
 def whole_walk(spec: LayeredSpec) -> Walk:
     registry, inputs = spec.registry, spec.layer_dims[0]
-    sources, targets = slot_units(spec)
+    is_wide = registry.num_units != registry.num_nodes
+    sources, targets = slot_units(spec) if is_wide else (registry.sources, registry.targets)
     return Walk.build(
         sources,
         targets - inputs,

@@ -43,12 +43,15 @@ class SparseLinear(NamedLayer):
         self, shape: tuple[int, ...], bias: Any, identity: Any, constraint: Any
     ) -> None:
         self._set_identity(identity)
-        self.weight = nn.Parameter(torch.zeros(shape))
+        self.register_parameter("weight", nn.Parameter(torch.zeros(shape)))
         has_bias = require(bias, bool, "bias")
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(self.out_features)) if has_bias else None
         )
-        self.constraint = optional(constraint, nn.Module, "constraint")
+        if constraint is None:
+            vars(self)["constraint"] = None
+        else:
+            self.constraint = require(constraint, nn.Module, "constraint")
 
     def _signs_like(self, weight: Tensor) -> Tensor | None:
         return None if self._signs is None else resident(self._signs, weight.device)
@@ -65,12 +68,17 @@ class SparseLinear(NamedLayer):
 
     def effective_weight(self) -> Tensor:
         """The weights that act: ``weight`` after the constraint and the prior's signs."""
-        if "weight_orig" in self._parameters:  # torch's prune refreshes `weight` only in a call.
-            return self.constrain(stored(self, "weight") * self.get_buffer("weight_mask"))
         weight = self._parameters.get("weight")
         if weight is not None and self.is_unconstrained():
             return weight
+        if "weight_orig" in self._parameters:  # torch's prune refreshes `weight` only in a call.
+            return self.constrain(stored(self, "weight") * self.get_buffer("weight_mask"))
         return self.constrain(self.weight)
+
+    def effective_bias(self) -> Tensor | None:
+        """``bias``, without a module's slow attribute lookup where that is possible."""
+        bias = self._parameters.get("bias")
+        return self.bias if bias is None else bias
 
     def mask_for(self, x: Tensor, edge_index: Tensor | None) -> Tensor | None:
         """An explainer's mask for ``x`` ``[samples, ..., in_features]``: ``[slots]`` if shared."""
@@ -91,35 +99,38 @@ class SparseLinear(NamedLayer):
 
     def _unit_bounds(self) -> np.ndarray:
         degrees = np.bincount(self.slot_columns()[1], minlength=self.out_features)
-        return (degrees > 0) * np.maximum(degrees, 1) ** -0.5
+        return degrees.astype(bool) * np.maximum(degrees, 1) ** -0.5
 
     def init_bound(self) -> Tensor:
         """``1 / sqrt(d)`` per weight, where ``d`` counts the live weights into its unit."""
-        bounds = torch.from_numpy(self._unit_bounds()[self.slot_columns()[1]])
-        return self.from_slot_values(bounds.to(stored(self, "weight")))
+        return self.from_slot_values(self._slot_bounds(self._unit_bounds()))
+
+    def _slot_bounds(self, unit_bounds: np.ndarray) -> Tensor:
+        weight = stored(self, "weight")
+        exact = unit_bounds.astype(np.float32) if weight.dtype == torch.float32 else unit_bounds
+        return torch.from_numpy(exact[self.slot_columns()[1]]).to(weight)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Draw effective weights and biases uniformly within `init_bound`."""
-        self._reset_weight(optional(generator, torch.Generator, "generator"))
-        self._reset_bias(generator)
+        unit_bounds = self._unit_bounds()
+        self._reset_weight(unit_bounds, optional(generator, torch.Generator, "generator"))
+        self._reset_bias(unit_bounds, generator)
 
-    @torch.no_grad()
-    def _reset_bias(self, generator: torch.Generator | None) -> None:
-        if self.bias is not None:
-            bounds = torch.from_numpy(self._unit_bounds()).to(stored(self, "bias"))
+    def _reset_bias(self, unit_bounds: np.ndarray, generator: torch.Generator | None) -> None:
+        if self.effective_bias() is not None:
+            bounds = torch.from_numpy(unit_bounds).to(stored(self, "bias"))
             assign(self, "bias", _uniform(bounds, generator))
 
-    @torch.no_grad()
-    def _reset_weight(self, generator: torch.Generator | None) -> None:
-        bounds = self.init_bound()
+    def _reset_weight(self, unit_bounds: np.ndarray, generator: torch.Generator | None) -> None:
+        bounds = self._slot_bounds(unit_bounds)
         if bounds.is_meta:
             return
-        draw = self.from_slot_values(_uniform(self.slot_values(bounds), generator))
+        draw = self.from_slot_values(_uniform(bounds, generator))
         if (signs := self._signs_like(draw)) is not None:
             draw = hold_signs(draw, signs)
         if (constraint := self.constraint) is not None:
-            with evaluating(constraint):
-                draw = self._initial_weight(constraint, draw, bounds)
+            with torch.no_grad(), evaluating(constraint):
+                draw = self._initial_weight(constraint, draw, self.from_slot_values(bounds))
         assign(self, "weight", draw)
 
     def _initial_weight(self, constraint: Any, draw: Tensor, bounds: Tensor) -> Tensor:
@@ -174,12 +185,16 @@ def stored(module: nn.Module, name: str) -> Tensor:
     return getattr(module, f"{name}_orig" if hasattr(module, f"{name}_orig") else name)
 
 
-@torch.no_grad()
 def assign(module: nn.Module, name: str, value: Tensor) -> None:
     """Write to a parameter in place, also under torch's ``prune`` and ``parametrize``."""
     if (plain := module._parameters.get(name)) is not None:
-        plain.copy_(value)
-        return
+        plain.detach().copy_(value)
+    else:
+        _assign_wrapped(module, name, value)
+
+
+@torch.no_grad()
+def _assign_wrapped(module: nn.Module, name: str, value: Tensor) -> None:
     if parametrize.is_parametrized(module, name):
         steps: Any = module.get_submodule(f"parametrizations.{name}")
         if all(hasattr(step, "right_inverse") for step in steps):
@@ -193,4 +208,4 @@ def assign(module: nn.Module, name: str, value: Tensor) -> None:
 def _uniform(bounds: Tensor, generator: torch.Generator | None) -> Tensor:
     device = bounds.device if generator is None else generator.device
     draw = torch.empty_like(bounds, device=device).uniform_(-1, 1, generator=generator)
-    return draw.to(bounds.device) * bounds
+    return draw.to(bounds.device).mul_(bounds)

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.autograd import has_walk_kernel
-from kpnn2_pyg.kernels.dense import autocast_off
+from kpnn2_pyg.kernels.dense import linear
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.nn.linear import SparseLinear, check_input
@@ -37,7 +37,7 @@ class MaskedLinear(SparseLinear):
     """
 
     mask: Tensor
-    _compiled: tuple[Tensor, int, Wiring | None] | None = None
+    _compiled: tuple[Tensor, int, tuple[Wiring, Tensor] | None] | None = None
 
     def __init__(
         self,
@@ -109,8 +109,7 @@ class MaskedLinear(SparseLinear):
         weight = self.effective_weight()
         if x.dtype != weight.dtype:
             x = x.to(weight.dtype)
-        with autocast_off(x):
-            out = nn.functional.linear(x, weight, self.bias)
+        out = linear(x, weight, self.effective_bias())
         if self.is_masked() and (mask := self.mask_for(x, None)) is not None:
             sources, targets = (torch.from_numpy(c).to(x.device) for c in self.slot_columns())
             withheld = x.index_select(-1, sources) * self.slot_values(weight) * (1 - mask.to(x))
@@ -124,20 +123,22 @@ class MaskedLinear(SparseLinear):
         known = self._compiled
         if known is None or known[0] is not mask or known[1] != mask._version:
             known = self._compiled = mask, mask._version, self._sparse_wiring()
-        if (wiring := known[2]) is None or x.dtype != self.weight.dtype:
+        if known[2] is None or x.dtype != self.weight.dtype:
             return None
-        weight = super().effective_weight()
-        live = weight.reshape(-1).index_select(0, resident(wiring.places, weight.device))
+        (wiring, places), weight = known[2], super().effective_weight()
+        live = weight.reshape(-1).index_select(0, resident(places, weight.device))
         out = wiring.apply(x.reshape(-1, self.in_features), live, self.bias)
         return out.view(*x.shape[:-1], self.out_features)
 
     @torch.inference_mode(False)
-    def _sparse_wiring(self) -> Wiring | None:
+    def _sparse_wiring(self) -> tuple[Wiring, Tensor] | None:
+        """The ones of the mask, and their places in it."""
         sources, targets = self.slot_columns()
         are_ones = bool((self.slot_values(self.mask) == 1).all())
         if not (are_ones and 0 < len(sources) <= _SPARSE_SHARE * self.mask.numel()):
             return None
-        return Wiring(sources, targets, (self.in_features, self.out_features), None)
+        wiring = Wiring(sources, targets, (self.in_features, self.out_features), None)
+        return wiring, torch.from_numpy(targets * self.in_features + sources)
 
     def guards(self) -> dict[str, str]:
         slots = self.slots

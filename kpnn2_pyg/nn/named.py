@@ -38,7 +38,7 @@ class NamedLayer(Guarded):
     def _set_identity(self, identity: str | None) -> None:
         """The given text, or else the fingerprint of the prior, if there is one."""
         default = None if self.slots is None else self.slots.spec.fingerprint
-        self.identity = default if identity is None else require(identity, str, "identity")
+        vars(self)["identity"] = default if identity is None else require(identity, str, "identity")
 
     def slot_edges(self) -> Indices:
         """The registry's edge for each slot; -1 for a slot that is not in the prior."""

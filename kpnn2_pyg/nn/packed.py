@@ -20,6 +20,8 @@ from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.slots import Slots
 from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, is_hop_hooked
 
+_OPTIONS = {"identity", "constraint", "generator"}
+
 
 class PackedLinear(SparseLinear, Explainable):
     """A linear layer ``[..., in_features] -> [..., out_features]`` with one weight per slot.
@@ -46,6 +48,8 @@ class PackedLinear(SparseLinear, Explainable):
     """
 
     SUPPORTS_FUSED_EDGE_INDEX = True
+    wiring: Wiring
+    nnz: int
 
     def __init__(
         self,
@@ -67,13 +71,18 @@ class PackedLinear(SparseLinear, Explainable):
         self.reset_parameters(generator)
 
     def _build(self, wiring: Wiring, bias: Any, identity: Any, constraint: Any) -> None:
-        super().__init__(aggr="sum", node_dim=-1)
-        self.wiring, self.slots = wiring, wiring.slots
-        self.in_features, self.out_features = wiring.size
-        self.nnz = len(wiring.sources)
-        self._signs = None
-        if self.slots is not None and self.slots.signs.any():
-            self._signs = torch.from_numpy(self.slots.signs.astype(np.int8))
+        super().__init__(aggr=None, node_dim=-1)  # `aggregate` sums.
+        slots, signs = wiring.slots, None
+        if slots is not None and np.count_nonzero(slots.signs):
+            signs = torch.from_numpy(slots.signs.astype(np.int8))
+        self.__dict__.update(
+            wiring=wiring,
+            slots=slots,
+            in_features=wiring.size[0],
+            out_features=wiring.size[1],
+            nnz=len(wiring.sources),
+            _signs=signs,
+        )
         self._create_parameters((self.nnz,), bias, identity, constraint)
 
     @classmethod
@@ -89,11 +98,15 @@ class PackedLinear(SparseLinear, Explainable):
     @classmethod
     def _of(cls, slots: Slots, bias: bool, options: dict[str, Any]) -> Self:
         """Only a subclass's own constructor needs the indices as tuples, which are slow to make."""
-        is_own = cls.__init__ is PackedLinear.__init__
-        sources, targets = (slots, slots) if is_own else (slots.source_index, slots.target_index)
-        return cls(
-            sources, targets, len(slots.target_axis), len(slots.source_axis), bias, **options
+        if cls.__init__ is not PackedLinear.__init__ or not options.keys() <= _OPTIONS:
+            sizes = len(slots.target_axis), len(slots.source_axis)
+            return cls(slots.source_index, slots.target_index, *sizes, bias, **options)
+        layer = cls.__new__(cls)
+        layer._build(
+            Wiring.of_slots(slots), bias, options.get("identity"), options.get("constraint")
         )
+        layer.reset_parameters(options.get("generator"))
+        return layer
 
     def transpose(
         self,
@@ -119,7 +132,7 @@ class PackedLinear(SparseLinear, Explainable):
         layer._build(self.wiring.transpose(), bias, identity, None)
         layer.to(weight.device, weight.dtype).train(self.training)
         layer.weight, layer.constraint = weight, constraint
-        layer._reset_bias(optional(generator, torch.Generator, "generator"))
+        layer._reset_bias(layer._unit_bounds(), optional(generator, torch.Generator, "generator"))
         return layer
 
     @property
@@ -143,8 +156,7 @@ class PackedLinear(SparseLinear, Explainable):
 
     def _masked_linear(self, x: Tensor, mask: Tensor | None) -> Tensor:
         weight = self.effective_weight()
-        bias: Tensor | None = self.bias
-        dtype = weight.dtype
+        bias, dtype = self.effective_bias(), weight.dtype
         if mask is not None:
             weight = weight * mask.to(dtype)
         if x.dtype != dtype:
@@ -176,18 +188,15 @@ class PackedLinear(SparseLinear, Explainable):
         return x_j * weight
 
     def aggregate(self, inputs: Tensor, index: Tensor, bias: OptTensor) -> Tensor:
-        out = self.aggr_module(inputs, index, dim_size=self.out_features, dim=-1)
-        return out if bias is None else out + bias
+        return self.wiring.sum_messages(inputs, index, bias)
 
     def message_and_aggregate(
         self, edge_index: Tensor, x: Tensor, weight: Tensor, bias: OptTensor
     ) -> Tensor:
-        flat = x if x.dim() == 2 else x.reshape(-1, self.in_features)
-        out = self.wiring.apply(flat, weight, bias, self._definition)
-        return out if x.dim() == 2 else out.view(*x.shape[:-1], self.out_features)
-
-    def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:
-        return (self._pass_messages(x, weight, bias),)
+        if x.dim() == 2:
+            return self.wiring.apply(x, weight, bias)
+        out = self.wiring.apply(x.reshape(-1, self.in_features), weight, bias)
+        return out.view(*x.shape[:-1], self.out_features)
 
     def guards(self) -> dict[str, str]:
         return {**super().guards(), "index_digest": self.wiring.digest}

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
+from torch_geometric.utils import scatter
 
 from kpnn2_pyg.arguments import is_integer, is_ordered
 from kpnn2_pyg.errors import Kpnn2Error, preview
 from kpnn2_pyg.kernels.autograd import run_walk
-from kpnn2_pyg.kernels.dense import dense_product, is_dense_faster
+from kpnn2_pyg.kernels.dense import dense_places, dense_product, is_dense_faster
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.guard import digest
@@ -22,7 +23,7 @@ from kpnn2_pyg.registry import Immutable, Indices
 class Wiring(Immutable):
     """``sources`` and ``targets`` in slot order, and the same edges sorted by target.
 
-    ``places`` are those edges' positions in a dense matrix. A wiring is no buffer, so
+    ``spread`` is for `dense_product`, if that may ever be faster. A wiring is no buffer, so
     checkpoints, casts and ``to_empty`` cannot alter it.
     """
 
@@ -32,24 +33,15 @@ class Wiring(Immutable):
     slots: Slots | None
     order: Tensor | None
     edge_index: Tensor
-    places: Tensor
+    spread: Tensor | None
     walk: Walk
 
     def __init__(
         self, sources: Indices, targets: Indices, size: tuple[int, int], slots: Slots | None
     ) -> None:
-        keys = targets * size[0] + sources
-        edges = np.array([sources, targets])
-        order = None
-        if (keys[1:] <= keys[:-1]).any():
-            order = np.argsort(keys, kind="stable")
-            edges = edges.take(order, axis=1)
-            if twice := [tuple(e) for e in edges.T[1:][np.diff(keys[order]) == 0].tolist()]:
-                raise Kpnn2Error(
-                    f"The indices repeat the (source, target) pair {preview(twice)}. List each "
-                    "pair once.",
-                    twice,
-                )
+        is_sorted = slots is not None and not slots.transposed
+        order = None if is_sorted else _sorting(sources, targets, size[0])
+        edges = np.array([sources, targets] if order is None else [sources[order], targets[order]])
         self._freeze(
             sources=sources,
             targets=targets,
@@ -57,7 +49,7 @@ class Wiring(Immutable):
             slots=slots,
             order=None if order is None else torch.from_numpy(order),
             edge_index=torch.from_numpy(edges),
-            places=torch.from_numpy(keys if order is None else keys[order]),
+            spread=dense_places(edges, size),
             walk=Walk.build(edges[0], edges[1], *size, emit=np.arange(size[1])),
         )
 
@@ -83,21 +75,22 @@ class Wiring(Immutable):
             )
         return cls(sources, targets, size, None)
 
-    def apply(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, definition: Any = None
-    ) -> Tensor:
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The sums for ``x`` ``[samples, sources]``, if `has_walk_kernel`; weights sorted."""
         if is_dense_faster(self.walk.edges, self.size, x):
-            out = dense_product(x, weight, bias, self.places, self.size)
+            out = dense_product(x, weight, bias, self.spread, self.size)
             if out is not None:
                 return out
-        definition = self._definition if definition is None else definition
-        return run_walk(self.walk, x, weight, bias, None, definition)[0]
+        return run_walk(self.walk, x, weight, bias, None, self._definition)[0]
+
+    def sum_messages(self, messages: Tensor, targets: Tensor, bias: Tensor | None) -> Tensor:
+        """From ``[..., slots]`` to ``[..., targets]``."""
+        sums = scatter(messages, targets, dim=-1, dim_size=self.size[1])
+        return sums if bias is None else sums + bias
 
     def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:
         sources, targets = resident(self.edge_index, x.device)
-        sums = x.new_zeros(len(x), self.size[1]).index_add(1, targets, x[:, sources] * weight)
-        return (sums if bias is None else sums + bias,)
+        return (self.sum_messages(x[:, sources] * weight, targets, bias),)
 
     def transpose(self) -> "Wiring":
         slots = None if self.slots is None else self.slots.transpose()
@@ -116,6 +109,21 @@ class Wiring(Immutable):
         slots = self.slots
         named = () if slots is None else (slots.source_axis, slots.target_axis, slots.signs)
         return digest(self.sources, self.targets, self.size, *named)
+
+
+def _sorting(sources: Indices, targets: Indices, width: int) -> Indices | None:
+    """The order by target and then source; None if the edges are in it."""
+    keys = targets * width + sources
+    if (keys[1:] > keys[:-1]).all():
+        return None
+    order = np.argsort(keys, kind="stable")
+    again = order[1:][np.diff(keys[order]) == 0]
+    if twice := list(zip(sources[again].tolist(), targets[again].tolist(), strict=True)):
+        raise Kpnn2Error(
+            f"The indices repeat the (source, target) pair {preview(twice)}. List each pair once.",
+            twice,
+        )
+    return order
 
 
 def _indices(values: Any, size: int, argument: str) -> Indices:

@@ -45,16 +45,16 @@ def routes_to(units: Indices, layer_offsets: Indices) -> tuple[Route, ...]:
     """The routes whose columns, joined, are these units of the registry."""
     import torch
 
-    layers = layer_offsets.searchsorted(units, side="right") - 1
-    ends = ((layers[1:] != layers[:-1]).nonzero()[0] + 1).tolist()
+    layers = layer_offsets.searchsorted(units, side="right")
+    ends = [end + 1 for end in (layers[1:] != layers[:-1]).nonzero()[0].tolist()]
     routes = []
     for start, end in pairwise([0, *ends, len(units)]):
-        layer = int(layers[start])
-        first, last = layer_offsets[layer : layer + 2].tolist()
-        columns, chosen = units[start:end] - first, None
-        if len(columns) != last - first or (columns[1:] <= columns[:-1]).any():
+        layer = layers.item(start) - 1
+        first, last = layer_offsets.item(layer), layer_offsets.item(layer + 1)
+        part, chosen = units[start:end], None
+        if len(part) != last - first or np.count_nonzero(part[1:] <= part[:-1]):
             with torch.inference_mode(False):
-                chosen = torch.from_numpy(columns)
+                chosen = torch.from_numpy(part - first)
         routes.append(Route(layer, last - first, chosen))
     return tuple(routes)
 
@@ -86,13 +86,17 @@ class Hop(Wired):
 
     def __init__(self, spec: "Spec", target_layer: int, layer_offsets: Indices) -> None:
         registry = spec.registry
-        targets = registry.layer_positions(target_layer)
-        edges = slice(*registry.targets.searchsorted([targets[0], targets[-1] + 1]))
-        read = distinct(registry.sources[edges])
-        beneath = registry.layer_positions(target_layer - 1)
-        if read[-1] >= beneath[0]:
-            read = np.concatenate([read[read < beneath[0]], beneath])
-        source_axis, target_axis = registry.units(read), registry.units(targets)
+        # The first node of the layer beneath, of this one and of the next.
+        nodes = registry.layers.searchsorted((target_layer - 1, target_layer, target_layer + 1))
+        beneath, first, _ = nodes.tolist()
+        edges = slice(*registry.targets.searchsorted(nodes[1:]).tolist())
+        sources = registry.sources[edges]
+        skipping = sources[sources < beneath]
+        read = np.arange(beneath, beneath if len(skipping) == len(sources) else first)
+        if len(skipping):
+            read = np.concatenate([distinct(skipping), read])
+        source_axis = registry.units(read)
+        target_axis = np.arange(*layer_offsets[target_layer : target_layer + 2].tolist())
         routes = routes_to(source_axis, layer_offsets)
         sizes = [route.size for route in routes]
         self._freeze(

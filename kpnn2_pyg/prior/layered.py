@@ -79,11 +79,11 @@ class LayeredSpec(Spec):
         super().__init__(registry, attributes)
         if not self.output_nodes:
             raise PriorError("`outputs` is empty. Name at least one node, or leave it out.")
-        bounds = np.searchsorted(registry.layers, np.arange(registry.layers[-1] + 2))
-        offsets = registry.offsets[bounds]
+        bounds = np.searchsorted(registry.layers, np.arange(registry.layers[-1] + 2)).tolist()
+        offsets, widths = registry.offsets[bounds], tuple(registry.widths.tolist())
         self._freeze(
             layer_nodes=tuple(registry.names[a:b] for a, b in pairwise(bounds)),
-            layer_widths=tuple(tuple(registry.widths[a:b].tolist()) for a, b in pairwise(bounds)),
+            layer_widths=tuple(widths[a:b] for a, b in pairwise(bounds)),
             layer_dims=tuple(np.diff(offsets).tolist()),
             _layer_offsets=offsets,
         )

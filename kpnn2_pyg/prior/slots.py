@@ -40,17 +40,24 @@ class Slots(Immutable):
     def of_edges(
         cls, spec: "Spec", edges: slice, source_axis: Indices, target_axis: Indices
     ) -> "Slots":
-        """The slots of a run of the registry's edges, ordered by target and then source."""
+        """The slots of a run of the registry's edges, ordered by target and then source.
+
+        ``target_axis`` is a range of units.
+        """
         registry = spec.registry
-        source_units, target_units, sizes = unit_pairs(registry, edges)
-        order = target_units.argsort(kind="stable")
+        sources, targets = registry.sources[edges], registry.targets[edges]
+        signs = registry.signs[edges]
+        if registry.num_units != registry.num_nodes:
+            sources, targets, sizes = unit_pairs(registry, edges)
+            order = targets.argsort(kind="stable")
+            sources, targets, signs = sources[order], targets[order], signs.repeat(sizes)[order]
         return cls(
             spec=spec,
             source_axis=source_axis,
             target_axis=target_axis,
-            sources=source_axis.searchsorted(source_units[order]),
-            targets=target_axis.searchsorted(target_units[order]),
-            signs=registry.signs[edges].repeat(sizes)[order],
+            sources=source_axis.searchsorted(sources),
+            targets=targets - target_axis[0],
+            signs=signs,
             transposed=False,
         )
 
@@ -171,8 +178,6 @@ def _as_tuple(values: list[int]) -> tuple[int, ...]:
 
 def slots_of_indices(source_index: Any, target_index: Any) -> Slots | None:
     """The slots that two index tuples came from, in either direction."""
-    if isinstance(source_index, Slots):
-        return source_index
     if isinstance(source_index, SlotIndex):
         slots = source_index.slots
         if source_index is slots.source_index and target_index is slots.target_index:
