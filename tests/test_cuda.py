@@ -27,7 +27,16 @@ from support import (
 from torch import nn
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.kernels import autograd, cuda, schedule, settling, triton_trial
+from kpnn2_pyg.kernels import (
+    attention,
+    attention_cuda,
+    autograd,
+    cuda,
+    schedule,
+    settling,
+    triton_trial,
+)
+from kpnn2_pyg.kernels.segments import Csr
 from kpnn2_pyg.kernels.walk import Walk
 
 pytestmark = [
@@ -69,6 +78,7 @@ class TestKernels:
         if DEVICE.type == "cpu":
             monkeypatch.setattr(autograd, "cpu", cuda)
             monkeypatch.setattr(settling, "settle", cuda.settle)
+            monkeypatch.setattr(attention, "attention_cpu", attention_cuda)
             # This fills new tensors with NaN, which shows if a kernel reads what none wrote.
             torch.use_deterministic_algorithms(True)
         else:
@@ -210,6 +220,29 @@ class TestKernels:
         stack, x = kp.HopStack(small_spec()).to(DEVICE), inputs(small_spec(), 2 * cuda._SHARE + 3)
         assert_same_function(stack(x), dense_reference(stack, x)[0], [*stack.parameters()], **CLOSE)
 
+    @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 2, 11), (17, 2, 2), (0, 2, 2)])
+    def test_attention_with_a_hub_an_empty_row_and_deleted_edges(self, shape, monkeypatch):
+        self.is_direct, launch = True, Mock(wraps=attention_cuda._launch)
+        monkeypatch.setattr(attention_cuda, "_launch", launch)
+        mask = torch.rand(4, 19) < 0.15
+        mask[0], mask[1], mask[3, 5] = True, False, True
+        csr = Csr.build(*mask.numpy().nonzero()[::-1], (19, 4)).to(DEVICE)
+        samples, *rest = shape
+        query, key, value = leaves = [
+            torch.randn(size, device=DEVICE, requires_grad=True)
+            for size in [(4, *shape), (samples, 19, *rest), (*rest[::-1], samples, 19)]
+        ]
+        key, value = key.transpose(0, 1), value.permute(3, 2, 1, 0)
+        deleted = (csr.targets == 3) | (csr.sources == 2)
+        scores = attention.edge_dots(query, key, csr).masked_fill(deleted[:, None, None], -np.inf)
+        found = attention.edge_mix(attention.edge_softmax(scores, csr), value, csr)
+
+        mask[3] = mask[:, 2] = False
+        terms = torch.einsum("tbhc,sbhc->bhts", query, key).exp() * mask.to(DEVICE)
+        weight = terms / (terms.sum(3, True) + ~mask.any(1, True).to(DEVICE))
+        assert_same_function(found, torch.einsum("bhts,sbhc->tbhc", weight, value), leaves, **CLOSE)
+        assert launch.call_count == 8
+
     def test_strided_input_and_gradient(self):
         stack = kp.HopStack(small_spec()).to(DEVICE)
         big = torch.randn(9, 9, device=DEVICE, requires_grad=True)
@@ -283,7 +316,7 @@ class TestKernels:
             matrix = torch.empty(units * stride, device=DEVICE)
         else:
             pytest.skip("needs 10 GiB on the GPU")
-        matrix, last, kernels = matrix.view(units, stride), units - 1, cuda._sweeps()
+        matrix, last, kernels = matrix.view(units, stride), units - 1, cuda.triton_kernels("sweeps")
         spans = torch.zeros(units, 4, dtype=torch.int32, device=DEVICE)
         spans[last, 1] = 1
         reads, weight = spans.new_tensor([last - 1]), matrix.new_tensor([3.0])
@@ -292,16 +325,16 @@ class TestKernels:
         shared = spans, reads, weight, matrix, matrix, stride, last, 1
 
         options = None, 0, 0, n, 0.0, 0, *block
-        kernels.forward_rows[(1,)](*shared, None, matrix, None, *options, **cuda._WARP)
+        kernels.forward_rows[(1,)](*shared, None, matrix, None, *options, **cuda.WARP)
         torch.testing.assert_close(matrix[last, :n], 3 * x)
-        kernels.backward_rows[(1,)](*shared, 0, matrix, None, None, *options, **cuda._WARP)
+        kernels.backward_rows[(1,)](*shared, 0, matrix, None, None, *options, **cuda.WARP)
         torch.testing.assert_close(matrix[last, :n], 6 * x)
         out = x.new_empty(1)
         arguments = reads, reads + 1, matrix, matrix, stride, out, 1, units, n, n, *block
-        kernels.edge_dots[(1,)](*arguments, **cuda._WARP)
+        kernels.edge_dots[(1,)](*arguments, **cuda.WARP)
         torch.testing.assert_close(out[0], 6 * x @ x)
         out = x.new_empty(side, 1)
         kernels.transpose[(1,)](
-            out, 1, side, 1, matrix, stride, reads + 1, False, side, **cuda._WARP
+            out, 1, side, 1, matrix, stride, reads + 1, False, side, **cuda.WARP
         )
         torch.testing.assert_close(out[:, 0], 6 * x[:side])

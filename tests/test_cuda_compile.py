@@ -14,7 +14,7 @@ import torch
 from support import prior, random_spec, small_spec
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.kernels import autograd, cuda
+from kpnn2_pyg.kernels import attention, attention_cuda, autograd, cuda
 from kpnn2_pyg.kernels.walk import index_tensor
 
 triton = pytest.importorskip("triton")
@@ -41,10 +41,15 @@ def compiled(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     monkeypatch.setattr(autograd, "cpu", cuda)
-    kernels = {name: getattr(cuda._sweeps(), name) for name in KERNELS}
+    kernels = {name: getattr(cuda.triton_kernels("sweeps"), name) for name in KERNELS}
     for kernel in kernels.values():
         monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
     return lambda: {name: list(k.device_caches[0][0].values()) for name, k in kernels.items()}
+
+
+def has_no_atomics(variant):
+    assert variant.asm["cubin"] and ".target sm_90" in variant.asm["ptx"]
+    return not re.search(r"\b(atom|red)\.", variant.asm["ptx"])
 
 
 def train(model, x, **options):
@@ -64,14 +69,11 @@ def test_every_branch_compiles_for_sm_90_without_atomics(compiled):
 
     variants = compiled()
     assert all(variants.values()) and len(variants["backward_rows"]) == len(cuda.ACTIVATIONS)
-    for variant in chain(*variants.values()):
-        assert variant.asm["cubin"] and ".target sm_90" in variant.asm["ptx"]
-        assert not re.search(r"\b(atom|red)\.", variant.asm["ptx"])
+    assert all(map(has_no_atomics, chain(*variants.values())))
 
 
 def test_the_fixed_point_compiles_once_for_every_size(compiled):
-    from kpnn2_pyg.kernels.triton_settling import settle
-
+    settle = cuda.triton_kernels("settling").settle
     settle.device_caches.clear()
     for rows, batch in [(1, 1), (16, 3), (17, 64)]:
         walk = kp.PackedLinear(range(rows), range(rows), rows, rows).wiring.walk
@@ -79,7 +81,22 @@ def test_the_fixed_point_compiles_once_for_every_size(compiled):
         with suppress(ValueError, OverflowError):  # Nothing ran, so its outcome is arbitrary.
             cuda.settle(walk, offset[0], None, offset, offset[-1], 0.1, rows)
     (variant,) = settle.device_caches[0][0].values()
-    assert variant.asm["cubin"] and not re.search(r"\b(atom|red)\.", variant.asm["ptx"])
+    assert has_no_atomics(variant)
+
+
+def test_attention_compiles_once_for_every_size(compiled, monkeypatch):
+    monkeypatch.setattr(attention, "attention_cpu", attention_cuda)
+    names = "dots", "mix", "softmax", "softmax_gradient"
+    kernels = [getattr(cuda.triton_kernels("attention"), name) for name in names]
+    for kernel in kernels:
+        kernel.device_caches.clear()
+    for batch, embed, heads in [(1, 1, 1), (16, 32, 2), (3, 6, 3)]:
+        layer = kp.PackedMultiheadAttention([0, 1], [1, 1], 2, 2, embed, heads)
+        x = torch.randn(batch, 2, embed)
+        layer(x, x, x)[0].sum().backward()
+    variants = [list(kernel.device_caches[0][0].values()) for kernel in kernels]
+    assert list(map(len, variants)) == [1, 2, 1, 1]  # `mix` runs in both directions.
+    assert all(map(has_no_atomics, chain(*variants)))
 
 
 def test_one_compilation_serves_every_batch_size_and_prior(compiled):

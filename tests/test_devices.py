@@ -54,8 +54,9 @@ def launches(monkeypatch):
 
         return defaultdict(lambda: launch)
 
-    names = "sum_lists", "forward_rows", "backward_rows", "edge_dots", "transpose"
-    monkeypatch.setattr(cuda, "_sweeps", lambda: SimpleNamespace(**{n: kernel(n) for n in names}))
+    names = "sum_lists forward_rows backward_rows edge_dots transpose dots mix softmax"
+    kernels = SimpleNamespace(**{n: kernel(n) for n in [*names.split(), "softmax_gradient"]})
+    monkeypatch.setattr(cuda, "triton_kernels", lambda family: kernels)
     monkeypatch.setattr(autograd, "has_kernel", lambda x: True)
     return found
 

@@ -204,8 +204,16 @@ def test_reactome_past_two_billion_values():
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
 
 
+@pytest.mark.parametrize("name", ["attention", "hop attention", "SAN", "signed SAN"])
+def test_attention_gives_the_same_bits_every_time(name):
+    model, shape = MODELS[name]()
+    model, x = moved(model, torch.randn(shape))
+    for _ in range(5):
+        torch.testing.assert_close(step(model, x), step(model, x), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", ["stack", "steady"])
-def test_the_same_bits_every_time(name):
+def test_reactome_gives_the_same_bits_every_time(name):
     edges = kp.prune(kp.datasets.reactome(), root="output")[0]
     if name == "stack":
         model = kp.HopStack(kp.parse_layered(edges))

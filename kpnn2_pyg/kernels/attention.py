@@ -1,7 +1,7 @@
 """Sparse attention as three differentiable steps: score, normalise, mix.
 
 Tokens are ``[nodes, samples, heads, channels]`` and edge values ``[edges, samples, heads]``, in
-the order of a `Csr`. The gradient of each step is made of the others, so on CPU no derivative
+the order of a `Csr`. The gradient of each step is made of the others, so no kernel's derivative
 holds a token per edge. Where no kernel applies, a step falls back to plain PyTorch.
 """
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kpnn2_pyg.kernels import attention_cpu as cpu
-from kpnn2_pyg.kernels.autograd import has_kernel, is_plain
+from kpnn2_pyg.kernels import attention_cpu, attention_cuda
+from kpnn2_pyg.kernels.autograd import has_walk_kernel, is_plain
 from kpnn2_pyg.kernels.segments import Csr, pair_dots, segment_softmax, segment_sum
 
 
 def has_attention_kernel(*tensors: Tensor) -> bool:
     return not is_compiling() and all(
-        has_kernel(x) and is_plain(x) and x.dtype == tensors[0].dtype for x in tensors
+        has_walk_kernel(x) and is_plain(x) and x.dtype == tensors[0].dtype for x in tensors
     )
 
 
@@ -50,12 +50,16 @@ def edge_mix(weight: Tensor, x: Tensor, csr: Csr, reverse: bool = False) -> Tens
     return _Mix.apply(weight, x, csr, reverse)
 
 
+def _kernels(x: Tensor) -> Any:
+    return attention_cpu if x.is_cpu else attention_cuda
+
+
 def _expect(csr: Csr, x: Tensor, shape: tuple[int, ...], axes: int) -> None:
     """The kernels read raw memory, so a mismatch must stop here."""
-    if x.shape != shape or x.dim() != axes or not csr.ptr.is_cpu:
+    if x.shape != shape or x.dim() != axes or csr.ptr.device != x.device:
         raise RuntimeError(
-            f"Expected CPU indices and a tensor of {axes} axes and shape {shape}, but got indices "
-            f"on {csr.ptr.device} and shape {tuple(x.shape)}."
+            f"Expected a tensor of {axes} axes and shape {shape} on {csr.ptr.device}, but got "
+            f"shape {tuple(x.shape)} on {x.device}."
         )
 
 
@@ -64,7 +68,7 @@ class _Dots(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, csr: Csr) -> Tensor:
         ctx.save_for_backward(query, key)
         ctx.csr = csr
-        return cpu.dots(query, key, csr)
+        return _kernels(query).dots(query, key, csr)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> Any:
@@ -77,7 +81,7 @@ class _Dots(torch.autograd.Function):
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: Tensor, csr: Csr) -> Tensor:
-        weight = cpu.softmax(scores, csr)
+        weight = _kernels(scores).softmax(scores, csr)
         ctx.save_for_backward(weight)
         ctx.csr = csr
         return weight
@@ -86,7 +90,7 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor) -> Any:
         (weight,), (gradient,), csr = ctx.saved_tensors, given, ctx.csr
         if has_attention_kernel(weight, gradient) and not torch.is_grad_enabled():
-            return cpu.softmax_gradient(weight, gradient, csr), None
+            return _kernels(weight).softmax_gradient(weight, gradient, csr), None
         means = segment_sum(weight * gradient, csr.targets, csr.ptr, csr.size[1])
         return weight * (gradient - means.index_select(0, csr.targets)), None
 
@@ -96,7 +100,7 @@ class _Mix(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, x: Tensor, csr: Csr, reverse: bool) -> Tensor:
         ctx.save_for_backward(weight, x)
         ctx.csr, ctx.reverse = csr, reverse
-        return cpu.mix(weight, x, csr, reverse)
+        return _kernels(x).mix(weight, x, csr, reverse)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> Any:

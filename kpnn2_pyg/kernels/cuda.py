@@ -30,7 +30,7 @@ ACTIVATIONS = (
 _OPTIONS = {"enable_fp_fusion": True}
 # A program is one warp, which holds this many edges of this many samples at a time.
 _EDGES, _SAMPLES = 16, 64
-_WARP = {"num_warps": 1, **_OPTIONS}
+WARP = {"num_warps": 1, **_OPTIONS}
 # The samples over which one program sums weight gradients.
 _SHARE = 512
 _DOTS = 16, 64
@@ -53,7 +53,7 @@ def forward(
     with torch.cuda.device_of(x):
         _to_units(x, state)
         _sweep(
-            _sweeps().forward_rows,
+            triton_kernels("sweeps").forward_rows,
             (incoming, incoming.levels, weight.contiguous(), state),
             (bias, sums, sent, *_row_options(walk, gate, batch)),
         )
@@ -85,7 +85,7 @@ def backward(
         shapes = zip([x.shape, (walk.parameters,), (batch, rows)], wanted, strict=True)
         return tuple(x.new_zeros(shape) if want else None for shape, want in shapes)
 
-    plan, kernels, saved = schedule(walk, x.device), _sweeps(), saved.contiguous()
+    plan, kernels, saved = schedule(walk, x.device), triton_kernels("sweeps"), saved.contiguous()
     outgoing, stride = plan.outgoing, saved.shape[1]
     for_x = for_parameters = for_gate = for_units = None
     for_sums, weight = x.new_zeros(rows, stride), weight.index_select(0, plan.order)
@@ -114,11 +114,11 @@ def backward(
                 by_input += for_units[:inputs]
             for_x = _to_samples(by_input, batch)
         if wanted[1]:
-            shares, count = _blocks(batch, _SHARE), walk.parameters
+            shares, count = blocks(batch, _SHARE), walk.parameters
             by_share = x.new_empty(shares, count)
-            kernels.edge_dots[(shares * _blocks(count, _DOTS[0]),)](
+            kernels.edge_dots[(shares * blocks(count, _DOTS[0]),)](
                 plan.sources, plan.targets, saved, for_sums, stride, by_share,
-                count, inputs + rows, batch, _SHARE, *_DOTS, **_WARP,
+                count, inputs + rows, batch, _SHARE, *_DOTS, **WARP,
             )  # fmt: skip
             for_parameters = by_share.sum(0) if shares > 1 else by_share[0]
     return for_x, for_parameters, for_gate
@@ -144,7 +144,7 @@ def settle(
     scale = scale.to(offset).expand(*scale.shape[:-1], walk.rows).contiguous().expand_as(offset)
     values, outcomes = torch.zeros_like(offset), offset.new_empty(batch, 2)
     with torch.cuda.device_of(offset):
-        import_module("kpnn2_pyg.kernels.triton_settling").settle[(batch,)](
+        triton_kernels("settling").settle[(batch,)](
             plan.sources, plan.targets, weight, bias, offset, scale, scale.stride(0), values,
             offset.new_zeros(batch, 2, rows), outcomes, rows, walk.edges, sweeps, float(tol),
             float(walk.slope), walk.activation, _SETTLING[0], num_warps=_SETTLING[1], **_OPTIONS,
@@ -156,11 +156,11 @@ def settle(
 
 
 @cache
-def _sweeps() -> Any:
-    return import_module("kpnn2_pyg.kernels.triton_sweeps")
+def triton_kernels(family: str) -> Any:
+    return import_module(f"kpnn2_pyg.kernels.triton_{family}")
 
 
-def _blocks(size: int, block: int) -> int:
+def blocks(size: int, block: int) -> int:
     return (size + block - 1) // block
 
 
@@ -172,7 +172,7 @@ def _sends(walk: Walk) -> bool:
 def _new_saved(walk: Walk, x: Tensor) -> Tensor:
     """The inputs, the rows' values if anything reads them, and the rows' sums."""
     height = walk.inputs + (2 if _sends(walk) else 1) * walk.rows
-    return x.new_empty(height, _blocks(x.shape[0], _SAMPLES) * _SAMPLES)
+    return x.new_empty(height, blocks(x.shape[0], _SAMPLES) * _SAMPLES)
 
 
 def _row_options(walk: Walk, gate: Tensor | None, batch: int) -> tuple[Any, ...]:
@@ -188,18 +188,19 @@ def _sweep(
     stride, n_pieces = values.shape[1], len(lists.spans) - lists.size
     pieces = values.new_empty(n_pieces, stride) if n_pieces else values
     shared = lists.spans, lists.reads, weight, values, pieces, stride
-    blocks, compiled = stride // _SAMPLES, None
+    across, compiled = stride // _SAMPLES, None
     for level in levels:
         if numbers := level.pieces:
-            arguments = *shared, numbers.start, len(numbers), pieces, lists.size, _EDGES, _SAMPLES
-            _sweeps().sum_lists[(len(numbers) * blocks,)](*arguments, **_WARP)
+            triton_kernels("sweeps").sum_lists[(len(numbers) * across,)](
+                *shared, numbers.start, len(numbers), pieces, lists.size, _EDGES, _SAMPLES, **WARP
+            )
         numbers = level.lists
         arguments = *shared, numbers.start, len(numbers), *rest, _EDGES, _SAMPLES
         # Choosing a variant is most of a launch's cost, and every level needs the same.
         if compiled is None:
-            compiled = kernel[(len(numbers) * blocks,)](*arguments, **_WARP)
+            compiled = kernel[(len(numbers) * across,)](*arguments, **WARP)
         else:
-            compiled[len(numbers) * blocks, 1, 1](*arguments)
+            compiled[len(numbers) * across, 1, 1](*arguments)
 
 
 def _to_units(matrix: Tensor, state: Tensor, units: Tensor | None = None) -> None:
@@ -217,7 +218,7 @@ def _to_samples(state: Tensor, batch: int, units: Tensor | None = None) -> Tenso
 def _transpose(matrix: Tensor, state: Tensor, units: Tensor | None, inward: bool) -> None:
     """PyTorch's own copy is not tiled."""
     (batch, width), stride = matrix.shape, state.stride(0)
-    _sweeps().transpose[(stride // _SIDE * _blocks(width, _SIDE),)](
+    triton_kernels("sweeps").transpose[(stride // _SIDE * blocks(width, _SIDE),)](
         matrix, matrix.stride(0), batch, width, state, stride, units, inward, _SIDE,
         num_warps=_SIDE_WARPS, **_OPTIONS,
     )  # fmt: skip

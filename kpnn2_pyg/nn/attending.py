@@ -108,7 +108,7 @@ class Attending(Explainable):
         return segment_sum(inputs, index, offsets, dim_size)
 
     def message_and_aggregate(self, edge_index: Tensor, value: Tensor, alpha: Tensor) -> Tensor:
-        return edge_mix(alpha, value, self.csr)
+        return edge_mix(alpha, value, self._csr_on(value.device))
 
     def _send(
         self, edges: Tensor, value: Tensor, alpha: Tensor, offsets: OptTensor, rows: int

@@ -25,7 +25,8 @@ def project_in(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Te
     parameter, live = any_parameter(layer), layer.live
     q_proj, k_proj, v_proj = linears = layer.q_proj, layer.k_proj, layer.v_proj
     dtype = parameter.dtype
-    shared = key is value and layer.fuses(key, parameter) and all(map(_is_plain, linears))
+    shared = key is value and key.is_cpu and layer.fuses(key, parameter)
+    shared = shared and all(map(_is_plain, linears))
     if shared and query is key:
         query, key, value = project_shared(key, linears, (live, None, None))
     else:
