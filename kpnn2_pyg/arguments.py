@@ -56,17 +56,6 @@ def optional(value: Any, kind: type[T], argument: str) -> T | None:
     return None if value is None else require(value, kind, argument)
 
 
-def unless_dense_float(x: Any) -> str | None:
-    """What ``x`` is, for a message, unless it is a dense floating-point tensor."""
-    import torch
-
-    if not isinstance(x, torch.Tensor):
-        return type(x).__name__
-    if x.is_floating_point() and x.layout == torch.strided:
-        return None
-    return f"a {x.layout} tensor of {x.dtype}"
-
-
 def is_ordered(value: Any) -> bool:
     """Whether ``value`` is a flat collection with an order, unlike text, a set or a table."""
     return (

@@ -52,6 +52,7 @@ class Explainable(MessagePassing):
     propagate: Callable[..., Tensor]
     _edge_mask: Tensor | None
     _explain: bool | None
+    has_had_hooks = False  # on a step of message passing
 
     def __init__(self, **options: Any) -> None:
         # PyG inspects a class's methods anew for each instance, which takes most of a millisecond.
@@ -97,6 +98,7 @@ def _make_table_on_use(table: str) -> None:
 
     @wraps(register)
     def register_in_own_table(self: Any, hook: Callable[..., Any]) -> Any:
+        self.has_had_hooks = True
         vars(self).setdefault(table, OrderedDict())
         return register(self, hook)
 
@@ -149,10 +151,13 @@ def is_hooked(module: Any) -> bool:
 
 
 def is_hop_hooked(hop: Any) -> bool:
-    """As `is_hooked`, for a ``MessagePassing`` module and all of its steps."""
+    """As `is_hooked`, for an `Explainable` module and all of its steps."""
+    return is_hooked(hop) or (hop.has_had_hooks and _are_steps_hooked(hop))
+
+
+def _are_steps_hooked(hop: Any) -> bool:
     return bool(
-        is_hooked(hop)
-        or are_messages_hooked(hop)
+        are_messages_hooked(hop)
         or hop._propagate_forward_pre_hooks
         or hop._propagate_forward_hooks
         or hop._message_and_aggregate_forward_pre_hooks
@@ -161,7 +166,7 @@ def is_hop_hooked(hop: Any) -> bool:
 
 
 def are_messages_hooked(hop: Any) -> bool:
-    return bool(
+    return hop.has_had_hooks and bool(
         hop._message_forward_pre_hooks
         or hop._message_forward_hooks
         or hop._aggregate_forward_pre_hooks

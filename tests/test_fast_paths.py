@@ -66,6 +66,12 @@ def test_dense_hops(share):
     assert_same(stack, by_messages(stack), torch.randn(200, 150, dtype=torch.double))
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_nothing_spreads_through_an_absent_edge_of_a_tiny_hop(value):
+    out = kp.PackedLinear([0, 1, 1], [0, 1, 2], 3, 2)(torch.tensor([[value, 1.0]]))
+    assert out.isfinite().tolist() == [[False, True, True]]
+
+
 def test_a_nan_does_not_spread_through_a_nearly_dense_hop():
     layer, x = kp.PackedLinear.from_hop(dense_spec(0.8).hops[0]), torch.randn(200, 150)
     x[0, 0] = torch.nan

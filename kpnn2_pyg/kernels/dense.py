@@ -40,30 +40,38 @@ def dense_places(edges: np.ndarray, size: tuple[int, int]) -> Tensor | None:
 def dense_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, places: Tensor | None, size: tuple[int, int]
 ) -> Tensor | None:
-    """None if the result is not finite: a NaN times an absent edge's 0 would spread."""
+    """None if the result has a NaN, which an absent edge's 0 may have made or spread."""
+    sources, targets = size
     if places is None:
-        return linear(x, weight.view(size[1], size[0]), bias)
-    if size[0] * size[1] > _TINY:
-        matrix = weight.new_zeros(size[0] * size[1]).index_copy_(0, places, weight)
-        out = linear(x, matrix.view(size[1], size[0]), bias)
-    else:
-        # Each operation counts here, so this matrix is made ready to multiply by.
-        matrix = weight.new_zeros(size).put_(places, weight, accumulate=True)
-        with autocast_off(x):
-            out = x.mm(matrix) if bias is None else bias.addmm(x, matrix)
-    return out if math.isfinite(out.detach().sum()) else None
+        matrix = weight.view(size) if 1 in size else weight.view(targets, sources).t()
+        return _product(x, matrix, bias)
+    if sources * targets <= _TINY:
+        # Each operation counts here, so the weights go straight into the transposed matrix.
+        out = _product(x, weight.new_zeros(size).put_(places, weight, True), bias)
+        return out if out.equal(out) else None
+    matrix = weight.new_zeros(sources * targets).index_copy_(0, places, weight)
+    out = _product(x, matrix.view(targets, sources).t(), bias)
+    return None if math.isnan(out.detach().sum()) else out
+
+
+def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    if is_autocasting(x):
+        return linear(x, matrix.t(), bias)
+    return x.mm(matrix) if bias is None else bias.addmm(x, matrix)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A dense linear map in the weight's own precision."""
-    if x.is_cpu and not torch.is_autocast_enabled("cpu"):
+    if not is_autocasting(x):
         return nn.functional.linear(x, weight, bias)
     with autocast_off(x):
         return nn.functional.linear(x, weight, bias)
 
 
-def autocast_off(x: Tensor) -> AbstractContextManager[Any]:
+def is_autocasting(x: Tensor) -> bool:
     device = "cpu" if x.is_cpu else x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return _NOTHING
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
+def autocast_off(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if is_autocasting(x) else _NOTHING

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.arguments import is_ordered, repeated, unless_dense_float
+from kpnn2_pyg.arguments import is_ordered, repeated
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
+from kpnn2_pyg.nn.linear import unless_dense_float
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.slots import Slots
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 
-from kpnn2_pyg.arguments import optional, require, unless_dense_float
+from kpnn2_pyg.arguments import optional, require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import graphs_in
 from kpnn2_pyg.kernels.dense import autocast_off
@@ -160,6 +160,15 @@ class SparseLinear(NamedLayer):
         )
 
 
+def unless_dense_float(x: Any) -> str | None:
+    """What ``x`` is, for a message, unless it is a dense floating-point tensor."""
+    if not isinstance(x, Tensor):
+        return type(x).__name__
+    if x.is_floating_point() and x.layout == torch.strided:
+        return None
+    return f"a {x.layout} tensor of {x.dtype}"
+
+
 def check_input(x: Any, width: int, layer: str) -> None:
     if found := unless_dense_float(x):
         raise Kpnn2Error(
@@ -167,7 +176,8 @@ def check_input(x: Any, width: int, layer: str) -> None:
             "PriorDataset from a DataLoader; or order a table's columns with align_inputs, then "
             "convert it with torch.tensor(..., dtype=torch.float32)."
         )
-    if x.dim() == 0 or x.shape[-1] != width:
+    shape = x.shape
+    if not shape or shape[-1] != width:
         raise Kpnn2Error(
             f"{layer} takes a tensor [..., {width}], not {list(x.shape)}. Select a model's input "
             "columns with align_inputs, and a hop's with gather_hop_inputs. Pass a batch whole, "

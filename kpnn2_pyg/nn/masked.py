@@ -104,13 +104,14 @@ class MaskedLinear(SparseLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self.in_features, "MaskedLinear")
-        if self.mask.numel() >= _LARGE and (out := self._sparse_product(x)) is not None:
+        size = self.in_features * self.out_features
+        if size >= _LARGE and (out := self._sparse_product(x)) is not None:
             return out
         weight = self.effective_weight()
         if x.dtype != weight.dtype:
             x = x.to(weight.dtype)
         out = linear(x, weight, self.effective_bias())
-        if self.is_masked() and (mask := self.mask_for(x, None)) is not None:
+        if self.prior_mask is not None and (mask := self.mask_for(x, None)) is not None:
             sources, targets = (torch.from_numpy(c).to(x.device) for c in self.slot_columns())
             withheld = x.index_select(-1, sources) * self.slot_values(weight) * (1 - mask.to(x))
             out = out.index_add(-1, targets, -withheld)

@@ -18,7 +18,7 @@ from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.slots import Slots
-from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, is_hop_hooked
+from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked
 
 _OPTIONS = {"identity", "constraint", "generator"}
 
@@ -173,7 +173,7 @@ class PackedLinear(SparseLinear, Explainable):
             weight = weight.index_select(-1, resident(wiring.order, weight.device))
         if not (self.fuse and weight.dim() == 1 and has_walk_kernel(x)):
             return self._pass_messages(x, weight, bias)
-        if is_compiling() or (type(self) is PackedLinear and not is_hop_hooked(self)):
+        if (type(self) is PackedLinear and not self.has_had_hooks) or is_compiling():
             return self.message_and_aggregate(wiring.edge_index, x, weight, bias)
         if are_messages_hooked(self):
             return self._pass_messages(x, weight, bias)

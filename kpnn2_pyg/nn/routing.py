@@ -1,15 +1,20 @@
 """Moving activations between layers and a hop's source axis."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.columns import join_columns, spread_columns
 from kpnn2_pyg.prior.hop import Hop, Route
 from kpnn2_pyg.prior.layered import LayeredSpec
+
+# Below this many values in the layers read, PyTorch's own operations beat a kernel call.
+_SMALL = 2**17
 
 
 def gather_hop_inputs(saved: Mapping[int, Tensor], hop: Hop) -> Tensor:
@@ -44,38 +49,46 @@ def scatter_hop_outputs(tensor: Tensor, hop: Hop) -> dict[int, Tensor]:
 
 
 def gather(saved: Mapping[int, Tensor], routes: Sequence[Route]) -> Tensor:
-    return join_columns(_saved_layers(saved, routes), [route.columns for route in routes])
-
-
-def _saved_layers(saved: Any, routes: Sequence[Route]) -> list[Tensor]:
-    if not isinstance(saved, Mapping):
+    if type(saved) is not dict and not isinstance(saved, Mapping):
         raise Kpnn2Error(
             f"`saved` must be a dict from layer number to tensor, not {type(saved).__name__}."
         )
-    layers, first = [], None
-    for layer, width, _ in routes:
-        tensor = saved.get(layer)
-        if not isinstance(tensor, Tensor):
+    layer, width, columns = routes[0]
+    first = _saved_layer(saved, layer, width)
+    if len(routes) == 1 and columns is None:
+        return first
+    layers, size, kind = [first], first.numel(), (first.shape[:-1], first.dtype, first.device)
+    for layer, width, _ in routes[1:]:
+        tensor = _saved_layer(saved, layer, width)
+        if (other := (tensor.shape[:-1], tensor.dtype, tensor.device)) != kind:
             raise Kpnn2Error(
-                f"`saved` has no tensor for layer {layer}. Keep every layer, starting with "
-                "saved = {0: x}: skip edges read earlier ones.",
-                [layer],
-            )
-        shape = tensor.shape
-        if not shape or shape[-1] != width:
-            raise Kpnn2Error(
-                f"saved[{layer}] must be [..., {width}], the whole of layer {layer}, not "
-                f"{list(shape)}. spec.hops[i] gives layer i + 1.",
-                [layer],
-            )
-        kind = shape[:-1], tensor.dtype, tensor.device
-        if first is None:
-            first = kind
-        elif kind != first:
-            raise Kpnn2Error(
-                f"saved[{layer}] has leading shape, dtype and device {kind}, but "
-                f"saved[{routes[0].layer}] has {first}. Make them alike.",
+                f"saved[{layer}] has leading shape, dtype and device {other}, but "
+                f"saved[{routes[0].layer}] has {kind}. Make them alike.",
                 [layer],
             )
         layers.append(tensor)
-    return layers
+        size += tensor.numel()
+    if is_compiling() or size >= _SMALL or not first.is_cpu or has_torch_function(layers):
+        return join_columns(layers, [route.columns for route in routes])
+    for i, (_, _, columns) in enumerate(routes):
+        if columns is not None:
+            layers[i] = layers[i].index_select(-1, columns)
+    return torch.cat(layers, -1)
+
+
+def _saved_layer(saved: Mapping[int, Tensor], layer: int, width: int) -> Tensor:
+    tensor = saved.get(layer)
+    if not isinstance(tensor, Tensor):
+        raise Kpnn2Error(
+            f"`saved` has no tensor for layer {layer}. Keep every layer, starting with "
+            "saved = {0: x}: skip edges read earlier ones.",
+            [layer],
+        )
+    shape = tensor.shape
+    if not shape or shape[-1] != width:
+        raise Kpnn2Error(
+            f"saved[{layer}] must be [..., {width}], the whole of layer {layer}, not "
+            f"{list(shape)}. spec.hops[i] gives layer i + 1.",
+            [layer],
+        )
+    return tensor

@@ -15,13 +15,13 @@ from kpnn2_pyg.arguments import (
     positive_integer,
     probability,
     require,
-    unless_dense_float,
 )
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.kernels.attention import edge_dots, edge_mix, edge_softmax, has_attention_kernel
 from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.kernels.segments import Csr, segment_sum
 from kpnn2_pyg.nn.guard import Guarded
+from kpnn2_pyg.nn.linear import unless_dense_float
 from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, edge_mask
 from kpnn2_pyg.simplicial.pairs import Pairs, prepare
 
