@@ -123,7 +123,7 @@ def load_checkpoint(
             )
     current = model.state_dict()
     _check_entries(state, current)
-    backup = copy.deepcopy(current)
+    backup = {k: v.clone() if type(v) is Tensor else copy.deepcopy(v) for k, v in current.items()}
     try:
         model.load_state_dict(state)
     except BaseException:

@@ -1,6 +1,7 @@
 """The stand-in that PyG's explainer algorithms work on, in place of the model."""
 
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch_geometric.utils import scatter
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.feed import Feed
+from kpnn2_pyg.explain.masked_stack import MaskedStack
 from kpnn2_pyg.explain.masking import ExplainedGraph
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.graph import tile_edges
@@ -67,7 +69,15 @@ class Proxy(nn.Module):
             self.receiver(self.embeddings)
         if self.reduce is not None:
             return self._attend(self.reduce)
-        return self.run(None if self.node_mask_type is None else x, edge_mask(self.receiver))
+        masks = None if self.node_mask_type is None else x, edge_mask(self.receiver)
+        if self._whole is not None and all(m is None or self._whole.takes(m) for m in masks):
+            return self._whole(*masks)
+        return self.run(*masks)
+
+    @cached_property
+    def _whole(self) -> MaskedStack | None:
+        gates = self.node_mask_type != MaskType.common_attributes
+        return MaskedStack.build(self.model, self.feed, self.graph, gates)
 
     def run(self, node_mask: Tensor | None, mask: Tensor | None) -> Tensor:
         features, registry = self.feed.features, self.feed.registry

@@ -12,31 +12,35 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kpnn2_pyg.kernels import attention_cpu, attention_cuda
-from kpnn2_pyg.kernels.autograd import has_walk_kernel, is_plain
+from kpnn2_pyg.kernels.autograd import direct_apply, has_walk_kernel, is_plain
 from kpnn2_pyg.kernels.segments import Csr, pair_dots, segment_softmax, segment_sum
 
 
-def has_attention_kernel(*tensors: Tensor) -> bool:
-    return not is_compiling() and all(
-        has_walk_kernel(x) and is_plain(x) and x.dtype == tensors[0].dtype for x in tensors
-    )
+def has_attention_kernel(x: Tensor, *others: Tensor) -> bool:
+    if is_compiling() or not has_walk_kernel(x):
+        return False
+    for other in others:
+        if other.dtype != x.dtype or other.device != x.device or not is_plain(other):
+            return False
+    return True
 
 
 def edge_dots(query: Tensor, key: Tensor, csr: Csr) -> Tensor:
     """Per edge, sample and head: its target's query times its source's key."""
     if not has_attention_kernel(query, key):
         return pair_dots(query, key, csr.targets, csr.sources)
-    _expect(csr, query, (csr.size[1], *key.shape[1:]), 4)
-    _expect(csr, key, (csr.size[0], *key.shape[1:]), 4)
-    return _Dots.apply(query, key, csr)
+    (sources, targets), (_, *sizes) = csr.size, key.shape
+    _expect(csr, query, (targets, *sizes), 4)
+    _expect(csr, key, (sources, *sizes), 4)
+    return (_apply_dots if torch.is_grad_enabled() else _kernels(key).dots)(query, key, csr)
 
 
 def edge_softmax(scores: Tensor, csr: Csr) -> Tensor:
     """The softmax over the edges into each target. A score of -inf deletes its edge."""
     if not has_attention_kernel(scores):
         return segment_softmax(scores, csr)
-    _expect(csr, scores, (len(csr.sources), *scores.shape[1:]), 3)
-    return _Softmax.apply(scores, csr)
+    _expect(csr, scores, (csr.sources.numel(), *scores.shape[1:]), 3)
+    return (_apply_softmax if torch.is_grad_enabled() else _kernels(scores).softmax)(scores, csr)
 
 
 def edge_mix(weight: Tensor, x: Tensor, csr: Csr, reverse: bool = False) -> Tensor:
@@ -45,9 +49,10 @@ def edge_mix(weight: Tensor, x: Tensor, csr: Csr, reverse: bool = False) -> Tens
     given, made = csr.size[::-1] if reverse else csr.size
     if not has_attention_kernel(weight, x):
         return segment_sum(weight.unsqueeze(-1) * x.index_select(0, reads), writes, None, made)
-    _expect(csr, x, (given, *x.shape[1:]), 4)
-    _expect(csr, weight, (len(reads), *x.shape[1:3]), 3)
-    return _Mix.apply(weight, x, csr, reverse)
+    _, *sizes = x.shape
+    _expect(csr, x, (given, *sizes), 4)
+    _expect(csr, weight, (reads.numel(), *sizes[:2]), 3)
+    return (_apply_mix if torch.is_grad_enabled() else _kernels(x).mix)(weight, x, csr, reverse)
 
 
 def _kernels(x: Tensor) -> Any:
@@ -109,3 +114,6 @@ class _Mix(torch.autograd.Function):
         for_weight = edge_dots(query, key, ctx.csr) if needed[0] else None
         for_x = edge_mix(weight, gradient, ctx.csr, not ctx.reverse) if needed[1] else None
         return for_weight, for_x, None, None
+
+
+_apply_dots, _apply_softmax, _apply_mix = map(direct_apply, (_Dots, _Softmax, _Mix))

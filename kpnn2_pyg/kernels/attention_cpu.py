@@ -48,19 +48,21 @@ _inline = numba.njit(error_model="numpy", forceinline=True)
 
 
 def dots(query: Tensor, key: Tensor, csr: Csr) -> Tensor:
-    out = query.new_empty(len(csr.sources), *query.shape[1:3])
+    _, *sizes = query.shape
+    out = query.new_empty(csr.sources.numel(), sizes[0], sizes[1])
     indices = csr.ptr, csr.sources, csr.targets, None
-    return _launch(_DOTS, indices, query.shape[1:], _packed(query), _packed(key), out)
+    return _launch(_DOTS, indices, sizes, _packed(query), _packed(key), out)
 
 
 def mix(weight: Tensor, x: Tensor, csr: Csr, reverse: bool) -> Tensor:
-    shape = csr.size[0 if reverse else 1], *x.shape[1:]
+    _, *sizes = x.shape
+    shape = csr.size[0 if reverse else 1], *sizes
     # Sample by sample in memory, as the projections on either side have it.
     out = torch.empty_permuted(shape, (1, 0, 2, 3), dtype=x.dtype, device="cpu")
     indices: tuple[Any, ...] = csr.ptr, csr.sources, None, None
     if reverse:
         indices = csr.source_ptr, csr.targets, None, csr.by_source
-    return _launch(_MIX, indices, x.shape[1:], weight.contiguous(), _packed(x), out)
+    return _launch(_MIX, indices, sizes, weight.contiguous(), _packed(x), out)
 
 
 def softmax(scores: Tensor, csr: Csr) -> Tensor:
@@ -90,10 +92,10 @@ def _launch_by_column(step: int, csr: Csr, *tensors: Tensor) -> Tensor:
 
 
 def _launch(step: int, indices: Any, sizes: Any, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-    rows, edges = len(indices[0]) - 1, len(indices[1])
+    rows, edges = indices[0].numel() - 1, indices[1].numel()
     work = (rows + edges) * sizes[0] * sizes[1] * sizes[2]
     parts = 1 if work < _SERIAL_WORK else torch.get_num_threads()
-    job = [step, parts, rows, *(0 if i is None else i.data_ptr() for i in indices), *sizes]
+    job = [step, parts, rows, *[0 if i is None else i.data_ptr() for i in indices], *sizes]
     for tensor in (a, b, out):
         job += (tensor.data_ptr(), *tensor.stride()[:2])
     pool.run_parts(_kernel(out.element_size()), parts, array("q", job).tobytes())

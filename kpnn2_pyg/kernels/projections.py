@@ -6,16 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kpnn2_pyg.kernels.autograd import is_plain
+from kpnn2_pyg.kernels.autograd import direct_apply, is_plain
+from kpnn2_pyg.kernels.dense import autocast_off, is_autocasting
 from kpnn2_pyg.kernels.resident import resident
 
 
 def project_shared(
     x: Tensor, linears: Sequence[nn.Linear], rows: Sequence[Tensor | None]
 ) -> tuple[Tensor, ...]:
-    """Each map of its ``rows`` of CPU ``x`` ``[samples, tokens, width]``; the last takes all."""
+    """Each map of its ``rows`` of CPU ``x`` ``[samples, tokens, width]``; the last takes all.
+
+    Autocast must be off.
+    """
     parameters = [tensor for linear in linears for tensor in (linear.weight, linear.bias)]
-    return _Shared.apply(x.contiguous(), rows, *parameters)
+    return _apply_shared(x.contiguous(), rows, *parameters)
 
 
 def take(x: Tensor, dim: int, index: Tensor | None) -> Tensor:
@@ -25,7 +29,6 @@ def take(x: Tensor, dim: int, index: Tensor | None) -> Tensor:
 
 class _Shared(torch.autograd.Function):
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, x: Tensor, rows: Any, *parameters: Any) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, *parameters[::2])
         ctx.rows = rows
@@ -33,8 +36,10 @@ class _Shared(torch.autograd.Function):
         return tuple(nn.functional.linear(take(x, 1, r), weight, bias) for r, weight, bias in maps)
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
     def backward(ctx: Any, *given: Tensor) -> Any:
+        if is_autocasting(given[0]):
+            with autocast_off(given[0]):
+                return _Shared.backward(ctx, *given)
         (x, *weights), needed = ctx.saved_tensors, ctx.needs_input_grad
         found: list[Tensor | None] = [None] * len(needed)
         total: Any = None
@@ -55,6 +60,9 @@ class _Shared(torch.autograd.Function):
             else:
                 total = total + given[i] @ weights[i]
         return total, *found[1:]
+
+
+_apply_shared = direct_apply(_Shared)
 
 
 def _flat(x: Tensor) -> Tensor:

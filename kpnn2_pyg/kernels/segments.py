@@ -39,7 +39,7 @@ class Csr(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.source_ptr.shape[0] - 1, self.ptr.shape[0] - 1
+        return self.source_ptr.numel() - 1, self.ptr.numel() - 1
 
     def to(self, device: torch.device) -> "Csr":
         return Csr(*(tensor.to(device) for tensor in self))

@@ -69,6 +69,8 @@ class Attending(Explainable):
     def mix(self, value: Tensor, alpha: Tensor) -> Tensor:
         """Each target's weighted sum of values."""
         if self.fuses(value, alpha) and not are_messages_hooked(self):
+            if not self.has_had_hooks:
+                return self.message_and_aggregate(self._sorted_edges, value, alpha)
             # propagate_type: (value: Tensor, alpha: Tensor, offsets: OptTensor)
             return self.propagate(self._sorted_edges, value=value, alpha=alpha, offsets=None)
         csr, chunks = self._csr_on(value.device), list(self._chunks())
@@ -116,10 +118,12 @@ class Attending(Explainable):
         size = value.shape[0], rows
         return self.propagate(edges, value=value, alpha=alpha, offsets=offsets, size=size)
 
-    def fuses(self, *tensors: Tensor) -> bool:
-        return self.fuse and has_attention_kernel(*tensors)
+    def fuses(self, x: Tensor, other: Tensor) -> bool:
+        return self.fuse and has_attention_kernel(x, other)
 
     def _csr_on(self, device: torch.device) -> Csr:
+        if self.csr.ptr.device == device:
+            return self.csr
         return Csr(*(resident(indices, device) for indices in self.csr))
 
     def _chunks(self) -> Iterator[slice]:

@@ -225,10 +225,13 @@ class PackedMultiheadAttention(NamedLayer, Attending):
         if padded is not None:
             padded = axes.check_padding(padded, (*batch, self.key_features))
             padded = padded.reshape(samples, self.key_features).T
-        q, k, v = (x.reshape(samples, *x.shape[-2:]) for x in (query, key, value))
+        q, k, v = query, key, value
+        if len(batch) != 1:
+            q, k, v = (x.reshape(samples, *x.shape[-2:]) for x in (q, k, v))
         q, v = k if shared[0] else q, k if shared[1] else v
         out, alpha = self._attend(q, k, v, self.slot_mask(None, samples), padded, None)
-        out = out.reshape(query.shape)
+        if len(batch) != 1:
+            out = out.reshape(query.shape)
         return out if self.batch_first or not batch else out.transpose(0, 1), alpha, batch
 
     def _on_graph(self, x: Any, edge_index: Any) -> tuple[Any, ...]:

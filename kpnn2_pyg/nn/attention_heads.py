@@ -17,13 +17,15 @@ from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked
 
 def any_parameter(layer: Any) -> Tensor:
     """A tensor of the layer's dtype, on its device."""
-    return next(layer.out_proj.parameters())
+    projection = layer._modules["out_proj"]
+    weight = projection._parameters.get("weight")
+    return next(projection.parameters()) if weight is None else weight
 
 
 def project_in(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """Scaled live queries, keys and values as ``[tokens, samples, heads, channels]``."""
     parameter, live = any_parameter(layer), layer.live
-    q_proj, k_proj, v_proj = linears = layer.q_proj, layer.k_proj, layer.v_proj
+    q_proj, k_proj, v_proj = linears = [layer._modules[f"{x}_proj"] for x in "qkv"]
     dtype = parameter.dtype
     shared = key is value and key.is_cpu and layer.fuses(key, parameter)
     shared = shared and all(map(_is_plain, linears))
@@ -38,22 +40,24 @@ def project_in(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Te
             key, value = project_shared(key, linears[1:], (None, None))
         else:
             key, value = k_proj(key.to(dtype)), v_proj(value.to(dtype))
-    exact, heads = torch.promote_types(dtype, torch.float32), (layer.num_heads, layer.head_dim)
-    tokens = query.to(exact) * layer.head_dim**-0.5, key.to(exact), value.to(exact)
-    return [x.unflatten(2, heads).transpose(0, 1) for x in tokens]
+    if dtype.itemsize < 4:
+        query, key, value = query.float(), key.float(), value.float()
+    heads, tokens = (layer.num_heads, layer.head_dim), (query * layer.head_dim**-0.5, key, value)
+    return [torch.unflatten(x, 2, heads).transpose(0, 1) for x in tokens]
 
 
 def project_out(layer: Any, mixed: Tensor) -> Tensor:
     """From the heads of the live queries to ``[samples, queries, embed]``."""
     mixed = mixed.transpose(0, 1).flatten(2).to(any_parameter(layer).dtype)
-    projection = layer.out_proj
+    projection = layer._modules["out_proj"]
     if layer.live is None:
         return projection(mixed)
-    live, zero = resident(layer.live, mixed.device), mixed.new_zeros(())
+    live = resident(layer.live, mixed.device)
     shape = mixed.shape[0], layer.query_features, layer.embed_dim
     if not _is_plain(projection):
-        return projection(zero.expand(shape).index_add(1, live, mixed))
-    bias = zero if projection.bias is None else projection.bias
+        return projection(mixed.new_zeros(shape).index_add(1, live, mixed))
+    if (bias := projection.bias) is None:
+        bias = mixed.new_zeros(())
     return bias.expand(shape).index_add(1, live, nn.functional.linear(mixed, projection.weight))
 
 

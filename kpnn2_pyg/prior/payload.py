@@ -36,13 +36,13 @@ def to_payload(registry: NameRegistry, attributes: pd.DataFrame) -> dict[str, An
         payload["widths"] = {registry.names[node]: int(registry.widths[node]) for node in wide}
     if registry.layout == "layered" and _has_ranks(registry):
         payload["ranks"] = dict(zip(registry.names, registry.layers.tolist(), strict=True))
-    nodes = np.arange(registry.num_nodes)
     for role, declared, others in [
         ("inputs", registry.inputs, registry.targets),
         ("outputs", registry.outputs, np.concatenate([registry.sources, registry.inputs])),
     ]:
         names = registry.names_at(declared).tolist()
-        if names != sorted(registry.names_at(nodes[~np.isin(nodes, others)])):
+        usual = np.flatnonzero(np.bincount(others, minlength=registry.num_nodes) == 0)
+        if names != sorted(registry.names_at(usual)):
             payload[role] = names
     if registry.signs.any():
         payload["signs"] = registry.signs[order].tolist()
@@ -86,9 +86,11 @@ def from_payload(payload: Any, layout: str) -> tuple[NameRegistry, pd.DataFrame]
     ):
         raise PriorError("The dict's 'signs' and 'edge_attributes' must hold one value per edge.")
     table = pd.DataFrame(list(pairs), columns=ENDS, dtype=object)
+    if columns:
+        table = pd.concat([table, pd.DataFrame(dict(columns))], axis=1)
     registry, attributes = build_registry(
         layout,
-        pd.concat([table, pd.DataFrame(dict(columns))], axis=1),
+        table,
         widths=payload.get("widths"),
         ranks=payload.get("ranks"),
         inputs=payload.get("inputs") if layout == "adjacency" else None,
@@ -96,7 +98,7 @@ def from_payload(payload: Any, layout: str) -> tuple[NameRegistry, pd.DataFrame]
         sign=_SIGN_COLUMN if signed else None,
         labels=payload.get("labels"),
     )
-    return registry, attributes.drop(columns=_SIGN_COLUMN, errors="ignore")
+    return registry, attributes.drop(columns=_SIGN_COLUMN) if signed else attributes
 
 
 def _has_ranks(registry: NameRegistry) -> bool:

@@ -1,0 +1,119 @@
+"""A plain `HopStack` under an explainer's masks, as one kernel call.
+
+An algorithm calls the model hundreds of times with the same samples and weights. A mask per sample
+gives each sample its own weights, so the samples become one walk over as many copies of the prior.
+"""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kpnn2_pyg.explain.feed import Feed
+from kpnn2_pyg.explain.masking import ExplainedGraph
+from kpnn2_pyg.graph import locate_edges
+from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
+from kpnn2_pyg.kernels.walk import Walk
+from kpnn2_pyg.nn.fusing import are_hops_plain, joined_parameters, slot_units
+from kpnn2_pyg.nn.stack import HopStack
+from kpnn2_pyg.pyg_private import is_hooked
+
+# The kernels keep 128 bytes or more per unit, so more units than this go hop by hop.
+_MOST_UNITS = 2**19
+
+
+class MaskedStack:
+    """The outputs of a frozen stack in evaluation mode, from a node mask and an edge mask."""
+
+    @classmethod
+    def build(cls, model: nn.Module, feed: Feed, graph: ExplainedGraph, gates: bool) -> Self | None:
+        """None unless the model is a stack that fuses. With ``gates``, hidden nodes are masked."""
+        if type(model) is not HopStack or is_hooked(model) or is_hooked(model.rows):
+            return None
+        hops: Any = list(model.hops)
+        x, form = feed.features, model._fused_form()
+        is_plain = (
+            form is not None
+            and (model.norms, model.mix, model.probe) == (None, None, None)
+            and are_hops_plain(hops, model._wirings)
+            and all(hop.explain is not False for hop in hops)
+            and not feed.arguments
+            and has_kernel(x)
+            and (x.shape[2], x.dtype) == (1, hops[0].weight.dtype)
+            and (graph.graphs == 1 or graph.graphs * feed.registry.num_units <= _MOST_UNITS)
+        )
+        return cls(model, x, graph, gates, form) if is_plain else None
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __init__(
+        self, stack: HopStack, x: Tensor, graph: ExplainedGraph, gates: bool, form: Any
+    ) -> None:
+        registry, copies, hops = graph.registry, graph.graphs, list(stack.hops)
+        self.stack, self.samples, self.copies, self.gates = stack, len(x), copies, gates
+        self.x = x.reshape(len(x) // copies, -1)
+        self.walk = _copied(stack, copies)._replace(activation=form[0], slope=form[1])
+        weight, bias = joined_parameters(hops)
+        self.weight, self.bias = (
+            weight.repeat(copies),
+            None if bias is None else bias.repeat(copies),
+        )
+
+        # Where the masks have the factor of each input, row and weight of the walk.
+        nodes, inputs = registry.owners(np.arange(registry.num_units))[0], x.shape[1]
+        self.inputs, self.rows = (
+            torch.from_numpy(_tile(part, registry.num_nodes, copies))
+            for part in (nodes[:inputs], nodes[inputs:])
+        )
+        is_output = np.isin(nodes[inputs:], registry.outputs, kind="table")
+        self.is_output = torch.from_numpy(np.tile(is_output, copies))
+        self.edges = locate_edges(graph.edge_index, registry, copies)
+        if registry.num_units != registry.num_nodes:
+            edges = np.concatenate([hop.slots.edges for hop in stack.spec.hops])
+            tiled = torch.from_numpy(_tile(edges, registry.num_edges, copies))
+            self.edges = tiled if self.edges is None else self.edges.take(tiled)
+
+    def takes(self, mask: Tensor) -> bool:
+        return mask.dtype == self.x.dtype and has_kernel(mask)
+
+    def __call__(self, node_mask: Tensor | None, edge_mask: Tensor | None) -> Tensor:
+        """The masks are ``[graphs * nodes, 1]`` and ``[edges]``, as PyG has them."""
+        x, weight, gate = self.x, self.weight, None
+        if node_mask is not None:
+            x = x * node_mask.take(self.inputs)
+            if self.gates:
+                gate = node_mask.take(self.rows).masked_fill(self.is_output, 1)
+                gate = gate.expand(x.shape[0], -1)
+        if edge_mask is not None:
+            weight = weight * (edge_mask if self.edges is None else edge_mask[self.edges].flatten())
+        out = run_walk(self.walk, x, weight, self.bias, gate, self._definition)[0]
+        return out.view(self.samples, -1)
+
+    def _definition(self, *operands: Any) -> tuple[Tensor]:
+        """The stack's own, copy by copy."""
+        parts = [[None] * self.copies if t is None else t.chunk(self.copies, -1) for t in operands]
+        outs = [self.stack._definition(self.walk.taps, *own)[0] for own in zip(*parts, strict=True)]
+        return (torch.cat(outs, dim=1),)
+
+
+def _tile(values: np.ndarray, step: Any, copies: int) -> np.ndarray:
+    """``values`` for each copy, ``step`` higher than for the one before."""
+    return (values + np.arange(copies)[:, None] * step).ravel()
+
+
+def _copied(stack: HopStack, copies: int) -> Walk:
+    """The inputs of all copies, and then the rows of all copies."""
+    walk = stack._walk
+    if copies == 1:
+        return walk
+    inputs, rows, (sources, targets) = walk.inputs, walk.rows, slot_units(stack.spec)
+    is_input = sources < inputs
+    firsts = np.where(is_input, sources, sources + (copies - 1) * inputs)
+    return Walk.build(
+        _tile(firsts, np.where(is_input, inputs, rows), copies),
+        _tile(targets - inputs, rows, copies),
+        copies * inputs,
+        copies * rows,
+        emit=_tile(walk.emit.numpy(), rows, copies),
+    )
