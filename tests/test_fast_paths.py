@@ -23,7 +23,7 @@ def by_messages(model):
     return plain
 
 
-def assert_same(model, reference, x):
+def assert_same(model, reference, x, **tolerances):
     results = []
     for network in (model, reference):
         given = x.clone().requires_grad_()
@@ -35,7 +35,7 @@ def assert_same(model, reference, x):
         second = torch.autograd.grad(first[0].square().sum(), wanted, materialize_grads=True)
         direct = torch.autograd.grad(network(given).sin().sum(), wanted, materialize_grads=True)
         results.append((out, first, second, direct))
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, **tolerances)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -44,14 +44,6 @@ def test_stages(seed, options):
     stack = kp.HopStack(random_spec(seed), **options).double()
     x = torch.randn(20, len(stack.spec.input_nodes), dtype=torch.double)
     assert_same(stack, by_messages(stack), x)
-
-
-def test_stages_are_not_used_where_they_would_carry_too_much():
-    chain = list(itertools.pairwise(map(str, range(60))))
-    assert kp.HopStack(kp.parse_layered(nx.DiGraph(chain)))._stages is not None
-    stack = kp.HopStack(kp.parse_layered(nx.DiGraph([*chain, ("0", "59")])), nn.Mish()).double()
-    assert stack._stages is None
-    assert_same(stack, by_messages(stack), torch.randn(3, 1, dtype=torch.double))
 
 
 def dense_spec(share):
@@ -130,9 +122,30 @@ def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
     assert huge_bytes(2**20 + 1).data_ptr() == address
 
 
-def test_a_prior_that_outgrows_the_cache(monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"act": nn.Mish()}, {"norm": "batch"}])
+def test_a_prior_that_outgrows_the_cache(monkeypatch, options, threads):
+    threads(2)
     monkeypatch.setattr("kpnn2_pyg.kernels.cpu._HUGE", 1)
-    genes = [f"g{i}" for i in range(70_000)]
-    edges = pd.DataFrame({"source": genes, "target": [f"P{i % 7}" for i in range(70_000)]})
-    stack = kp.HopStack(kp.parse_layered(edges)).double()
-    assert_same(stack, by_messages(stack), torch.randn(20, 70_000, dtype=torch.double))
+    monkeypatch.setattr("kpnn2_pyg.kernels.blocks._FORWARD_FROM", 1)
+    pairs = [(f"g{i}", f"P{i % 97}") for i in range(70_001)]
+    pairs += [(f"P{i}", f"Q{i % 5}") for i in range(97)] + [("g3", "Q1"), ("Q1", "Y"), ("P2", "Y")]
+    edges = pd.DataFrame(pairs, columns=["source", "target"])
+    stack = kp.HopStack(kp.parse_layered(edges), **options).double()
+    x = torch.randn(20, 70_001, dtype=torch.double)
+    assert_same(stack, by_messages(stack), x)
+    for names in (["g7", "P7"], ["Q1"]):
+        found, expected = (m(x, return_activations=names) for m in (stack, by_messages(stack)))
+        torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_blocks_of_inputs_change_nothing(monkeypatch, seed, threads):
+    threads(3)
+    for name in ("_FORWARD_FROM", "_BACKWARD_FROM", "_LEAST_VALUES", "_LEAST_WIDTH"):
+        monkeypatch.setattr(f"kpnn2_pyg.kernels.blocks.{name}", 1)
+    stack = kp.HopStack(random_spec(seed, nodes=200, density=0.02), bias=seed > 0).double()
+    x = torch.randn(len(stack.spec.input_nodes), 300, dtype=torch.double).T
+    assert x.shape[1] > 16
+    assert_same(stack, by_messages(stack), x)
+    x[5, 0] = torch.nan
+    torch.testing.assert_close(stack(x), by_messages(stack)(x), equal_nan=True)

@@ -62,8 +62,23 @@ def run_walk(
 
     ``gate`` is ``[batch, rows]``. Second derivatives are those of ``definition``.
     """
-    batch, dtype, on_cpu, kernels = x.shape[0], x.dtype, x.is_cpu, _kernels(x)
-    # The kernels read raw memory, so a mismatch must stop here.
+    kernels = _kernels(x)
+    check_operands(walk, x, weight, bias, gate)
+    if kernels is cuda and walk.activation not in cuda.ACTIVATIONS:
+        emitted, tapped = definition(x, weight, bias, gate)
+        return emitted, tapped
+    save = torch.is_grad_enabled()
+    if is_compiling():
+        emitted, tapped, _ = _forward_op(x, weight, bias, gate, save, *walk)
+        return emitted, tapped
+    if save:
+        return _apply_walk(x, weight, bias, gate, walk, definition)
+    return kernels.forward(walk, x, weight, bias, gate, False)[:2]
+
+
+def check_operands(walk: Walk, x: Tensor, weight: Tensor, bias: Any, gate: Any) -> None:
+    """The kernels read raw memory, so a mismatch must stop here."""
+    batch, dtype, on_cpu = x.shape[0], x.dtype, x.is_cpu
     for tensor, shape in (
         (x, (batch, walk.inputs)),
         (weight, (walk.edges,)),
@@ -79,16 +94,6 @@ def run_walk(
                 f"Expected a {dtype} tensor of shape {shape} on {x.device}, but got {tensor.dtype} "
                 f"of shape {tuple(tensor.shape)} on {tensor.device}."
             )
-    if kernels is cuda and walk.activation not in cuda.ACTIVATIONS:
-        emitted, tapped = definition(x, weight, bias, gate)
-        return emitted, tapped
-    save = torch.is_grad_enabled()
-    if is_compiling():
-        emitted, tapped, _ = _forward_op(x, weight, bias, gate, save, *walk)
-        return emitted, tapped
-    if save:
-        return _apply_walk(x, weight, bias, gate, walk, definition)
-    return kernels.forward(walk, x, weight, bias, gate, False)[:2]
 
 
 class _Walk(torch.autograd.Function):
@@ -115,7 +120,7 @@ class _Walk(torch.autograd.Function):
             return *found, None, None
         wanted = needed[0], needed[1] or needed[2], needed[3]
         found = _kernels(x).backward(ctx.walk, x, weight, gate, saved, emitted, tapped, wanted)
-        return *_split(ctx.walk, found, needed), None, None
+        return *split_gradients(ctx.walk, found, needed), None, None
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
@@ -157,7 +162,7 @@ def differentiate(
     return tuple(next(found) if need else None for need in needed[: len(arguments)])
 
 
-def _split(walk: Walk, found: Sequence[Any], needed: Sequence[bool]) -> tuple[Any, ...]:
+def split_gradients(walk: Walk, found: Sequence[Any], needed: Sequence[bool]) -> tuple[Any, ...]:
     for_x, parameters, for_gate = found
     for_weight = for_bias = None
     if needed[1] or needed[2]:
@@ -234,7 +239,7 @@ def _differentiate_op(ctx: Any, emitted: Tensor, tapped: Tensor, _: Tensor) -> A
     walk, needed = Walk(table, emit, taps, *ctx.sizes), ctx.needs_input_grad
     wanted = [needed[0], needed[1] or needed[2], needed[3]]
     found = _backward_op(*tensors, emitted, tapped, wanted, *walk)
-    return *_split(walk, found, needed), *[None] * (len(needed) - 4)
+    return *split_gradients(walk, found, needed), *[None] * (len(needed) - 4)
 
 
 _forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)

@@ -1,5 +1,6 @@
 """Run a `Walk` forward and backward on CPU tensors."""
 
+import math
 import struct
 from functools import cache, reduce
 from typing import Any
@@ -10,26 +11,37 @@ import torch
 from torch import Tensor
 
 from kpnn2_pyg.kernels import pool, sweeps
+from kpnn2_pyg.kernels.blocks import Blocks, backward_blocks, forward_blocks
 from kpnn2_pyg.kernels.lanes import LANES
 from kpnn2_pyg.kernels.walk import Walk
 
 # Below this many edge visits, waking a second thread costs more than it saves.
 _SERIAL_WORK = 8192
 # From this many bytes, faulting in fresh pages would cost as much as the kernel.
-_HUGE = 2**23
+_HUGE = 2**21
 _pack_job = struct.Struct("d" + "q" * (sweeps.JOB.itemsize // 8 - 1)).pack
 _ABSENT = (0, 0, 0)
 
 
 def forward(
-    walk: Walk, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool
+    walk: Walk,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gate: Tensor | None,
+    save: bool,
+    sums: int = 0,
 ) -> tuple[Tensor, Any, Any]:
-    """The emitted sums, the tapped values if any, and what `backward` needs if ``save``."""
+    """The emitted sums, the tapped values if any, and what `backward` needs if ``save``.
+
+    ``sums`` is the address of a buffer of tiles, as `sweeps` explains.
+    """
     emitted, tapped, saved = allocate(walk, x, save)
     if saved is not None and saved.nbytes >= _HUGE:
-        saved = pool.huge_bytes(saved.nbytes).view(x.dtype).view(saved.shape)
-    results = (emitted.data_ptr(), 0, 0, _address(tapped), 0, 0, 0, 0, 0)
-    _launch(True, walk, x, weight, bias, gate, saved, count_parts(walk, x.shape[0]), results)
+        saved = _new(x, *saved.shape)
+    results = (emitted.data_ptr(), 0, 0, address(tapped), 0, 0, 0, 0, 0)
+    parts = count_parts(walk, x.shape[0])
+    _launch(True, walk, forward_blocks(walk), x, weight, bias, gate, saved, sums, parts, results)
     return emitted, tapped, saved
 
 
@@ -52,72 +64,95 @@ def backward(
     emitted: Tensor | None,
     tapped: Tensor | None,
     wanted: tuple[bool, bool, bool],
+    sums: int = 0,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """From gradients of the results, those ``wanted`` of x, weights and biases, and the gate."""
     batch = x.shape[0]
     parts = count_parts(walk, batch)
     for_x = x.new_empty(batch, walk.inputs) if wanted[0] else None
-    per_part, size = None, walk.parameters * x.element_size()
-    if wanted[1] and size >= _HUGE:
-        per_part = pool.scratch(parts * size, "gradients")[: parts * size].view(x.dtype)
+    blocks = backward_blocks(walk, batch // parts) if wanted[1] else None
+    per_part = None
+    if blocks is not None:
+        per_part = pool.scratch(parts * blocks.length * x.element_size(), "parameters")
     elif wanted[1]:
-        per_part = x.new_empty(parts * walk.parameters)
+        per_part = _new(x, parts * walk.parameters)
     for_gate = x.new_empty(batch, walk.rows) if wanted[2] else None
     results = (
-        *_matrix(emitted),
-        *_matrix(tapped),
-        _address(for_x),
-        _address(for_gate),
-        _address(per_part),
+        *matrix(emitted),
+        *matrix(tapped),
+        address(for_x),
+        address(for_gate),
+        address(per_part),
     )
-    _launch(False, walk, x, weight, None, gate, saved, parts, results)
+    _launch(False, walk, blocks, x, weight, None, gate, saved, sums, parts, results)
     if for_gate is not None and saved is None:
         for_gate.zero_()
-    if per_part is not None and size >= _HUGE:
-        per_part = torch.sum(per_part.view(parts, -1), 0, out=pool.huge_bytes(size).view(x.dtype))
-    elif per_part is not None and parts > 1:
-        per_part = reduce(torch.add, per_part.chunk(parts))
-    return for_x, per_part, for_gate
+    if per_part is None:
+        return for_x, None, for_gate
+    if blocks is None:
+        return for_x, reduce(torch.add, per_part.chunk(parts)) if parts > 1 else per_part, for_gate
+    blocks.collect(per_part, for_parameters := _new(x, walk.parameters), parts)
+    return for_x, for_parameters, for_gate
 
 
 def count_parts(walk: Walk, batch: int) -> int:
+    return share_tiles(walk.edges + walk.inputs + walk.rows, batch)
+
+
+def share_tiles(work: int, batch: int) -> int:
+    """Among how many threads, given the edges and units that each tile visits."""
     tiles = (batch + LANES - 1) // LANES
-    if tiles * (walk.edges + walk.inputs + walk.rows) < _SERIAL_WORK:
-        return 1
-    return min(tiles, torch.get_num_threads())
+    return 1 if tiles * work < _SERIAL_WORK else min(tiles, torch.get_num_threads())
 
 
-def _address(tensor: Tensor | None) -> int:
+def new_tiles(x: Tensor, planes: int, rows: int) -> Tensor:
+    """Uninitialised buffers, each with a tile of ``rows`` units for every 16 samples of ``x``."""
+    return _new(x, planes, (x.shape[0] + LANES - 1) // LANES * LANES, rows)
+
+
+def _new(x: Tensor, *shape: int) -> Tensor:
+    size = math.prod(shape) * x.element_size()
+    return x.new_empty(shape) if size < _HUGE else pool.huge_bytes(size).view(x.dtype).view(shape)
+
+
+def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _matrix(tensor: Tensor | None) -> tuple[int, ...]:
+def matrix(tensor: Tensor | None) -> tuple[int, ...]:
     return _ABSENT if tensor is None else (tensor.data_ptr(), *tensor.stride())
 
 
 def _launch(
     is_forward: bool,
     walk: Walk,
+    blocks: Blocks | None,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     gate: Tensor | None,
     saved: Tensor | None,
+    sums: int,
     parts: int,
     results: tuple[int, ...],
 ) -> None:
-    table, emit, taps, inputs, rows, edges, _, activation, slope = walk
+    table, emit, taps, inputs, rows, edges, deep, activation, slope = walk
     n_emit, n_taps, itemsize = emit.numel(), taps.numel(), x.element_size()
     size = sweeps.scratch_units(inputs, rows, n_emit, n_taps) * LANES
     scratch = pool.scratch(parts * size * itemsize)
     weight = weight.contiguous()
     bias = None if bias is None else bias.contiguous()
+    if blocks is None:
+        blocked = 0, 0, inputs, walk.parameters, 0
+    else:
+        spread = blocks.spread(weight, parts).data_ptr() if is_forward else 0
+        blocked = blocks.table.data_ptr(), blocks.n_blocks, blocks.width, blocks.length, spread
     job = _pack_job(
         slope, table.data_ptr(), emit.data_ptr(), taps.data_ptr(),
-        inputs, rows, edges, n_emit, n_taps, activation,
-        weight.data_ptr(), _address(bias), _address(saved),
-        x.shape[0], parts, scratch.data_ptr(), size,
-        *_matrix(x), *_matrix(gate), *results,
+        inputs, rows, edges, n_emit, n_taps, activation, not sums and (deep or n_taps > 0),
+        weight.data_ptr(), address(bias), address(saved), sums,
+        x.shape[0], parts, scratch.data_ptr(), size, *blocked,
+        *matrix(x), *matrix(gate), *results,
     )  # fmt: skip
     pool.run_parts(_kernel(is_forward, itemsize), parts, job)
 

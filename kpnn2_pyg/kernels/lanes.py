@@ -120,6 +120,30 @@ def if_at_most(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def keep(_: Any, value: Any, count: Any) -> Any:
+    """The first ``count`` lanes, and 0 in the others."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        limit = _as_lanes(context, builder, values[1], types.int64, Lanes(types.int32))
+        kept = builder.icmp_signed("<", ir.Constant(limit.type, list(range(LANES))), limit)
+        return builder.select(kept, values[0], values[0].type(None))
+
+    return value(value, types.int64), codegen
+
+
+@intrinsic
+def lane_sum(_: Any, value: Any) -> Any:
+    def codegen(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        total = values[0]
+        for step in (8, 4, 2, 1):
+            swapped = _shuffle(builder, total, total, [i ^ step for i in range(LANES)])
+            total = builder.fadd(total, swapped)
+        return builder.extract_element(total, _I32(0))
+
+    return value.dtype(value), codegen
+
+
+@intrinsic
 def exp_minus(_: Any, x: Any, offset: Any) -> Any:
     """``exp(x) - offset`` for ``x <= 0``. An offset of 1 loses no precision near zero."""
     bits = x.dtype.bitwidth
@@ -283,6 +307,21 @@ def write_block(_: Any, tile: Any, units: Any, block: Any, stride: Any, count: A
     return types.void(tile, units, block, types.int64, types.int64), codegen
 
 
+def _lane_sums(builder: Any, vectors: list[Any]) -> Any:
+    """The sum of each of 16 vectors, as one vector. Shuffles within 128 bits are the cheapest."""
+    lanes = range(LANES)
+    singles = [i // 4 * 4 + (0, 16, 1, 17)[i % 4] for i in lanes]
+    pairs = [i // 4 * 4 + (0, 1, 16, 17)[i % 4] for i in lanes]
+    quarters = [i // 4 * 8 + i % 4 for i in lanes]
+    for low, step in ((singles, 2), (pairs, 2), (quarters, 4), (quarters, 4)):
+        high = [i + step for i in low]
+        vectors = [
+            builder.fadd(_shuffle(builder, a, b, low), _shuffle(builder, a, b, high))
+            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    return vectors[0]
+
+
 @intrinsic
 def dots(_: Any, left: Any, left_units: Any, right: Any, right_units: Any) -> Any:
     """Sixteen dot products over the lanes, of listed units of two tiles, as one vector."""
@@ -290,11 +329,18 @@ def dots(_: Any, left: Any, left_units: Any, right: Any, right_units: Any) -> An
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
         vector = context.get_value_type(kind)
         sides = [_listed_units(builder, values[i], values[i + 1], vector) for i in (0, 2)]
-        sums = list(map(builder.fmul, *sides))
-        for step in (1, 2, 4, 8):
-            pairs = zip(sums[::2], sums[1::2], strict=True)
-            sums = [builder.fadd(*_interleave(builder, a, b, step)) for a, b in pairs]
-        return sums[0]
+        return _lane_sums(builder, list(map(builder.fmul, *sides)))
 
     kind = Lanes(left.dtype)
     return kind(left, left_units, right, right_units), codegen
+
+
+@intrinsic
+def dots_with(_: Any, tile: Any, units: Any, right: Any) -> Any:
+    """As `dots`, with one vector on the right."""
+
+    def codegen(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        listed = _listed_units(builder, values[0], values[1], values[2].type)
+        return _lane_sums(builder, [builder.fmul(left, values[2]) for left in listed])
+
+    return right(tile, units, right), codegen

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch_geometric.nn.resolver import activation_resolver
 
 from kpnn2_pyg.arguments import probability
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.kernels.activations import fused_form
-from kpnn2_pyg.pyg_private import stateless_copy
+from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked, stateless_copy
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
@@ -97,6 +98,14 @@ def make_activations(act: Any, count: int) -> list[nn.Module]:
 def activate(act: nn.Module, sums: Tensor) -> Tensor:
     """``act(sums)``, on a tensor of its own: DeepLift overwrites the gradient of what it gets."""
     return act(sums.clone() if getattr(act, "inplace", False) else sums.view_as(sums))
+
+
+def is_unobserved(act: nn.Module) -> bool:
+    """Whether calling ``act`` does nothing but compute its result."""
+    if is_compiling():
+        return False
+    is_stock = type(act).__module__ == nn.ReLU.__module__ and not act.__dict__.get("inplace")
+    return is_stock and not is_hooked(act) and not is_every_module_hooked()
 
 
 def gated(values: Tensor, gate: Tensor) -> Tensor:

@@ -12,25 +12,27 @@ from torch.compiler import is_compiling
 from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import probability, require
-from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.activations import fused_form
-from kpnn2_pyg.kernels.autograd import has_walk_kernel, run_walk
+from kpnn2_pyg.kernels.autograd import check_operands, has_walk_kernel, run_walk
 from kpnn2_pyg.kernels.dense import is_dense_faster
 from kpnn2_pyg.kernels.dropout import dropout_gate
+from kpnn2_pyg.kernels.norms import Normed
 from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.kernels.walk import Walk
-from kpnn2_pyg.nn.activation import Activation, activate, gated, make_activations
+from kpnn2_pyg.nn.activation import Activation, activate, gated, is_unobserved, make_activations
 from kpnn2_pyg.nn.distributed import depending_on
-from kpnn2_pyg.nn.fusing import are_hops_plain, dense_hop, joined_parameters, slot_units, whole_walk
+from kpnn2_pyg.nn.fusing import are_hops_plain, dense_hop, joined_parameters, whole_walk
 from kpnn2_pyg.nn.guard import check_guards
 from kpnn2_pyg.nn.linear import check_input
 from kpnn2_pyg.nn.mixing import make_mix
 from kpnn2_pyg.nn.named import Probe
+from kpnn2_pyg.nn.norms import fused_norms, make_norms, norm_functions
 from kpnn2_pyg.nn.packed import PackedLinear
 from kpnn2_pyg.nn.routing import gather
 from kpnn2_pyg.nn.rows import NodeRows, input_matrix
 from kpnn2_pyg.nn.selection import Selections, silence
-from kpnn2_pyg.nn.stages import Pusher, Stages
+from kpnn2_pyg.nn.stages import Stages
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.pyg_private import has_edge_mask, is_hooked
 
@@ -92,7 +94,7 @@ class HopStack(nn.Module):
             )
             for hop in spec.hops
         )
-        self.norms = None if norm is None else _norms(norm, spec.layer_dims[1:])
+        self.norms = None if norm is None else make_norms(norm, spec.layer_dims[1:])
         self.acts = nn.ModuleList(make_activations(act, len(spec.hops)))
         self._walk = whole_walk(spec)
         self._wirings: list[Any] = [hop.wiring for hop in self.hops]
@@ -174,18 +176,18 @@ class HopStack(nn.Module):
                 factor, probe = factor.to(wide).expand(x.shape[0], -1), None
                 gate = factor if gate is None else gate * factor
         is_direct = has_walk_kernel(wide) and are_hops_plain(hops, self._wirings)
+        if is_direct and self._dense_hop and is_dense_faster(*self._dense_hop, wide):
+            is_direct = False
         form = self._fused_form() if is_direct and probe is None else None
-        if form is not None and self._dense_hop and is_dense_faster(*self._dense_hop, wide):
-            form, is_direct = None, False
-        if form is not None:
+        is_whole = form is not None and self._modules.get("norms") is None
+        if is_whole:
             x = wide
         if closed is not None:
             x, gate = silence(x, gate, closed)
-        if form is None:
+        if form is None or not is_whole:
             gate = None if gate is None else gate.to(dtype)
-            if is_direct and wide.dtype == dtype and not is_compiling() and self._stages:
-                pusher = Pusher(self._stages, *joined_parameters(hops), list(self.spec.layer_dims))
-                return self._layer_by_layer(pusher, x, gate, taps, probe)
+            if is_direct and x.is_cpu and wide.dtype == dtype and not is_compiling():
+                return self._in_stages(hops, form, x, gate, taps, probe)
             if edge_index is not None:
                 hops = [partial(h, edge_index=edge_index) if has_edge_mask(h) else h for h in hops]
             return self._layer_by_layer(self._puller(hops), x, gate, taps, probe)
@@ -199,14 +201,28 @@ class HopStack(nn.Module):
             values = x.new_empty(x.shape[0], 0)
         return (out, values) if wide.dtype == dtype else (out.to(dtype), values.to(dtype))
 
+    def _in_stages(
+        self, hops: Any, form: Any, x: Tensor, gate: Tensor | None, taps: Tensor, probe: Any
+    ) -> tuple[Tensor, Tensor]:
+        """On CPU, with norms or activations that the whole walk lacks."""
+        walk, stages, (weight, bias) = self._walk, self._stages, joined_parameters(hops)
+        check_operands(walk, x, weight, bias, gate)
+        if form and not taps.numel() and (gate is None or not gate.requires_grad):
+            norms: Any = self.norms
+            if fused := fused_norms(norms, self.spec.layer_dims[1:], x):
+                normed = Normed(Walk(*walk[:7], *form), stages.stages, fused[0], self._normed)
+                out = normed.run(x, weight, bias, gate, fused[1])
+                return depending_on(out, norms), x.new_empty(x.shape[0], 0)
+        return self._layer_by_layer(stages.start(hops, weight, bias), x, gate, taps, probe)
+
     @cached_property
-    def _stages(self) -> Stages | None:
-        return Stages.build(*slot_units(self.spec), list(self.spec.layer_dims))
+    def _stages(self) -> Stages:
+        return Stages(self.spec, self._walk)
 
     def _fused_form(self) -> tuple[int, float] | None:
         """The activation for one fused call, or None if some module has to be called itself."""
         acts = list(self.acts)
-        form = fused_form(acts[0]) if self.norms is None else None
+        form = fused_form(acts[0])
         for act in acts if form else ():
             if is_hooked(act) or fused_form(act) != form:
                 return None
@@ -216,29 +232,42 @@ class HopStack(nn.Module):
         return lambda i, values: hops[i](gather(values, self.spec.hops[i].routes))
 
     def _layer_by_layer(
-        self, next_sums: NextSums, x: Tensor, gate: Tensor | None, taps: Tensor, probe: Probe | None
+        self,
+        next_sums: NextSums,
+        x: Tensor,
+        gate: Tensor | None,
+        taps: Tensor,
+        probe: Probe | None,
+        norms: Any = None,
     ) -> tuple[Tensor, Tensor]:
-        spec = self.spec
+        spec, acts, own_norms = self.spec, self.acts, self.norms
         gates = None if gate is None else gate.split(list(spec.layer_dims[1:]), dim=1)
         sums, values = {}, {0: x}
-        norms = None if self.norms is None else list(self.norms)
-        for i, act in enumerate(self.acts):
+        if norms is None and own_norms is not None:
+            norms = list(own_norms)
+        unread = len(acts) - 1 if probe is None and taps.shape[0] == 0 else None
+        for i, act in enumerate(acts):
             value = sums[i + 1] = next_sums(i, values)
             if norms is not None:
                 value = norms[i](value)
-            value = activate(act, value)
+            if not is_unobserved(act):
+                value = activate(act, value)
+            elif i == unread:
+                break
+            else:
+                value = act.forward(value)
             if value.dtype != x.dtype:
                 value = value.to(x.dtype)
             if probe is not None:
                 value = probe(value, spec.hops[i].slots.target_axis)
             values[i + 1] = value if gates is None else gated(value, gates[i])
-        out = depending_on(gather(sums, spec.output_routes), self.norms, self.acts)
-        if len(taps) == 0:
-            return out, x[:, :0]
+        out = depending_on(gather(sums, spec.output_routes), own_norms, acts)
+        if taps.shape[0] == 0:
+            return out, x.new_empty(x.shape[0], 0)
         return out, torch.cat(list(values.values()), dim=1).index_select(1, recent(taps, x.device))
 
     def _definition(
-        self, taps: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None
+        self, taps: Tensor, x: Tensor, weight: Tensor, bias: Any, gate: Any, norms: Any = None
     ) -> tuple[Tensor, Tensor]:
         layers: Any = self.hops
         weights = weight.split([layer.nnz for layer in layers])
@@ -248,7 +277,13 @@ class HopStack(nn.Module):
             partial(layer.linear, weight=w, bias=b)
             for layer, w, b in zip(layers, weights, biases, strict=True)
         ]
-        return self._layer_by_layer(self._puller(hops), x, gate, taps, None)
+        return self._layer_by_layer(self._puller(hops), x, gate, taps, None, norms)
+
+    def _normed(
+        self, norms: Any, x: Tensor, weight: Tensor, bias: Any, gate: Any, *affine: Any
+    ) -> Tensor:
+        taps = self._selections.taps(False)
+        return self._definition(taps, x, weight, bias, gate, norm_functions(norms, affine))[0]
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         check_guards(self, state, prefix)
@@ -256,16 +291,6 @@ class HopStack(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.spec}, dropout={self.dropout}"
-
-
-def _norms(norm: Any, sizes: Iterable[int]) -> nn.ModuleList:
-    make = nn.BatchNorm1d if norm == "batch" else norm
-    if isinstance(make, nn.Module) or not callable(make):
-        raise Kpnn2Error(
-            f"`norm` is {brief(norm)}. Give 'batch', or a function from a unit count to a module. "
-            "Normalising across a layer, as nn.LayerNorm does, mixes nodes that share no edge."
-        )
-    return nn.ModuleList(make(size) for size in sizes)
 
 
 def _hop_constraint(constraint: Any, hop: Any) -> Any:

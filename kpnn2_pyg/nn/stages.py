@@ -1,81 +1,54 @@
-"""A stack's sums, a layer at a time, for steps between hops that no kernel has.
+"""A stack's sums, a layer at a time, from kernels that share one state."""
 
-A hop pulls from all earlier layers, so a wide layer is copied for every hop that reads it. A stage
-instead pushes one layer, once, into the sums of all the layers that it feeds.
-"""
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
 
-from typing import NamedTuple
+from torch import Tensor
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from kpnn2_pyg.kernels.resident import resident
-from kpnn2_pyg.nn.wiring import Wiring
-
-# Stages are not used if long skip edges would make them carry this many times the network's size.
-_MOST_CARRIED = 4
+from kpnn2_pyg.kernels.autograd import is_plain
+from kpnn2_pyg.kernels.stages import make_stages, run_stage
+from kpnn2_pyg.kernels.walk import Walk
+from kpnn2_pyg.nn.routing import gather
+from kpnn2_pyg.prior.layered import LayeredSpec
 
 
-class Stages(NamedTuple):
-    """``wirings[i]`` leads from layer ``i`` to the next layers, as far as any so far reaches.
+class Stages:
+    """The stages of a spec, and each one's sums without them."""
 
-    ``order`` sorts the hops' weights, their biases and one zero into each stage's weights and
-    biases, which have the ``sizes``. A bias enters with the first stage that reaches its unit.
-    """
+    def __init__(self, spec: LayeredSpec, walk: Walk) -> None:
+        self.stages = make_stages(walk, spec.layer_dims[1:])
+        self.routes = [hop.routes for hop in spec.hops]
+        self.reads = [
+            [i, *(route.layer for route in routes if route.layer != i)]
+            for i, routes in enumerate(self.routes)
+        ]
+        self.slots = [0, *accumulate(len(hop.slots.sources) for hop in spec.hops)]
 
-    wirings: list[Wiring]
-    order: Tensor
-    sizes: list[int]
+    def start(
+        self, hops: Sequence[Any], weight: Tensor, bias: Tensor | None
+    ) -> Callable[[int, dict[int, Tensor]], Tensor]:
+        """One pass: from a hop's number and the values up to its layer, the sums above."""
+        carry, is_carried = None, True
 
-    @classmethod
-    @torch.inference_mode(False)
-    def build(cls, sources: np.ndarray, targets: np.ndarray, dims: list[int]) -> "Stages | None":
-        """From the source and target unit of every weight, and the units per layer."""
-        bounds, edges = np.cumsum([0, *dims]), len(sources)
-        layers = np.searchsorted(bounds, sources, side="right") - 1
-        by_layer = np.argsort(layers, kind="stable")
-        groups = np.split(by_layer, np.searchsorted(layers[by_layer], np.arange(1, len(dims) - 1)))
-        if not all(map(len, groups)):
-            return None
-        farthest = np.maximum.accumulate([targets[group[-1]] for group in groups])
-        ends = bounds[np.searchsorted(bounds, farthest, side="right")]
-        if (ends - bounds[1:-1]).sum() > _MOST_CARRIED * (bounds[-1] + edges):
-            return None
-        wirings, pieces, biased = [], [], bounds[1]
-        for layer, (group, end) in enumerate(zip(groups, ends, strict=True)):
-            first = bounds[layer + 1]
-            size = dims[layer], int(end - first)
-            wirings.append(
-                Wiring(sources[group] - bounds[layer], targets[group] - first, size, None)
+        def definition(i: int, weight: Tensor, bias: Tensor | None, *layers: Tensor) -> Tensor:
+            stage = self.stages[i]
+            return hops[i].linear(
+                gather(dict(zip(self.reads[i], layers, strict=True)), self.routes[i]),
+                weight[self.slots[i] : self.slots[i + 1]],
+                None if bias is None else bias[stage.middle : stage.high],
             )
-            units = np.arange(first, end)
-            pieces += [group, edges - bounds[1] + np.where(units < biased, bounds[-1], units)]
-            biased = end
-        return cls(wirings, torch.from_numpy(np.concatenate(pieces)), list(map(len, pieces)))
 
+        def next_sums(i: int, values: dict[int, Tensor]) -> Tensor:
+            nonlocal carry, is_carried
+            stage, layers = self.stages[i], [values[layer] for layer in self.reads[i]]
+            if i and is_carried:
+                # A module may return anything, and the kernels read raw memory.
+                newest, shape = layers[0], (values[0].shape[0], stage.middle - stage.low)
+                is_carried = is_plain(newest) and newest.is_cpu and newest.shape == shape
+            if not is_carried:
+                return definition(i, weight, bias, *layers)
+            carry, sums = run_stage(stage, definition, carry, weight, bias, layers)
+            return sums
 
-class Pusher:
-    """One pass through the stages: from each layer's values, the next one's sums."""
-
-    def __init__(
-        self, stages: Stages, weight: Tensor, bias: Tensor | None, dims: list[int]
-    ) -> None:
-        rest = weight.new_zeros(1 if bias is not None else sum(dims[1:]) + 1)
-        joined = torch.cat([weight, rest] if bias is None else [weight, bias, rest])
-        ordered = joined.index_select(0, resident(stages.order, weight.device))
-        self.parameters = ordered.split_with_sizes(stages.sizes)
-        self.wirings, self.dims = stages.wirings, dims
-        self.pending: Tensor | None = None
-
-    def __call__(self, layer: int, values: dict[int, Tensor]) -> Tensor:
-        weight, bias = self.parameters[2 * layer : 2 * layer + 2]
-        sums, pending = self.wirings[layer].apply(values[layer], weight, bias), self.pending
-        width, own = sums.shape[1], self.dims[layer + 1]
-        if pending is not None:
-            lacking = width - pending.shape[1]
-            sums = sums + (nn.functional.pad(pending, (0, lacking)) if lacking else pending)
-        self.pending = None
-        if own < width:
-            sums, self.pending = sums.split_with_sizes([own, width - own], dim=1)
-        return sums.contiguous()
+        return next_sums

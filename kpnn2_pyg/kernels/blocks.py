@@ -1,0 +1,130 @@
+"""The edges of a wide `Walk` by blocks of inputs, so that each block is used while in cache."""
+
+import struct
+from functools import cache
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor
+
+from kpnn2_pyg.kernels import pool
+from kpnn2_pyg.kernels.lanes import LANES, advance, pointer
+from kpnn2_pyg.kernels.resident import derived
+from kpnn2_pyg.kernels.walk import Walk
+
+# Narrow blocks are fetched while the one before is in use, but many make reordering slow.
+_LEAST_WIDTH, _MOST_BLOCKS = 128, 256
+# From how many inputs each pass uses blocks.
+_BACKWARD_FROM, _FORWARD_FROM = 2**13, 2**17
+# From how many input values per thread the backward pass makes up for reordering.
+_LEAST_VALUES = 2**19
+# Going forward, each edge of a longer run into one row would wait for the one before.
+_LONGEST_RUN = 4
+
+_FIELDS = "places count length copies parts blocked plain spreads"
+_JOB = np.dtype([(name, "i8") for name in _FIELDS.split()])
+_pack_job = struct.Struct("q" * len(_FIELDS.split())).pack
+
+
+class Blocks(NamedTuple):
+    """``n_blocks`` blocks of ``width`` inputs, then one for the edges from rows and the biases.
+
+    ``table`` has the sources (inputs counted within their block) and the targets, ``length`` of
+    each, then every block's start and end, then where the last block has each row's edges. Blocks
+    start at whole vectors. ``places`` says where each of the walk's parameters went.
+    """
+
+    table: Tensor
+    places: Tensor
+    n_blocks: int
+    width: int
+    length: int
+
+    def spread(self, weight: Tensor, parts: int) -> Tensor:
+        """Contiguous weights in the order of the blocks, valid until this thread's next call."""
+        blocked = pool.scratch(self.length * weight.element_size(), "parameters")
+        self._reorder(blocked, weight, 1, parts, True)
+        return blocked
+
+    def collect(self, blocked: Tensor, plain: Tensor, parts: int) -> None:
+        """Sum one gradient per part into the walk's order."""
+        self._reorder(blocked, plain, parts, parts, False)
+
+    def _reorder(
+        self, blocked: Tensor, plain: Tensor, copies: int, parts: int, spreads: bool
+    ) -> None:
+        job = _pack_job(
+            self.places.data_ptr(), plain.numel(), self.length, copies, parts,
+            blocked.data_ptr(), plain.data_ptr(), spreads,
+        )  # fmt: skip
+        pool.run_parts(_kernel(plain.element_size()), parts, job)
+
+
+def forward_blocks(walk: Walk) -> Blocks | None:
+    """None where the walk's own order is faster, or inputs are tapped: blocks keep none."""
+    if walk.inputs < _FORWARD_FROM or walk.edges > _LONGEST_RUN * walk.rows * _MOST_BLOCKS:
+        return None
+    return None if (walk.taps < walk.inputs).any() else _blocks(walk)
+
+
+def backward_blocks(walk: Walk, samples_per_part: int) -> Blocks | None:
+    is_wide = walk.inputs >= _BACKWARD_FROM and walk.inputs * samples_per_part >= _LEAST_VALUES
+    return _blocks(walk) if is_wide else None
+
+
+def _blocks(walk: Walk) -> Blocks:
+    return derived(walk.table, Blocks, lambda: _build(walk))
+
+
+def _build(walk: Walk) -> Blocks:
+    sources, targets = walk.table[: 2 * walk.parameters].view(2, -1).numpy()
+    width = max(_LEAST_WIDTH, -(-walk.inputs // (_MOST_BLOCKS * LANES)) * LANES)
+    count, is_input = -(-walk.inputs // width), sources < walk.inputs
+    numbers = np.where(is_input, sources // width, count).astype(np.uint16)
+    sizes = np.bincount(numbers, minlength=count + 1)
+    padding = -sizes % LANES
+    starts = np.cumsum(sizes + padding) - sizes - padding
+    length = int((sizes + padding).sum())
+    places = np.empty(len(sources), np.int32)
+    places[np.argsort(numbers, kind="stable")] = np.arange(len(sources), dtype=np.int32)
+    places += (np.cumsum(padding) - padding).astype(np.int32)[numbers]
+    table = np.zeros(2 * (length + count + 1) + walk.rows + 1, np.int32)
+    table[:length][places] = np.where(is_input, sources % width, sources)
+    table[length:][places] = targets
+    inner = targets[: walk.edges][~is_input[: walk.edges]].searchsorted(np.arange(walk.rows + 1))
+    table[2 * length :] = np.r_[np.column_stack([starts, starts + sizes]).flat, starts[-1] + inner]
+    return Blocks(torch.from_numpy(table), torch.from_numpy(places), count, width, length)
+
+
+@njit(forceinline=True)
+def block_sections(job: Any) -> Any:
+    """The sections of `Blocks.table`."""
+    sources = pointer(job.blocks, np.uint32(0))
+    bounds = advance(sources, 2 * job.length)
+    return sources, advance(sources, job.length), bounds, advance(bounds, 2 * job.n_blocks + 2)
+
+
+@cache
+def _kernel(itemsize: int) -> Any:
+    zero, revision = np.dtype(f"f{itemsize}").type(0), pool.revision()
+
+    def reorder_parts(first: int, end: int, jobs: Any) -> None:
+        _ = revision
+        job = numba.carray(jobs, 1, _JOB)[0]
+        places, plain = pointer(job.places, np.uint32(0)), pointer(job.plain, zero)
+        blocked, copies, length = pointer(job.blocked, zero), job.copies, job.length
+        entries = range(job.count * first // job.parts, job.count * end // job.parts)
+        if job.spreads:
+            for entry in entries:
+                blocked[places[entry]] = plain[entry]
+            return
+        for entry in entries:
+            plain[entry] = blocked[places[entry]]
+        for copy in range(1, copies):
+            for entry in entries:
+                plain[entry] += blocked[copy * length + places[entry]]
+
+    return pool.compile_parts(reorder_parts)
