@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from kpnn2_pyg.kernels.autograd import direct_apply, is_plain
+
 # From this share of the possible edges, and this many samples, spreading the weights out pays.
 _DENSE_SHARE = 0.7
 _SAMPLES = 192
 # Up to this many possible edges, calling a kernel costs more than the whole product.
 _TINY = 128
+# From this many bytes, NumPy asks for huge pages.
+_HUGE = 2**22
 _NOTHING = nullcontext()
 
 
@@ -66,6 +70,32 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     with autocast_off(x):
         return nn.functional.linear(x, weight, bias)
+
+
+def pick(matrix: Tensor, places: Tensor) -> Tensor:
+    """The entries at distinct flat ``places``, for a matrix that `has_walk_kernel`."""
+    is_large = matrix.is_cpu and matrix.nbytes >= _HUGE
+    return _apply_pick(matrix, places) if is_large else matrix.reshape(-1).index_select(0, places)
+
+
+class _Pick(torch.autograd.Function):
+    """The gradient is mostly zeros, which NumPy gets from the system in huge pages."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, places: Tensor) -> Tensor:
+        ctx.shape, ctx.places = matrix.shape, places
+        return matrix.take(places)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> Any:
+        (gradient,) = given
+        if not is_plain(gradient):
+            return gradient.new_zeros(ctx.shape).put(ctx.places, gradient, True), None
+        zeros = torch.from_numpy(np.zeros(ctx.shape, f"f{gradient.element_size()}"))
+        return zeros.put_(ctx.places, gradient, True), None
+
+
+_apply_pick = direct_apply(_Pick)
 
 
 def is_autocasting(x: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.autograd import has_walk_kernel
-from kpnn2_pyg.kernels.dense import linear
+from kpnn2_pyg.kernels.dense import linear, pick
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.nn.linear import SparseLinear, check_input
@@ -127,7 +127,7 @@ class MaskedLinear(SparseLinear):
         if known[2] is None or x.dtype != self.weight.dtype:
             return None
         (wiring, places), weight = known[2], super().effective_weight()
-        live = weight.reshape(-1).index_select(0, resident(places, weight.device))
+        live = pick(weight, resident(places, weight.device))
         out = wiring.apply(x.reshape(-1, self.in_features), live, self.bias)
         return out.view(*x.shape[:-1], self.out_features)
 
