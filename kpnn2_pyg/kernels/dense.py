@@ -31,13 +31,13 @@ def is_dense_faster(edges: int, size: tuple[int, int], x: Tensor) -> bool:
     return possible <= _TINY or (edges >= _DENSE_SHARE * possible and x.shape[0] >= _SAMPLES)
 
 
-def dense_places(edges: np.ndarray, size: tuple[int, int]) -> Tensor | None:
-    """Where sorted ``edges`` ``[2, edges]`` go in a matrix, if they may have to be spread out."""
-    possible = size[0] * size[1]
-    if possible <= _TINY and edges.shape[1] < possible:
-        return torch.from_numpy(edges[0] * size[1] + edges[1])
-    if _DENSE_SHARE * possible <= edges.shape[1] < possible:
-        return torch.from_numpy(edges[1] * size[0] + edges[0])
+def dense_places(sources: np.ndarray, targets: np.ndarray, size: tuple[int, int]) -> Tensor | None:
+    """Where `dense_product` puts each weight; None if it would never have to spread them out."""
+    edges, possible = len(sources), size[0] * size[1]
+    if edges < possible <= _TINY:
+        return torch.from_numpy(sources * size[1] + targets)
+    if _DENSE_SHARE * possible <= edges < possible:
+        return torch.from_numpy(targets * size[0] + sources)
     return None
 
 

@@ -31,7 +31,7 @@ class Attending(Explainable):
     def __init__(self, wiring: Wiring, chunk_size: int | None) -> None:
         super().__init__(aggr="sum", node_dim=0)
         self.wiring, self.chunk_size = wiring, chunk_size
-        sources, targets = wiring.edge_index.numpy()
+        sources, targets = wiring.edge_index().numpy()
         size, self.live = wiring.size, None
         live, rows = np.unique(targets, return_inverse=True)
         if 2 * len(live) <= size[1]:

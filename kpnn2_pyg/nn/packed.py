@@ -174,14 +174,14 @@ class PackedLinear(SparseLinear, Explainable):
         if not (self.fuse and weight.dim() == 1 and has_walk_kernel(x)):
             return self._pass_messages(x, weight, bias)
         if (type(self) is PackedLinear and not self.has_had_hooks) or is_compiling():
-            return self.message_and_aggregate(wiring.edge_index, x, weight, bias)
+            return self.message_and_aggregate(None, x, weight, bias)
         if are_messages_hooked(self):
             return self._pass_messages(x, weight, bias)
         # propagate_type: (x: Tensor, weight: Tensor, bias: OptTensor)
         return self.propagate(wiring.sorted_edge_index, x=x, weight=weight, bias=bias)
 
     def _pass_messages(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        edge_index = resident(self.wiring.edge_index, x.device)
+        edge_index = self.wiring.edge_index(x.device)
         return self.propagate(edge_index, x=x, weight=weight, bias=bias, size=self.wiring.size)
 
     def message(self, x_j: Tensor, weight: Tensor) -> Tensor:
@@ -191,7 +191,7 @@ class PackedLinear(SparseLinear, Explainable):
         return self.wiring.sum_messages(inputs, index, bias)
 
     def message_and_aggregate(
-        self, edge_index: Tensor, x: Tensor, weight: Tensor, bias: OptTensor
+        self, edge_index: OptTensor, x: Tensor, weight: Tensor, bias: OptTensor
     ) -> Tensor:
         if x.dim() == 2:
             return self.wiring.apply(x, weight, bias)

@@ -19,6 +19,8 @@ from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.prior.slots import MAX_SLOTS, Slots, slots_of_indices
 from kpnn2_pyg.registry import Immutable, Indices
 
+_CPU = torch.device("cpu")
+
 
 class Wiring(Immutable):
     """``sources`` and ``targets`` in slot order, and the same edges sorted by target.
@@ -32,7 +34,6 @@ class Wiring(Immutable):
     size: tuple[int, int]
     slots: Slots | None
     order: Tensor | None
-    edge_index: Tensor
     spread: Tensor | None
     walk: Walk
 
@@ -41,16 +42,15 @@ class Wiring(Immutable):
     ) -> None:
         is_sorted = slots is not None and not slots.transposed
         order = None if is_sorted else _sorting(sources, targets, size[0])
-        edges = np.array([sources, targets] if order is None else [sources[order], targets[order]])
+        edges = (sources, targets) if order is None else (sources[order], targets[order])
         self._freeze(
             sources=sources,
             targets=targets,
             size=size,
             slots=slots,
             order=None if order is None else torch.from_numpy(order),
-            edge_index=torch.from_numpy(edges),
-            spread=dense_places(edges, size),
-            walk=Walk.build(edges[0], edges[1], *size, emit=np.arange(size[1])),
+            spread=dense_places(*edges, size),
+            walk=Walk.build(*edges, *size, emit=np.arange(size[1])),
         )
 
     @classmethod
@@ -83,13 +83,19 @@ class Wiring(Immutable):
                 return out
         return run_walk(self.walk, x, weight, bias, None, self._definition)[0]
 
+    def edge_index(self, device: torch.device = _CPU) -> Tensor:
+        """A new tensor ``[2, slots]`` of the sorted edges."""
+        walk = self.walk
+        ends = resident(walk.table, device)[: 2 * walk.parameters].view(2, -1)
+        return ends[:, : walk.edges].long()
+
     def sum_messages(self, messages: Tensor, targets: Tensor, bias: Tensor | None) -> Tensor:
         """From ``[..., slots]`` to ``[..., targets]``."""
         sums = scatter(messages, targets, dim=-1, dim_size=self.size[1])
         return sums if bias is None else sums + bias
 
     def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:
-        sources, targets = resident(self.edge_index, x.device)
+        sources, targets = self.edge_index(x.device)
         return (self.sum_messages(x[:, sources] * weight, targets, bias),)
 
     def transpose(self) -> "Wiring":
@@ -102,7 +108,7 @@ class Wiring(Immutable):
     @cached_property
     def sorted_edge_index(self) -> EdgeIndex:
         """What makes PyG's ``propagate`` take its fused path."""
-        return EdgeIndex(self.edge_index, sparse_size=self.size, sort_order="col")
+        return EdgeIndex(self.edge_index(), sparse_size=self.size, sort_order="col")
 
     @cached_property
     def digest(self) -> str:

@@ -1,5 +1,6 @@
 """What users call, beside its alternatives. Each case is a title and the calls by contender."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,9 @@ import kpnn2_pyg as kp
 OURS = "ours"
 # Dense layers are tried as a peer up to this many weights, and kpnn2 up to this many edges.
 DENSE_LIMIT, KPNN2_LIMIT = 30_000_000, 1_000_000
+# Building this many hops sets off a full garbage collection now and then, which takes about as long
+# as the build. Timing several builds together charges each contender its share.
+DEEP = 1000
 
 
 @cache
@@ -67,17 +71,23 @@ def steps(models, x):
     return {name: training_step(model, x) for name, model in models.items()}
 
 
+def repeat(call, times):
+    for _ in range(times):
+        call()
+
+
 def shapes(name):
     """Parsing, inference and training on one prior."""
     edges, spec, theirs = parsed(name)
     if theirs is not None:
-        yield (
-            "parse and build",
-            {
-                OURS: lambda: kp.HopStack(kp.parse_layered(edges)),
-                "kpnn2": lambda: HopLoop(kpnn2, kpnn2.parse_layered(edges)),
-            },
-        )
+        builds = {
+            OURS: lambda: kp.HopStack(kp.parse_layered(edges)),
+            "kpnn2": lambda: HopLoop(kpnn2, kpnn2.parse_layered(edges)),
+        }
+        if len(spec.hops) < DEEP:
+            yield "parse and build", builds
+        else:
+            yield "parse and build, 8 times", {k: partial(repeat, b, 8) for k, b in builds.items()}
     models, one = networks(name), samples(name, 1)
     yield "inference, batch 1", {k: partial(torch.no_grad()(m), one) for k, m in models.items()}
     for batch in (64, 512) if theirs is not None else (64,):
@@ -211,19 +221,38 @@ def steady_states():
 
 
 def start_up():
-    """A new process each time."""
+    """A new process each time. Both libraries have their bytecode, as pip leaves them."""
+    compileall.compile_dir(kp.__path__[0], quiet=1)
+    folder = Path(tempfile.mkdtemp())
+    for name in ("20 nodes", "Reactome"):
+        PRIORS[name]().to_csv(folder / f"{name}.csv", index=False)
 
     def run(library, code):
-        return lambda: subprocess.run(
-            [sys.executable, "-c", f"import {library} as kp\n{code}"], check=True
-        )
+        command = [sys.executable, "-c", f"import {library} as kp\n{code}"]
+        return partial(subprocess.run, command, check=True)
+
+    def both(code, ours_first=""):
+        return {OURS: run("kpnn2_pyg", ours_first + code), "kpnn2": run("kpnn2", code)}
+
+    def parse(name):
+        path = str(folder / f"{name}.csv")
+        return f"import pandas as pd\nspec = kp.parse_layered(pd.read_csv({path!r}))\n"
 
     step = (
         "import torch\n"
         "layer = kp.PackedLinear(list(range(50)), list(range(50)), 50, 50)\n"
         "layer(torch.ones(4, 50)).sum().backward()"
     )
-    yield "import", {OURS: run("kpnn2_pyg", ""), "kpnn2": run("kpnn2", "")}
-    yield "import and a first step", {OURS: run("kpnn2_pyg", step), "kpnn2": run("kpnn2", step)}
+    train = (
+        f"import sys, torch\nsys.path.append({str(Path(__file__).parent)!r})\n"
+        "from networks import HopLoop, training_step\n"
+        "model = kp.HopStack(spec) if hasattr(kp, 'HopStack') else HopLoop(kp, spec)\n"
+        "training_step(model, torch.randn(256, len(spec.input_nodes)))()"
+    )
     cold = "import numba, tempfile\nnumba.config.CACHE_DIR = tempfile.mkdtemp()\n"
-    yield "the same, compiling", {OURS: run("kpnn2_pyg", cold + step), "kpnn2": run("kpnn2", step)}
+    yield "import", both("")
+    for name in ("20 nodes", "Reactome"):
+        yield f"import and parse, {name}", both(parse(name))
+        yield "the same, and a step of Adam", both(parse(name) + train)
+    yield "import and a layer's first step", both(step)
+    yield "the same, compiling", both(step, cold)

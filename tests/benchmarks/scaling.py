@@ -14,7 +14,7 @@ import kpnn2_pyg as kp
 
 
 def costs(path, batch, threads):
-    """In a process of its own: seconds per stage, and the memory that all of them add."""
+    """In a process of its own: the time of each stage, and the memory that all of them add."""
     torch.set_num_threads(threads)
     training_step(kp.HopStack(kp.parse_layered(PRIORS["NeST"]())), torch.randn(64, 718))()
     before, found = resident_megabytes("VmRSS"), {}
@@ -26,11 +26,10 @@ def costs(path, batch, threads):
         return result
 
     spec = timed("parse", kp.parse_layered, timed("read", kp.read_edgelist, path))
-    step = training_step(
-        timed("build", kp.HopStack, spec), torch.randn(batch, len(spec.input_nodes))
-    )
+    step = training_step(kp.HopStack(spec), torch.randn(batch, len(spec.input_nodes)))
     found["step (ms)"] = alternate({"step": step}, 2, seconds=0.5)["step"]
     found["added memory (MB)"] = resident_megabytes("VmHWM") - before
+    found["build (ms)"] = alternate({"build": lambda: kp.HopStack(spec)}, 2, seconds=0.2)["build"]
     return found
 
 
@@ -44,11 +43,11 @@ def report(threads):
 
         by_edges = [run(generated(size), 64) for size in (500_000, 5_000_000)]
         by_samples = [run(PRIORS["Reactome"](), batch) for batch in (512, 5120)]
-    for title, (small, large), first in [
-        ("0.5 and 5 million edges, batch 64", by_edges, 0),
-        ("Reactome, batch 512 and 5,120", by_samples, 3),
+    for title, (small, large), shown in [
+        ("0.5 and 5 million edges, batch 64", by_edges, slice(None)),
+        ("Reactome, batch 512 and 5,120", by_samples, slice(2, 4)),
     ]:
         print(f"\nscaling: {title}")
-        for name in list(small)[first:]:
+        for name in list(small)[shown]:
             ratio = large[name] / small[name]
             print(f"  {name:20}{small[name]:10.2f}{large[name]:10.2f}{ratio:8.1f}x")
