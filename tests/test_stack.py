@@ -49,6 +49,19 @@ def test_stack_equals_the_dense_reference(seed, fused):
         assert_same_function(found, expected, [x, *stack.parameters()], rtol=1e-11, atol=1e-11)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_kernel_for_one_sample(seed, monkeypatch):
+    monkeypatch.setattr("kpnn2_pyg.kernels.cpu._SINGLE_FROM", 1)
+    act, function = ACTIVATIONS[seed]
+    spec = random_spec(seed, nodes=150)
+    stack = kp.HopStack(spec, act, bias=seed % 3 > 0).double()
+    x = torch.randn(len(spec.input_nodes), 2, dtype=torch.float64).T[:1]
+    with torch.no_grad():
+        for knockout in ([], spec.hidden_nodes[::5]):
+            found = stack(x, knockout=knockout, return_activations=True)
+            torch.testing.assert_close(found, dense_reference(stack, x, function, knockout))
+
+
 def test_a_plain_stack_is_one_autograd_node_until_someone_hooks_in():
     stack, x = kp.HopStack(random_spec(0)), torch.randn(3, len(random_spec(0).input_nodes))
     assert stack(x).grad_fn.walk.deep

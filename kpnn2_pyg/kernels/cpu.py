@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.kernels import pool, sweeps
+from kpnn2_pyg.kernels import pool, single, sweeps
 from kpnn2_pyg.kernels.blocks import Blocks, backward_blocks, forward_blocks
 from kpnn2_pyg.kernels.lanes import LANES
 from kpnn2_pyg.kernels.walk import Walk
@@ -19,6 +19,9 @@ from kpnn2_pyg.kernels.walk import Walk
 _SERIAL_WORK = 8192
 # From this many bytes, faulting in fresh pages would cost as much as the kernel.
 _HUGE = 2**21
+# From this many edges, one sample has a kernel of its own.
+_SINGLE_FROM = 8192
+_FORWARD, _BACKWARD, _SINGLE = range(3)
 _pack_job = struct.Struct("d" + "q" * (sweeps.JOB.itemsize // 8 - 1)).pack
 _ABSENT = (0, 0, 0)
 
@@ -41,7 +44,11 @@ def forward(
         saved = _new(x, *saved.shape)
     results = (emitted.data_ptr(), 0, 0, address(tapped), 0, 0, 0, 0, 0)
     parts = count_parts(walk, x.shape[0])
-    _launch(True, walk, forward_blocks(walk), x, weight, bias, gate, saved, sums, parts, results)
+    if x.shape[0] == 1 and walk.edges >= _SINGLE_FROM and saved is None and not sums:
+        kind, blocks = _SINGLE, None
+    else:
+        kind, blocks = _FORWARD, forward_blocks(walk)
+    _launch(kind, walk, blocks, x, weight, bias, gate, saved, sums, parts, results)
     return emitted, tapped, saved
 
 
@@ -84,7 +91,7 @@ def backward(
         address(for_gate),
         address(per_part),
     )
-    _launch(False, walk, blocks, x, weight, None, gate, saved, sums, parts, results)
+    _launch(_BACKWARD, walk, blocks, x, weight, None, gate, saved, sums, parts, results)
     if for_gate is not None and saved is None:
         for_gate.zero_()
     if per_part is None:
@@ -124,7 +131,7 @@ def matrix(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 def _launch(
-    is_forward: bool,
+    kind: int,
     walk: Walk,
     blocks: Blocks | None,
     x: Tensor,
@@ -145,7 +152,7 @@ def _launch(
     if blocks is None:
         blocked = 0, 0, inputs, walk.parameters, 0
     else:
-        spread = blocks.spread(weight, parts).data_ptr() if is_forward else 0
+        spread = blocks.spread(weight, parts).data_ptr() if kind == _FORWARD else 0
         blocked = blocks.table.data_ptr(), blocks.n_blocks, blocks.width, blocks.length, spread
     job = _pack_job(
         slope, table.data_ptr(), emit.data_ptr(), taps.data_ptr(),
@@ -154,11 +161,11 @@ def _launch(
         x.shape[0], parts, scratch.data_ptr(), size, *blocked,
         *matrix(x), *matrix(gate), *results,
     )  # fmt: skip
-    pool.run_parts(_kernel(is_forward, itemsize), parts, job)
+    pool.run_parts(_kernel(kind, itemsize), parts, job)
 
 
 @cache
-def _kernel(is_forward: bool, itemsize: int) -> Any:
+def _kernel(kind: int, itemsize: int) -> Any:
     zero = np.float32(0) if itemsize == 4 else np.float64(0)
     revision = pool.revision()
 
@@ -172,4 +179,8 @@ def _kernel(is_forward: bool, itemsize: int) -> Any:
         for part in range(first, end):
             sweeps.backward(numba.carray(job, 1, sweeps.JOB)[0], part, zero)
 
-    return pool.compile_parts(forward_parts if is_forward else backward_parts)
+    def single_parts(first: int, end: int, job: Any) -> None:
+        _ = revision
+        single.forward(numba.carray(job, 1, sweeps.JOB)[0], zero)
+
+    return pool.compile_parts((forward_parts, backward_parts, single_parts)[kind])
