@@ -67,7 +67,9 @@ def is_ordered(value: Any) -> bool:
 
 def name_list(names: Any, argument: str) -> list[str]:
     """A one-dimensional collection of names as text, in its own order."""
-    if not is_ordered(names) or is_from(names, "torch", "Tensor"):
+    if type(names) not in (list, tuple) and (
+        not is_ordered(names) or is_from(names, "torch", "Tensor")
+    ):
         raise Kpnn2Error(
             f"`{argument}` must be an ordered list of names, such as ['A'], table.columns or "
             f"adata.var_names, not {type(names).__name__}."

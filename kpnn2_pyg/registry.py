@@ -5,6 +5,7 @@ import json
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
@@ -129,8 +130,7 @@ class NameRegistry(Immutable):
 
     def find(self, names: Sequence[str]) -> Indices:
         """The position of each name, or -1 where the prior lacks it."""
-        get = self._positions.get
-        return np.array([get(name, -1) for name in names], dtype=np.int64)
+        return np.fromiter(map(self._positions.get, names, repeat(-1)), np.int64, len(names))
 
     def positions(self, names: Iterable[Any]) -> Indices:
         """The position of each name. Unknown names raise."""

@@ -32,14 +32,14 @@ def align_inputs(names: Iterable[Any], spec: Spec | NameRegistry) -> Indices:
     columns = np.full(registry.num_nodes + 1, -1)
     columns[nodes] = np.arange(len(listed))
     index = columns[registry.inputs]
-    columns[registry.inputs] = -1
-
-    has_repeats = len(set(listed)) < len(listed)
-    if not has_repeats and index.min() >= 0 and columns[:-1].max() < 0:
+    # If each input is there and no further name is a node's, only unrelated names can repeat.
+    is_exact = np.count_nonzero(index >= 0) == len(index) == np.count_nonzero(nodes >= 0)
+    if is_exact and (len(listed) == len(index) or len(set(listed)) == len(listed)):
         return index
+    columns[registry.inputs] = -1
     faults, offenders = [], []
-    if has_repeats:
-        offenders += (twice := repeated(listed))
+    if twice := repeated(listed):
+        offenders += twice
         faults.append(f"The data repeat {preview(twice)}: keep one column for each name.")
     if missing := registry.names_at(registry.inputs[index < 0]).tolist():
         offenders += missing

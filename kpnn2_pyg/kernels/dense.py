@@ -47,14 +47,15 @@ def dense_product(
     """None if the result has a NaN, which an absent edge's 0 may have made or spread."""
     sources, targets = size
     if places is None:
-        matrix = weight.view(size) if 1 in size else weight.view(targets, sources).t()
-        return _product(x, matrix, bias)
+        if 1 in size and sources * targets <= _TINY:
+            return _product(x, weight.view(size), bias)
+        return linear(x, weight.view(targets, sources), bias)
     if sources * targets <= _TINY:
         # Each operation counts here, so the weights go straight into the transposed matrix.
         out = _product(x, weight.new_zeros(size).put_(places, weight, True), bias)
         return out if out.equal(out) else None
     matrix = weight.new_zeros(sources * targets).index_copy_(0, places, weight)
-    out = _product(x, matrix.view(targets, sources).t(), bias)
+    out = linear(x, matrix.view(targets, sources), bias)
     return None if math.isnan(out.detach().sum()) else out
 
 

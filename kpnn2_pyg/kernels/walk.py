@@ -40,7 +40,7 @@ class Walk(NamedTuple):
     ) -> "Walk":
         """From edges sorted by target row and then source unit, in the order of their weights."""
         inputs, rows = int(inputs), int(rows)
-        every_row, starts = np.arange(rows), targets.searchsorted(np.arange(rows + 1))
+        every_row, starts = np.arange(rows), _starts(targets, rows)
         # A row's edges from inputs come before those from other rows.
         inner = targets[sources >= inputs]
         middles = starts[1:] - np.bincount(inner, minlength=rows)
@@ -59,6 +59,14 @@ class Walk(NamedTuple):
         table = torch.from_numpy(np.concatenate(sections, dtype=np.int32, casting="unsafe"))
         deep = len(inner) > 0
         return cls(table, index_tensor(emit), index_tensor([]), inputs, rows, len(sources), deep)
+
+
+def _starts(targets: np.ndarray, rows: int) -> np.ndarray:
+    """Where each row's edges start, and the end. Searching all edges would miss the cache."""
+    is_first = np.ones(len(targets) + 1, dtype=bool)
+    np.not_equal(targets[1:], targets[:-1], out=is_first[1:-1])
+    (firsts,) = is_first.nonzero()
+    return firsts[targets[firsts[:-1]].searchsorted(np.arange(rows + 1))]
 
 
 def index_tensor(values: ArrayLike) -> Tensor:

@@ -1,6 +1,7 @@
 """What ten times the edges or the samples costs: a section of breadth.py. Needs Linux."""
 
 import multiprocessing
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -29,7 +30,12 @@ def costs(path, batch, threads):
     step = training_step(kp.HopStack(spec), torch.randn(batch, len(spec.input_nodes)))
     found["step (ms)"] = alternate({"step": step}, 2, seconds=0.5)["step"]
     found["added memory (MB)"] = resident_megabytes("VmHWM") - before
-    found["build (ms)"] = alternate({"build": lambda: kp.HopStack(spec)}, 2, seconds=0.2)["build"]
+    # The models are kept, or the smaller one alone would be built in the memory of the last.
+    kept, times = [], []
+    for _ in range(5):
+        kept.append(timed("build", kp.HopStack, spec))
+        times.append(found.pop("build (s)"))
+    found["build (ms)"] = statistics.median(times) * 1e3
     return found
 
 
