@@ -3,6 +3,7 @@
 import ast as _ast
 from importlib import import_module as _import_module
 from pathlib import Path as _Path
+from threading import RLock as _RLock
 
 from kpnn2_pyg.nn.torch_setup import set_up_torch as _set_up_torch
 
@@ -14,14 +15,17 @@ _HOMES = {
     for alias in statement.names
 }
 __all__ = sorted(_HOMES)
+# Importing parts of one package from several threads at once can fail.
+_importing = _RLock()
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name] == __name__:
-        return _import_module(f"{__name__}.{name}")
-    value = globals()[name] = getattr(_import_module(_HOMES[name]), name)
+    with _importing:
+        if _HOMES[name] == __name__:
+            return _import_module(f"{__name__}.{name}")
+        value = globals()[name] = getattr(_import_module(_HOMES[name]), name)
     return value
 
 

@@ -48,6 +48,14 @@ def test_every_hook_is_noticed(step, when):
     assert not pyg_private.is_hop_hooked(layer)
 
 
+def test_a_layer_has_every_table_of_hooks_and_writes_to_its_own_only():
+    tables = {name for name in vars(TransformerConv(1, 1)) if name.endswith("_hooks")}
+    layer = kp.PackedLinear([0], [0], 1, 1)
+    assert tables - set(vars(layer)) == set(pyg_private._HOOK_TABLES)
+    with pytest.raises(TypeError, match="own register"):
+        TransformerConv.register_message_forward_hook(layer, print)
+
+
 def test_stored_attention():
     conv, seen = TransformerConv(1, 1), []
     conv.register_message_forward_hook(lambda m, *_: seen.append(pyg_private.stored_attention(m)))

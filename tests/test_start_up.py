@@ -91,6 +91,17 @@ def test_a_first_step_loads_no_analysis_and_draws_no_random_number(tmp_path):
     assert not run(code, tmp_path) & unneeded
 
 
+def test_several_threads_may_be_the_first_to_use_a_name(tmp_path):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        names = ["HopStack", "DataLoader", "Explainer", "PriorDataset", "SAN", "parse_layered"]
+        found = ThreadPoolExecutor(len(names)).map(lambda name: getattr(kp, name), names)
+        assert [value.__name__ for value in found] == names
+    """
+    assert "torch_geometric" in run(code, tmp_path)
+
+
 def test_torch_is_set_up_when_it_is_imported_later(tmp_path):
     spec = kp.parse_layered(pd.DataFrame(EDGES))
     torch.save([spec.registry, spec.hops[0].source_index], tmp_path / "saved.pt")
