@@ -202,7 +202,8 @@ def backward(job: Any, part: int, zero: Any) -> None:
     skipped = 0 if wants_x else inputs
     pushed = starts if wants_x else inner_starts
     ends = inner_starts if job.sums else advance(starts, 1)
-    for tile in tiles:
+    # The tiles that the forward pass took last are the likeliest to be in cache.
+    for tile in range(tiles.stop - 1, tiles.start - 1, -1):
         first = tile * LANES
         count = min(LANES, job.batch - first)
         saved = rows_from(job.saved, first, rows, zero)
@@ -253,7 +254,7 @@ def backward(job: Any, part: int, zero: Any) -> None:
                 gates, counting, rows, rows_from(job.gate_gradient, first, rows, zero), count
             )
         if job.gradients:
-            _add_gradients(job, first, count, state, sums, gradients, tile == tiles.start, zero)
+            _add_gradients(job, first, count, state, sums, gradients, tile == tiles.stop - 1, zero)
 
 
 @njit(forceinline=True)
