@@ -99,7 +99,7 @@ def _advance(stage: Stage, carry: Any, weight: Tensor, bias: Any, values: Tensor
         ]
     sums = values.new_empty(values.shape[0], stage.high - stage.middle)
     _launch(True, stage, weight, carry, False, values, None, sums)
-    return carry, sums
+    return carry if stage.high < stage.walk.rows else None, sums
 
 
 class _Stage(torch.autograd.Function):

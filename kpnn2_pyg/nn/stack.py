@@ -156,12 +156,18 @@ class HopStack(nn.Module):
         if closed is not None:
             out = out.masked_fill(recent(closed[walk.inputs :][walk.emit], out.device), 0)
         if len(leading) != 1:
-            out, activations = (t.view(*leading, t.shape[-1]) for t in (out, activations))
-        return out if return_activations is False else (out, activations)
+            out = out.view(*leading, out.shape[-1])
+        if return_activations is False:
+            return out
+        if activations is None:
+            activations = out.new_empty(*leading, 0)
+        elif len(leading) != 1:
+            activations = activations.view(*leading, activations.shape[-1])
+        return out, activations
 
     def _run(
         self, x: Tensor, edge_index: Tensor | None, taps: Tensor, closed: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Any]:
         hops: Any = list(self.hops)
         walk, dtype, probe = self._walk, hops[0].weight.dtype, self.probe
         if x.dtype != dtype:
@@ -197,13 +203,13 @@ class HopStack(nn.Module):
             weight, bias = weight.float(), None if bias is None else bias.float()
         walk = Walk(walk.table, walk.emit, taps, *walk[3:7], *form)
         out, values = run_walk(walk, x, weight, bias, gate, partial(self._definition, taps))
-        if values is None:
-            values = x.new_empty(x.shape[0], 0)
-        return (out, values) if wide.dtype == dtype else (out.to(dtype), values.to(dtype))
+        if wide.dtype != dtype:
+            out, values = out.to(dtype), None if values is None else values.to(dtype)
+        return out, values
 
     def _in_stages(
         self, hops: Any, form: Any, x: Tensor, gate: Tensor | None, taps: Tensor, probe: Any
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Any]:
         """On CPU, with norms or activations that the whole walk lacks."""
         walk, stages, (weight, bias) = self._walk, self._stages, joined_parameters(hops)
         check_operands(walk, x, weight, bias, gate)
@@ -212,7 +218,7 @@ class HopStack(nn.Module):
             if fused := fused_norms(norms, self.spec.layer_dims[1:], x):
                 normed = Normed(Walk(*walk[:7], *form), stages.stages, fused[0], self._normed)
                 out = normed.run(x, weight, bias, gate, fused[1])
-                return depending_on(out, norms), x.new_empty(x.shape[0], 0)
+                return depending_on(out, norms), None
         return self._layer_by_layer(stages.start(hops, weight, bias), x, gate, taps, probe)
 
     @cached_property
@@ -239,7 +245,7 @@ class HopStack(nn.Module):
         taps: Tensor,
         probe: Probe | None,
         norms: Any = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Any]:
         spec, acts, own_norms = self.spec, self.acts, self.norms
         gates = None if gate is None else gate.split(list(spec.layer_dims[1:]), dim=1)
         sums, values = {}, {0: x}
@@ -263,12 +269,12 @@ class HopStack(nn.Module):
             values[i + 1] = value if gates is None else gated(value, gates[i])
         out = depending_on(gather(sums, spec.output_routes), own_norms, acts)
         if taps.shape[0] == 0:
-            return out, x.new_empty(x.shape[0], 0)
+            return out, None
         return out, torch.cat(list(values.values()), dim=1).index_select(1, recent(taps, x.device))
 
     def _definition(
         self, taps: Tensor, x: Tensor, weight: Tensor, bias: Any, gate: Any, norms: Any = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Any]:
         layers: Any = self.hops
         weights = weight.split([layer.nnz for layer in layers])
         sizes = list(self.spec.layer_dims[1:])
