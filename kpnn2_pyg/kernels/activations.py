@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from numba import njit
 from torch import nn
 
-from kpnn2_pyg.kernels.lanes import copysign, exp_minus, if_at_most
+from kpnn2_pyg.kernels.lanes import copysign, exp_minus, if_at_most, inlined
 
 IDENTITY, TANH, RELU, SIGMOID, LEAKY_RELU, ELU = range(6)
 # Only `settle` is given this one, and needs no derivative of it.
@@ -32,7 +31,7 @@ def fused_form(module: Any) -> tuple[int, float] | None:
     return (code, float(slope)) if slope >= 0 else None
 
 
-@njit(forceinline=True)
+@inlined
 def activate(code: int, slope: float, z: Any) -> Any:
     if code == IDENTITY:
         return z
@@ -52,7 +51,7 @@ def activate(code: int, slope: float, z: Any) -> Any:
     return if_at_most(z, 0.0, exp_minus(negative, 1.0) * slope, z)
 
 
-@njit(forceinline=True)
+@inlined
 def backpropagate(code: int, slope: float, a: Any, gradient: Any) -> Any:
     """The gradient before the activation whose output was ``a``."""
     if code == IDENTITY:

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from kpnn2_pyg.kernels import pool
-from kpnn2_pyg.kernels.lanes import LANES, advance, pointer
+from kpnn2_pyg.kernels.lanes import LANES, advance, inlined, pointer
 from kpnn2_pyg.kernels.resident import derived
 from kpnn2_pyg.kernels.walk import Walk
 
@@ -99,7 +98,7 @@ def _build(walk: Walk) -> Blocks:
     return Blocks(torch.from_numpy(table), torch.from_numpy(places), count, width, length)
 
 
-@njit(forceinline=True)
+@inlined
 def block_sections(job: Any) -> Any:
     """The sections of `Blocks.table`."""
     sources = pointer(job.blocks, np.uint32(0))

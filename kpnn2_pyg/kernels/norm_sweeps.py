@@ -10,10 +10,20 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import njit
 
 from kpnn2_pyg.kernels.activations import activate
-from kpnn2_pyg.kernels.lanes import LANES, fma, keep, lane_sum, load, pointer, splat, store
+from kpnn2_pyg.kernels.lanes import (
+    LANES,
+    compiled,
+    fma,
+    inlined,
+    keep,
+    lane_sum,
+    load,
+    pointer,
+    splat,
+    store,
+)
 from kpnn2_pyg.kernels.stages import pull_rows, push_rows
 from kpnn2_pyg.kernels.sweeps import gated, pass_back
 from kpnn2_pyg.kernels.tiles import (
@@ -38,31 +48,31 @@ NORM = np.dtype([("eps", "f8"), ("momentum", "f8"), *((n, "i8") for n in _NORM_F
 _JOB_BYTES, _NORM_BYTES = JOB.itemsize, NORM.itemsize
 
 
-@njit(forceinline=True)
+@inlined
 def norms_of(job: Any, address: Any) -> Any:
     size = _JOB_BYTES + job.depth * _NORM_BYTES
     return numba.carray(address, size, np.uint8)[_JOB_BYTES:].view(NORM)
 
 
-@njit(forceinline=True)
+@inlined
 def _rows_of(job: Any, norm: Any, part: int) -> Any:
     width = norm.high - norm.low
     return range(width * part // job.parts, width * (part + 1) // job.parts)
 
 
-@njit(forceinline=True)
+@inlined
 def _at(buffer: int, first: int, job: Any, zero: Any) -> Any:
     return rows_from(buffer, first, job.rows, zero)
 
 
-@njit(forceinline=True)
+@inlined
 def _affine(norm: Any, unit: int, inverse: Any, zero: Any) -> Any:
     """What a unit's centred sum is multiplied by, and what is added."""
     factor = inverse * pointer(norm.scale, zero)[unit] if norm.scale else inverse
     return factor, pointer(norm.shift, zero)[unit] if norm.shift else zero
 
 
-@njit(error_model="numpy")
+@compiled
 def _measure(job: Any, norm: Any, part: int, zero: Any) -> None:
     """Note each row's mean and inverse deviation, and move the running statistics."""
     batch, statistics = job.batch, pointer(job.statistics, zero)
@@ -91,7 +101,7 @@ def _measure(job: Any, norm: Any, part: int, zero: Any) -> None:
         pointer(norm.count, np.int64(0))[0] += 1
 
 
-@njit(error_model="numpy")
+@compiled
 def _normalise(job: Any, norm: Any, part: int, zero: Any) -> None:
     statistics, code, slope = pointer(job.statistics, zero), job.activation, job.slope
     for first in range(0, job.batch, LANES):
@@ -104,7 +114,7 @@ def _normalise(job: Any, norm: Any, part: int, zero: Any) -> None:
             store(values, row, keep(gated(value, load(gates, row)) if has_gate else value, count))
 
 
-@njit(error_model="numpy")
+@compiled
 def forward(job: Any, norms: Any, part: int, zero: Any) -> None:
     for step in range(job.first_step, job.end_step):
         norm = norms[step // 2]
@@ -126,7 +136,7 @@ def forward(job: Any, norms: Any, part: int, zero: Any) -> None:
                 write_tile(sums, pointer(job.emit, np.uint32(0)), job.n_emit, emitted, count)
 
 
-@njit(error_model="numpy")
+@compiled
 def _normalise_back(job: Any, norm: Any, part: int, zero: Any) -> None:
     batch, code, slope, has_gate = job.batch, job.activation, job.slope, job.gates != 0
     statistics, for_affine = pointer(job.statistics, zero), pointer(job.for_affine, zero)
@@ -158,7 +168,7 @@ def _normalise_back(job: Any, norm: Any, part: int, zero: Any) -> None:
             store(for_sums, row, load(for_sums, row) + keep(passed * factor, batch - first))
 
 
-@njit(error_model="numpy")
+@compiled
 def backward(job: Any, norms: Any, part: int, zero: Any) -> None:
     """``emitted`` now holds a gradient."""
     for step in range(job.end_step - 1, job.first_step - 1, -1):

@@ -14,9 +14,11 @@ from kpnn2_pyg.kernels.cpu import count_parts
 from kpnn2_pyg.kernels.lanes import (
     LANES,
     advance,
+    compiled,
     copysign,
     fma,
     if_at_most,
+    inlined,
     load,
     pointer,
     splat,
@@ -68,13 +70,13 @@ def settle(
     return values, int(taken), residual
 
 
-@numba.njit(forceinline=True)
+@inlined
 def _larger(largest: Any, value: Any) -> Any:
     size = copysign(value, 1.0)
     return if_at_most(size, largest, largest, size)
 
 
-@numba.njit(error_model="numpy")
+@compiled
 def _settle_part(job: Any, part: int, zero: Any) -> None:
     rows, code, slope = job.rows, job.activation, job.slope
     _, sources, _, starts, _, counting = sections(job)

@@ -10,7 +10,7 @@ import numpy as np
 from numba import njit
 
 from kpnn2_pyg.kernels.activations import activate
-from kpnn2_pyg.kernels.lanes import LANES, advance, load, pointer, store
+from kpnn2_pyg.kernels.lanes import LANES, advance, compiled, load, pointer, store
 from kpnn2_pyg.kernels.sweeps import sections
 
 
@@ -38,7 +38,7 @@ def _pull(state: Any, sums: Any, job: Any, low: int, zero: Any) -> int:
     return rows
 
 
-@njit(error_model="numpy")
+@compiled
 def forward(job: Any, zero: Any) -> None:
     inputs, rows, step = job.inputs, job.rows, job.x_step
     state, x, gate = pointer(job.scratch, zero), pointer(job.x, zero), pointer(job.gate, zero)

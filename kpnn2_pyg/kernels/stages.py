@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from kpnn2_pyg.kernels import cpu, pool
 from kpnn2_pyg.kernels.autograd import differentiate, direct_apply, is_plain, split_gradients
-from kpnn2_pyg.kernels.lanes import LANES, advance, load, pointer, splat
+from kpnn2_pyg.kernels.lanes import LANES, advance, compiled, inlined, load, pointer, splat
 from kpnn2_pyg.kernels.sweeps import pull, push, sections
 from kpnn2_pyg.kernels.tiles import fill_tile, read_tile, rows_from, tiles_of, write_tile
 from kpnn2_pyg.kernels.walk import Walk, index_tensor
@@ -174,15 +173,16 @@ def _launch(
     pool.run_parts(_kernel(is_forward, values.element_size()), parts, job)
 
 
-@njit
+@compiled
 def pull_rows(job: Any, values: Any, sums: Any, low: int, high: int, zero: Any) -> None:
     """Add to the sums of some rows what earlier rows send them, within one tile."""
     _, sources, _, starts, inner_starts, _ = sections(job)
     edges = sources, pointer(job.weight, zero), inner_starts, advance(starts, 1)
-    pull(advance(values, -job.inputs * LANES), sums, edges, low, high, job.inputs + low, False)
+    state = advance(values, -job.inputs * LANES)
+    pull(state, sums, edges, low, high, job.inputs + low, np.bool_(False))
 
 
-@njit
+@compiled
 def push_rows(job: Any, for_values: Any, for_sums: Any, low: int, high: int, zero: Any) -> None:
     """The gradient of `pull_rows`."""
     _, sources, _, starts, inner_starts, _ = sections(job)
@@ -191,7 +191,7 @@ def push_rows(job: Any, for_values: Any, for_sums: Any, low: int, high: int, zer
         push(gradient, sources, weight, load(for_sums, row), inner_starts[row], starts[row + 1])
 
 
-@njit(forceinline=True)
+@inlined
 def _read_values(job: Any, first: int, count: int, tile: Any, zero: Any) -> None:
     values, width = rows_from(job.values, first, job.values_stride, zero), job.middle - job.low
     read_tile(
@@ -199,7 +199,7 @@ def _read_values(job: Any, first: int, count: int, tile: Any, zero: Any) -> None
     )
 
 
-@njit
+@compiled
 def _forward(job: Any, part: int, zero: Any) -> None:
     units, width = advance(sections(job)[5], job.middle), job.high - job.middle
     for tile in tiles_of(job, part):
@@ -211,7 +211,7 @@ def _forward(job: Any, part: int, zero: Any) -> None:
         write_tile(carry, units, width, rows_from(job.found, first, width, zero), count)
 
 
-@njit
+@compiled
 def _backward(job: Any, part: int, zero: Any) -> None:
     low, middle, high = job.low, job.middle, job.high
     for tile in tiles_of(job, part):

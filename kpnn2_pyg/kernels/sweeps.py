@@ -10,18 +10,19 @@ what the rows sent in ``job.saved``.
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from kpnn2_pyg.kernels.activations import activate, backpropagate
 from kpnn2_pyg.kernels.blocks import block_sections
 from kpnn2_pyg.kernels.lanes import (
     LANES,
     advance,
+    compiled,
     copysign,
     dots,
     dots_with,
     fma,
     if_at_most,
+    inlined,
     keep,
     load,
     pointer,
@@ -58,7 +59,7 @@ def scratch_units(inputs: int, rows: int, n_emit: int, n_taps: int) -> int:
     return 2 * (inputs + rows + 1) + 2 * rows + max(n_emit, n_taps)
 
 
-@njit(forceinline=True)
+@inlined
 def _scratch(job: Any, part: int, zero: Any) -> Any:
     units = (job.inputs + job.rows + 1) * LANES
     state = advance(pointer(job.scratch, zero), part * job.scratch_size)
@@ -68,31 +69,31 @@ def _scratch(job: Any, part: int, zero: Any) -> Any:
     return state, sums, gates, gradient, advance(gradient, units)
 
 
-@njit(forceinline=True)
+@inlined
 def sections(job: Any) -> Any:
     """The sections of `Walk.table`."""
-    blocks = (job.edges + job.rows + LANES - 1) // LANES
+    length = (job.edges + job.rows + LANES - 1) // LANES * LANES
     sources = pointer(job.table, np.uint32(0))
-    targets = advance(sources, blocks * LANES)
-    starts = advance(targets, blocks * LANES)
+    targets = advance(sources, length)
+    starts = advance(targets, length)
     inner_starts = advance(starts, job.rows + 1)
-    return blocks, sources, targets, starts, inner_starts, advance(inner_starts, job.rows)
+    return length, sources, targets, starts, inner_starts, advance(inner_starts, job.rows)
 
 
-@njit(forceinline=True)
+@inlined
 def gated(value: Any, gate: Any) -> Any:
     """``value * gate``, but a closed gate gives 0 whatever the value."""
     return if_at_most(copysign(gate, 1.0), 0.0, 0.0, value * gate)
 
 
-@njit(forceinline=True)
+@inlined
 def pass_back(code: int, slope: float, value: Any, after: Any) -> Any:
     """The gradient before an activation. A value that nothing used passes none, even if NaN."""
     return if_at_most(copysign(after, 1.0), 0.0, 0.0, backpropagate(code, slope, value, after))
 
 
-@njit
-def pull(state: Any, sums: Any, edges: Any, low: int, high: int, known: int, fetches: bool) -> int:
+@compiled
+def pull(state: Any, sums: Any, edges: Any, low: Any, high: int, known: Any, fetches: Any) -> Any:
     """Add weighted sources to rows' sums, up to the first row that reads more than ``known`` units.
 
     ``edges`` has the sources, the weights, and each row's first and end edge.
@@ -120,21 +121,21 @@ def pull(state: Any, sums: Any, edges: Any, low: int, high: int, known: int, fet
     return high
 
 
-@njit(forceinline=True)
+@inlined
 def push(gradient: Any, sources: Any, weight: Any, value: Any, start: int, end: int) -> None:
     for edge in range(np.int64(start), np.int64(end)):
         store(gradient, sources[edge], fma(value, weight[edge], load(gradient, sources[edge])))
 
 
-@njit
-def _read_inputs(job: Any, first: int, count: int, block: int, state: Any, zero: Any) -> None:
+@compiled
+def _read_inputs(job: Any, first: int, count: int, block: Any, state: Any, zero: Any) -> None:
     """Put a block of inputs at the start of the state. Without blocks, there is one of all."""
     column = block * job.width
     x = advance(rows_from(job.x, first, job.x_stride, zero), column * job.x_step)
     read_tile(x, job.x_stride, job.x_step, count, min(job.width, job.inputs - column), state)
 
 
-@njit(forceinline=True)
+@inlined
 def _push_inputs(job: Any, first: int, count: int, state: Any, sums: Any, zero: Any) -> Any:
     """Add the inputs to the sums, block by block. Returns the edges that are left, for `pull`."""
     sources, targets, bounds, begins = block_sections(job)
@@ -147,7 +148,7 @@ def _push_inputs(job: Any, first: int, count: int, state: Any, sums: Any, zero: 
     return sources, weight, begins, begins if job.sums else advance(begins, 1)
 
 
-@njit(error_model="numpy")
+@compiled
 def forward(job: Any, part: int, zero: Any) -> None:
     inputs, rows, code, slope = job.inputs, job.rows, job.activation, job.slope
     has_bias, has_gate, saves = job.bias != 0, job.gate != 0, job.saved != 0
@@ -162,7 +163,7 @@ def forward(job: Any, part: int, zero: Any) -> None:
         if job.sums:
             sums = rows_from(job.sums, first, rows, zero)
         if not job.blocks:
-            _read_inputs(job, first, count, 0, state, zero)
+            _read_inputs(job, first, count, np.int64(0), state, zero)
         for row in range(rows):
             store(sums, row, splat(bias[row] if has_bias else zero))
         if job.blocks:
@@ -170,7 +171,7 @@ def forward(job: Any, part: int, zero: Any) -> None:
         if has_gate:
             gate = rows_from(job.gate, first, job.gate_stride, zero)
             read_tile(gate, job.gate_stride, job.gate_step, count, rows, gates)
-        done = 0
+        done = np.int64(0)
         while done < rows:
             ready = pull(state, sums, edges, done, rows, inputs + done, inputs + rows >= _UNCACHED)
             for row in range(done, ready if job.sends else done):
@@ -185,7 +186,7 @@ def forward(job: Any, part: int, zero: Any) -> None:
         write_tile(state, pointer(job.taps, np.uint32(0)), job.n_taps, tapped, count)
 
 
-@njit(error_model="numpy")
+@compiled
 def backward(job: Any, part: int, zero: Any) -> None:
     """``emitted`` and ``tapped`` now hold gradients. Each part sums its own ``gradients``."""
     inputs, rows, code, slope = job.inputs, job.rows, job.activation, job.slope
@@ -257,7 +258,7 @@ def backward(job: Any, part: int, zero: Any) -> None:
             _add_gradients(job, first, count, state, sums, gradients, tile == tiles.stop - 1, zero)
 
 
-@njit(forceinline=True)
+@compiled
 def _add_gradients(
     job: Any, first: int, count: int, state: Any, sums: Any, found: Any, fresh: bool, zero: Any
 ) -> None:

@@ -2,25 +2,33 @@
 
 from typing import Any
 
-from numba import njit
+from kpnn2_pyg.kernels.lanes import (
+    LANES,
+    advance,
+    compiled,
+    inlined,
+    load,
+    pointer,
+    read_block,
+    store,
+    write_block,
+)
 
-from kpnn2_pyg.kernels.lanes import LANES, advance, load, pointer, read_block, store, write_block
 
-
-@njit(forceinline=True)
+@inlined
 def tiles_of(job: Any, part: int) -> Any:
     """The tiles that one thread works on."""
     tiles = (job.batch + LANES - 1) // LANES
     return range(tiles * part // job.parts, tiles * (part + 1) // job.parts)
 
 
-@njit(forceinline=True)
+@inlined
 def rows_from(address: int, first: int, stride: int, zero: Any) -> Any:
     """A pointer to row ``first`` of a matrix of ``zero``'s type."""
     return advance(pointer(address, zero), first * stride)
 
 
-@njit
+@compiled
 def read_tile(rows: Any, stride: int, step: int, count: int, width: int, tile: Any) -> None:
     """Fill ``width`` units from ``count`` rows, ``stride`` apart, with columns ``step`` apart."""
     done = 0
@@ -40,7 +48,7 @@ def read_tile(rows: Any, stride: int, step: int, count: int, width: int, tile: A
                 tile[column * LANES + lane] = 0
 
 
-@njit
+@compiled
 def write_tile(tile: Any, units: Any, width: int, rows: Any, count: int) -> None:
     """Write ``width`` listed units to ``count`` contiguous rows."""
     done = width - width % LANES
@@ -51,13 +59,13 @@ def write_tile(tile: Any, units: Any, width: int, rows: Any, count: int) -> None
             rows[lane * width + column] = tile[units[column] * LANES + lane]
 
 
-@njit
+@compiled
 def fill_tile(tile: Any, width: int, value: Any) -> None:
     for unit in range(width):
         store(tile, unit, value)
 
 
-@njit
+@compiled
 def add_to_units(values: Any, width: int, tile: Any, units: Any) -> None:
     for column in range(width):
         store(tile, units[column], load(tile, units[column]) + load(values, column))
