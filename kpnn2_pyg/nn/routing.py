@@ -14,7 +14,7 @@ from kpnn2_pyg.prior.hop import Hop, Route
 from kpnn2_pyg.prior.layered import LayeredSpec
 
 # Below this many values in the layers read, PyTorch's own operations beat a kernel call.
-_SMALL = 2**17
+_SMALL = 2**15
 
 
 def gather_hop_inputs(saved: Mapping[int, Tensor], hop: Hop) -> Tensor:
