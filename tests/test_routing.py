@@ -7,7 +7,7 @@ import kpnn2_pyg as kp
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-@pytest.mark.parametrize("leading", [(), (0,), (1500,), (2, 3)])
+@pytest.mark.parametrize("leading", [(), (0,), (2, 3), (20_000,), (2, 10_000)])
 def test_gather_takes_named_columns_and_scatter_is_its_adjoint(seed, dtype, leading):
     spec = random_spec(seed)
     saved = {i: torch.randn(*leading, n, dtype=dtype) for i, n in enumerate(spec.layer_dims)}
