@@ -126,7 +126,7 @@ def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
 def test_a_prior_that_outgrows_the_cache(monkeypatch, options, threads):
     threads(2)
     monkeypatch.setattr("kpnn2_pyg.kernels.cpu._HUGE", 1)
-    monkeypatch.setattr("kpnn2_pyg.kernels.blocks._FORWARD_FROM", 1)
+    monkeypatch.setattr("kpnn2_pyg.kernels.blocks._UNCACHED", 1)
     pairs = [(f"g{i}", f"P{i % 97}") for i in range(70_001)]
     pairs += [(f"P{i}", f"Q{i % 5}") for i in range(97)] + [("g3", "Q1"), ("Q1", "Y"), ("P2", "Y")]
     edges = pd.DataFrame(pairs, columns=["source", "target"])
@@ -141,7 +141,7 @@ def test_a_prior_that_outgrows_the_cache(monkeypatch, options, threads):
 @pytest.mark.parametrize("seed", range(4))
 def test_blocks_of_inputs_change_nothing(monkeypatch, seed, threads):
     threads(3)
-    for name in ("_FORWARD_FROM", "_BACKWARD_FROM", "_LEAST_VALUES", "_LEAST_WIDTH"):
+    for name in ("_UNCACHED", "_WIDE", "_LEAST_WIDTH"):
         monkeypatch.setattr(f"kpnn2_pyg.kernels.blocks.{name}", 1)
     stack = kp.HopStack(random_spec(seed, nodes=200, density=0.02), bias=seed > 0).double()
     x = torch.randn(len(stack.spec.input_nodes), 300, dtype=torch.double).T

@@ -16,10 +16,9 @@ from kpnn2_pyg.kernels.walk import Walk
 
 # Narrow blocks are fetched while the one before is in use, but many make reordering slow.
 _LEAST_WIDTH, _MOST_BLOCKS = 128, 256
-# From how many inputs each pass uses blocks.
-_BACKWARD_FROM, _FORWARD_FROM = 2**13, 2**17
-# From how many input values per thread the backward pass makes up for reordering.
-_LEAST_VALUES = 2**19
+# From _UNCACHED inputs, both passes use blocks. From _WIDE inputs the backward pass does, given
+# enough samples per thread to make up for reordering.
+_UNCACHED, _WIDE, _LEAST_SAMPLES = 2**17, 2**13, 128
 # Going forward, each edge of a longer run into one row would wait for the one before.
 _LONGEST_RUN = 4
 
@@ -64,14 +63,14 @@ class Blocks(NamedTuple):
 
 def forward_blocks(walk: Walk) -> Blocks | None:
     """None where the walk's own order is faster, or inputs are tapped: blocks keep none."""
-    if walk.inputs < _FORWARD_FROM or walk.edges > _LONGEST_RUN * walk.rows * _MOST_BLOCKS:
+    if walk.inputs < _UNCACHED or walk.edges > _LONGEST_RUN * walk.rows * _MOST_BLOCKS:
         return None
     return None if (walk.taps < walk.inputs).any() else _blocks(walk)
 
 
 def backward_blocks(walk: Walk, samples_per_part: int) -> Blocks | None:
-    is_wide = walk.inputs >= _BACKWARD_FROM and walk.inputs * samples_per_part >= _LEAST_VALUES
-    return _blocks(walk) if is_wide else None
+    least = _WIDE if samples_per_part >= _LEAST_SAMPLES else _UNCACHED
+    return _blocks(walk) if walk.inputs >= least else None
 
 
 def _blocks(walk: Walk) -> Blocks:

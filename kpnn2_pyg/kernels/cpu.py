@@ -18,7 +18,7 @@ from kpnn2_pyg.kernels.walk import Walk
 # Below this many edge visits, waking a second thread costs more than it saves.
 _SERIAL_WORK = 8192
 # From this many bytes, faulting in fresh pages would cost as much as the kernel.
-_HUGE = 2**21
+_HUGE = 2**23
 # From this many edges, one sample has a kernel of its own.
 _SINGLE_FROM = 8192
 _FORWARD, _BACKWARD, _SINGLE = range(3)
