@@ -167,12 +167,14 @@ class TestKernels:
         slopes = [torch.autograd.grad(values.sum(), x)[0][:-1] for values in (found, expected)]
         torch.testing.assert_close(*slopes)
 
-    def test_an_unknown_activation_runs_hop_by_hop(self, monkeypatch, walks):
-        monkeypatch.setattr(cuda, "ACTIVATIONS", cuda.ACTIVATIONS[:1])
-        stack, x = kp.HopStack(small_spec()).to(DEVICE), inputs(small_spec(), 3)
-        found = stack(x, return_activations=True)
-        assert_same_function(found, dense_reference(stack, x), [x, *stack.parameters()])
-        assert not any(walk.deep for walk in walks)
+    @pytest.mark.parametrize("act", [nn.SiLU(), nn.Mish(), nn.GELU()])
+    def test_self_gated_activations(self, act, walks):
+        stack = kp.HopStack(small_spec(), act).to(DEVICE)
+        sizes = torch.logspace(-3, 3, 60, device=DEVICE)[:, None]
+        x = (inputs(small_spec(), 60).detach() * sizes).requires_grad_()
+        found, leaves = stack(x, return_activations=True), [x, *stack.parameters()]
+        assert_same_function(found, dense_reference(stack, x, act), leaves, rtol=1e-3, atol=1e-3)
+        assert len(walks) == 1
 
     @pytest.mark.parametrize("act", ["tanh", "michaelis_menten"])
     @pytest.mark.parametrize("steps", [None, 3])

@@ -14,13 +14,14 @@ import torch
 from support import prior, random_spec, small_spec
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.kernels import attention, attention_cuda, autograd, cuda
+from kpnn2_pyg.kernels import activations, attention, attention_cuda, autograd, cuda
 from kpnn2_pyg.kernels.walk import index_tensor
 
 triton = pytest.importorskip("triton")
 if triton.knobs.runtime.interpret:
     pytest.skip("the interpreter has replaced the compiler", allow_module_level=True)
 
+CODES = activations._CODES.values()
 KERNELS = "sum_lists", "forward_rows", "backward_rows", "edge_dots", "transpose"
 
 
@@ -61,14 +62,14 @@ def test_every_branch_compiles_for_sm_90_without_atomics(compiled):
     x = torch.randn(3, 2)
     train(kp.PackedLinear([0, 1], [0, 0], 1, 2, bias=False), x)
     walk = kp.HopStack(small_spec())._walk._replace(taps=index_tensor([0, 2]))
-    for code in cuda.ACTIVATIONS:
+    for code in CODES:
         shapes = x.shape, walk.edges, walk.rows, (3, walk.rows)
         leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
         results = autograd.run_walk(walk._replace(activation=code), *leaves, None)
         sum(result.sum() for result in results).backward()
 
     variants = compiled()
-    assert all(variants.values()) and len(variants["backward_rows"]) == len(cuda.ACTIVATIONS)
+    assert all(variants.values()) and len(variants["backward_rows"]) == len(CODES)
     assert all(map(has_no_atomics, chain(*variants.values())))
 
 

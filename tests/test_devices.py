@@ -83,7 +83,7 @@ CASES = {
     "stack": lambda: on_inputs(kp.HopStack(SPEC, dropout=0.1)),
     "names": lambda: on_inputs(kp.HopStack(SPEC), **NAMED),
     "signs": lambda: on_inputs(kp.HopStack(SIGNED)),
-    "norm": lambda: on_inputs(kp.HopStack(SPEC, "gelu", norm="batch"), **NAMED),
+    "norm": lambda: on_inputs(kp.HopStack(SPEC, "softsign", norm="batch"), **NAMED),
     "loop": lambda: on_inputs(LoopNet(SPEC)),
     "steps": lambda: on_inputs(kp.SteadyState(cyclic_spec(), steps=2), knockout=["A"]),
     "transposed": lambda: (

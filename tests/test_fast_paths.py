@@ -39,7 +39,7 @@ def assert_same(model, reference, x, **tolerances):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("options", [{"norm": "batch"}, {"act": nn.Mish(), "bias": False}])
+@pytest.mark.parametrize("options", [{"norm": "batch"}, {"act": nn.Softsign(), "bias": False}])
 def test_stages(seed, options):
     stack = kp.HopStack(random_spec(seed), **options).double()
     x = torch.randn(20, len(stack.spec.input_nodes), dtype=torch.double)
@@ -122,7 +122,7 @@ def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
     assert huge_bytes(2**20 + 1).data_ptr() == address
 
 
-@pytest.mark.parametrize("options", [{}, {"act": nn.Mish()}, {"norm": "batch"}])
+@pytest.mark.parametrize("options", [{}, {"act": nn.Softsign()}, {"norm": "batch"}])
 def test_a_prior_that_outgrows_the_cache(monkeypatch, options, threads):
     threads(2)
     monkeypatch.setattr("kpnn2_pyg.kernels.cpu._HUGE", 1)

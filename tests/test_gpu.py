@@ -76,7 +76,7 @@ def sparse_mask():
 MODELS = {
     "stack": lambda: on_inputs(kp.HopStack(SPEC)),
     "channels": lambda: on_inputs(kp.HopStack(SPEC, channels=3), 3),
-    "norm": lambda: on_inputs(kp.HopStack(SPEC, "gelu", norm="batch")),
+    "norm": lambda: on_inputs(kp.HopStack(SPEC, "softsign", norm="batch")),
     "loop": lambda: on_inputs(LoopNet(SPEC)),
     "masked": sparse_mask,
     "steady": lambda: on_inputs(kp.SteadyState(CYCLIC)),

@@ -84,7 +84,22 @@ def test_activations_are_accurate_over_the_whole_range(act, dtype):
     )
 
 
-@pytest.mark.parametrize("act", ["tanh", "relu", "sigmoid"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("act", [nn.SiLU(), nn.Mish(), nn.GELU()])
+def test_self_gated_activations_and_their_slopes_are_accurate(act, dtype):
+    stack = kp.HopStack(kp.parse_layered(prior("a>Y")), act, bias=False).to(dtype)
+    stack.hops[0].weight.data.fill_(1)
+    sizes = torch.cat([torch.logspace(-30, 15, 451), torch.linspace(0, 120, 5000)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])]).to(dtype).requires_grad_()
+    found, expected = stack(x[:, None], return_activations=["Y"])[1][:, 0], act(x.double())
+    assert stack._fused_form() is not None
+    close = {"rtol": (margin := 40 * torch.finfo(dtype).eps), "atol": margin, "equal_nan": True}
+    torch.testing.assert_close(found, expected.to(dtype), **close)
+    slopes = [torch.autograd.grad(values.sum(), x)[0] for values in (found, expected)]
+    torch.testing.assert_close(*slopes, **close)
+
+
+@pytest.mark.parametrize("act", ["tanh", "relu", "sigmoid", "gelu", "mish"])
 def test_nan_reaches_only_its_descendants_in_its_own_sample(act):
     graph = nx.from_pandas_edgelist(SPEC.to_edgelist(), create_using=nx.DiGraph)
     x = torch.randn(20, WIDTH)
@@ -153,7 +168,7 @@ def test_half_precision_sums_in_float32(dtype, fuse):
     ("build", "backend"),
     [
         (kp.HopStack, "inductor"),
-        (lambda spec: kp.HopStack(spec, "gelu", constraint=nn.Tanh()), "aot_eager"),
+        (lambda spec: kp.HopStack(spec, "softsign", constraint=nn.Tanh()), "aot_eager"),
         (lambda spec: kp.HopStack(spec, norm="batch"), "aot_eager"),
     ],
 )

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from support import (
@@ -20,6 +22,9 @@ ACTIVATIONS = [
     (nn.ELU(0.7), lambda z: nn.functional.elu(z, 0.7)),
     (None, lambda z: z),
     ("GELU", nn.functional.gelu),
+    (nn.GELU("tanh"), partial(nn.functional.gelu, approximate="tanh")),
+    ("mish", nn.functional.mish),
+    ("softsign", nn.functional.softsign),
     (nn.SiLU(inplace=True), nn.functional.silu),
     (torch.sin, torch.sin),
     (torch.relu_, torch.relu),

@@ -21,7 +21,7 @@ NORMS = [
     {"track_running_stats": False},
     {"momentum": 0.0},
 ]
-BOTH = pytest.mark.parametrize("options", [{"norm": "batch"}, {"act": nn.Mish()}])
+BOTH = pytest.mark.parametrize("options", [{"norm": "batch"}, {"act": nn.Softsign()}])
 
 
 def samples(batch, spec=SPEC):
@@ -37,6 +37,21 @@ def pair(spec=SPEC, **options):
 
 def is_one_kernel(stack, x):
     return hasattr(stack(x).grad_fn, "normed")
+
+
+@pytest.mark.parametrize("act", ["gelu", "silu", "mish"])
+@pytest.mark.parametrize("norm", [None, "batch"])
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_activations_whose_slope_needs_the_input(act, norm, dropout):
+    stack, reference = pair(act=act, norm=norm, dropout=dropout)
+    x = torch.randn(21, len(stack.spec.input_nodes), dtype=torch.float64, requires_grad=True)
+    results = []
+    for network in (stack, reference):
+        torch.manual_seed(1)
+        out = network(x)
+        leaves = [x, *network.parameters()]
+        results.append((out, torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(("batch", "count"), [(2, 1), (16, 2), (37, 1), (900, 3)])
@@ -141,7 +156,7 @@ def test_norms_that_the_kernel_cannot_stand_in_for_are_called():
 
 
 def test_a_hook_on_the_top_activation_runs():
-    stack, seen = pair(act=nn.Mish())[0], []
+    stack, seen = pair(act=nn.Softsign())[0], []
     stack.acts[-1].register_forward_hook(lambda *_: seen.append(1))
     stack(samples(2))
     assert seen == [1]

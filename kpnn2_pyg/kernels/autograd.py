@@ -64,9 +64,6 @@ def run_walk(
     """
     kernels = _kernels(x)
     check_operands(walk, x, weight, bias, gate)
-    if kernels is cuda and walk.activation not in cuda.ACTIVATIONS:
-        emitted, tapped = definition(x, weight, bias, gate)
-        return emitted, tapped
     save = torch.is_grad_enabled()
     if is_compiling():
         emitted, tapped, _ = _forward_op(x, weight, bias, gate, save, *walk)

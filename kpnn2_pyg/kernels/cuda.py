@@ -12,20 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.kernels import activations
 from kpnn2_pyg.kernels.resident import recent, resident
 from kpnn2_pyg.kernels.schedule import Level, Lists, schedule
 from kpnn2_pyg.kernels.walk import Walk
 
-# Those that `triton_activations` has.
-ACTIVATIONS = (
-    activations.IDENTITY,
-    activations.TANH,
-    activations.RELU,
-    activations.SIGMOID,
-    activations.LEAKY_RELU,
-    activations.ELU,
-)
 # Triton 3.9 warns unless this is stated.
 _OPTIONS = {"enable_fp_fusion": True}
 # A program is one warp, which holds this many edges of this many samples at a time.

@@ -11,7 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from kpnn2_pyg.kernels.activations import activate
+from kpnn2_pyg.kernels.activations import SILU, activate, recall
 from kpnn2_pyg.kernels.lanes import (
     LANES,
     compiled,
@@ -149,12 +149,13 @@ def _normalise_back(job: Any, norm: Any, part: int, zero: Any) -> None:
             for_values = _at(job.for_values, first, job, zero)
             centred = keep(load(_at(job.sums, first, job, zero), row) - mean, batch - first)
             after = load(for_values, row)
+            kept = fma(centred, factor, shift)
             if has_gate:
-                value = activate(code, slope, fma(centred, factor, shift))
                 after = gated(after, load(_at(job.gates, first, job, zero), row))
-            else:
-                value = load(_at(job.values, first, job, zero), row)
-            passed = keep(pass_back(code, slope, value, after), batch - first)
+            if code < SILU:
+                sent = load(_at(job.values, first, job, zero), row)
+                kept = activate(code, slope, kept) if has_gate else sent
+            passed = keep(pass_back(code, slope, recall(code, kept)[1], after), batch - first)
             store(for_values, row, passed)
             total, weighted = total + passed, fma(passed, centred, weighted)
         for_shift, for_scale = lane_sum(total), lane_sum(weighted) * inverse

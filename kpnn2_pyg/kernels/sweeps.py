@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kpnn2_pyg.kernels.activations import activate, backpropagate
+from kpnn2_pyg.kernels.activations import SILU, activate, backpropagate, recall
 from kpnn2_pyg.kernels.blocks import block_sections
 from kpnn2_pyg.kernels.lanes import (
     LANES,
@@ -87,9 +87,9 @@ def gated(value: Any, gate: Any) -> Any:
 
 
 @inlined
-def pass_back(code: int, slope: float, value: Any, after: Any) -> Any:
+def pass_back(code: int, slope: float, recalled: Any, after: Any) -> Any:
     """The gradient before an activation. A value that nothing used passes none, even if NaN."""
-    return if_at_most(copysign(after, 1.0), 0.0, 0.0, backpropagate(code, slope, value, after))
+    return if_at_most(copysign(after, 1.0), 0.0, 0.0, backpropagate(code, slope, recalled, after))
 
 
 @compiled
@@ -177,7 +177,7 @@ def forward(job: Any, part: int, zero: Any) -> None:
             for row in range(done, ready if job.sends else done):
                 value = activate(code, slope, load(sums, row))
                 if saves:
-                    store(saved, row, value)
+                    store(saved, row, load(sums, row) if code >= SILU else value)
                 store(state, inputs + row, gated(value, load(gates, row)) if has_gate else value)
             done = ready
         emitted = rows_from(job.emitted, first, job.n_emit, zero)
@@ -236,13 +236,14 @@ def backward(job: Any, part: int, zero: Any) -> None:
                 prefetch(gradient, sources[pushed[row - _AHEAD // 4]])
             total = load(sums, row)
             if activates:
-                value, after = load(state, inputs + row), load(gradient, inputs + row)
+                value, recalled = recall(code, load(state, inputs + row))
+                after = load(gradient, inputs + row)
                 if has_gate:
                     gate_value = load(gates, row)
                     store(gates, row, after * value)
-                    store(state, inputs + row, gated(value, gate_value))
-                    after = gated(after, gate_value)
-                total = total + pass_back(code, slope, value, after)
+                    value, after = gated(value, gate_value), gated(after, gate_value)
+                store(state, inputs + row, value)
+                total = total + pass_back(code, slope, recalled, after)
                 store(sums, row, total)
             push(gradient, sources, weight, total, pushed[row], ends[row])
 

@@ -11,6 +11,9 @@ SIGMOID = tl.constexpr(activations.SIGMOID)
 LEAKY_RELU = tl.constexpr(activations.LEAKY_RELU)
 ELU = tl.constexpr(activations.ELU)
 MICHAELIS_MENTEN = tl.constexpr(activations.MICHAELIS_MENTEN)
+SILU = tl.constexpr(activations.SILU)
+MISH = tl.constexpr(activations.MISH)
+GELU = tl.constexpr(activations.GELU)
 
 
 @triton.jit
@@ -20,6 +23,23 @@ def _expm1(z: tl.tensor) -> tl.tensor:
     for term in tl.static_range(7, 1, -1):
         series = 1.0 + series * z * (1.0 / term)
     return tl.where(z > -0.5, series * z, tl.exp(z) - 1.0)
+
+
+@triton.jit
+def _share(code: tl.constexpr, z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For an activation ``z * share(z)``: the share and its slope."""
+    small = tl.exp(-tl.abs(z))
+    up, down = tl.where(z <= 0.0, small, 1.0), tl.where(z <= 0.0, 1.0, small)
+    if code == GELU:
+        share, rise = 0.5 + 0.5 * tl.erf(z * 0.70710678), 0.39894228 * tl.exp(z * z * -0.5)
+    elif code == SILU:
+        share = up / (up + down)
+        rise = share * down / (up + down)
+    else:
+        above = up * (up + 2.0 * down)
+        whole = above + 2.0 * down * down
+        share, rise = above / whole, 4.0 * up * (up + down) * (down / whole) * (down / whole)
+    return share, rise
 
 
 @triton.jit
@@ -39,14 +59,17 @@ def activate(code: tl.constexpr, slope: tl.tensor, z: tl.tensor) -> tl.tensor:
         value = tl.where(z <= 0.0, _expm1(-tl.abs(z)) * slope, z)
     elif code == MICHAELIS_MENTEN:
         value = tl.where(z <= 0.5, tl.where(z <= 0.0, z * slope, z), 1.0 - 0.25 / z)
+    elif code >= SILU:
+        share, _ = _share(code, z)
+        value = z * share
     return value
 
 
 @triton.jit
 def backpropagate(
-    code: tl.constexpr, slope: tl.tensor, a: tl.tensor, after: tl.tensor
+    code: tl.constexpr, slope: tl.tensor, z: tl.tensor, a: tl.tensor, after: tl.tensor
 ) -> tl.tensor:
-    """The gradient before the activation whose output was ``a``."""
+    """The gradient before the activation that made ``a`` of ``z``."""
     before = after
     if code == TANH:
         before = after * (1.0 - a * a)
@@ -58,4 +81,7 @@ def backpropagate(
         before = tl.where(a <= 0.0, after * slope, after)
     elif code == ELU:
         before = tl.where(a <= 0.0, after * (a + slope), after)
+    elif code >= SILU:
+        share, rise = _share(code, z)
+        before = after * (share + z * rise)
     return before

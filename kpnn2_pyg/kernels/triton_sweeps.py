@@ -101,14 +101,15 @@ def backward_rows(
         after += tl.load(tapped + unit * stride + samples)
     row = unit - inputs
     here = row * stride + samples
-    value = activate(ACTIVATION, slope, tl.load(sums + here))
+    total = tl.load(sums + here)
+    value = activate(ACTIVATION, slope, total)
     if for_gate is not None:
         tl.store(for_gate + here, after * value)
     if gate is not None:
         factor = tl.load(gate + samples * gate_stride + row * gate_step, samples < batch, 0.0)
         after = _gated(after, factor)
     # A value that nothing used passes no gradient, even if it is NaN.
-    passed = tl.where(after == 0.0, 0.0, backpropagate(ACTIVATION, slope, value, after))
+    passed = tl.where(after == 0.0, 0.0, backpropagate(ACTIVATION, slope, total, value, after))
     tl.store(values + here, tl.load(values + here) + passed)
 
 

@@ -23,6 +23,9 @@ _AS_MODULES: dict[Any, type[nn.Module]] = {
     torch.relu: nn.ReLU,
     torch.sigmoid: nn.Sigmoid,
     nn.functional.relu: nn.ReLU,
+    nn.functional.silu: nn.SiLU,
+    nn.functional.gelu: nn.GELU,
+    nn.functional.mish: nn.Mish,
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -21,7 +22,7 @@ class Selections:
     def __init__(self, registry: NameRegistry) -> None:
         self.registry, self.fingerprint = registry, registry.fingerprint
         self.size = registry.num_units
-        self._none, self._all = index_tensor([]), index_tensor(range(self.size))
+        self._none, self._all = index_tensor([]), index_tensor(np.arange(self.size))
         self._recent: dict[tuple[str, ...], Tensor] = {}
 
     def taps(self, names: bool | Iterable[Any]) -> Tensor:

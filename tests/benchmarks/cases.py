@@ -15,7 +15,7 @@ from attention import attention_step
 from captum.attr import LayerConductance
 from graph_layers import PlainNetwork
 from loading import drain, ready_made
-from networks import BagNetwork, DenseHop, HopLoop, Iterated, Mixed, Unrolled, training_step
+from networks import BagNetwork, DenseHop, HopLoop, Iterated, Mixed, Swish, Unrolled, training_step
 from priors import PRIORS, real
 from torch import nn
 from torch_geometric import explain
@@ -105,7 +105,9 @@ def options(name, batch=256):
         "batch norm": {"norm": True},
         "signs": {"signed": True},
         "6 units per node": {"width": 6},
-        "an activation without a kernel": {"act": nn.Mish},
+        "Mish": {"act": nn.Mish},
+        "GELU": {"act": nn.GELU},
+        "an activation of one's own": {"act": Swish},
     }
     for title, settings in variants.items():
         yield title, steps(networks(name, **settings), x)

@@ -9,7 +9,7 @@ import kpnn2
 import torch
 from cuda_step import finished, on_gpu, training_step
 from measure import alternate
-from networks import Iterated, Unrolled
+from networks import Iterated, Swish, Unrolled
 from priors import real
 from torch import nn
 
@@ -20,7 +20,7 @@ OPTIONS = {
     "signs": {"signed": True},
     "6 units per node": {"width": 6},
     "batch norm": {"norm": True},
-    "Mish": {"act": nn.Mish},
+    "an own activation": {"act": Swish},
 }
 
 

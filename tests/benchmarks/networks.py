@@ -5,6 +5,13 @@ import torch
 from torch import nn
 
 
+class Swish(nn.Module):
+    """An activation of the user's own, which no kernel has."""
+
+    def forward(self, x):
+        return x * torch.sigmoid(1.5 * x)
+
+
 def after_hops(spec, act, dropout, norm):
     """What follows each hop, as one module."""
     modules = nn.ModuleList()
