@@ -3,9 +3,6 @@
 import hashlib
 import json
 import os
-import secrets
-import shutil
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +12,7 @@ from torch import Tensor
 
 from kpnn2_pyg.errors import CheckpointError, Kpnn2Error
 from kpnn2_pyg.files.source import FilePath, as_path
-from kpnn2_pyg.files.writing import check_file
+from kpnn2_pyg.files.writing import replacing_file
 from kpnn2_pyg.nn.guard import tensor_text, text_tensor
 
 FORMAT = "1"
@@ -33,26 +30,11 @@ def write_archive(path: FilePath, manifest: dict[str, Any], state: dict[str, Ten
     tensors["manifest"] = text_tensor(json.dumps(manifest, separators=(",", ":")))
     contents = save(tensors, {_FORMAT_KEY: FORMAT, "sha256": _checksum(tensors)})
     try:
-        _replace(check_file(path), contents)
+        with replacing_file(path) as draft:
+            draft.write_bytes(contents)
     except (Kpnn2Error, OSError) as error:
         reason = f"{error.strerror}." if isinstance(error, OSError) else error
         raise CheckpointError(f"Cannot write the checkpoint '{path}': {reason}") from error
-
-
-def _replace(path: Path, contents: bytes) -> None:
-    """As `replacing_file`, but without its scratch folders, each of which waits for the disk."""
-    draft = path.with_name(f".kpnn2-pyg-{secrets.token_hex(8)}")
-    try:
-        with draft.open("xb") as file:
-            if path.is_file():
-                shutil.copymode(path, draft)
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
 
 
 def read_archive(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:

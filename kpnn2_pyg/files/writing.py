@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -31,15 +32,14 @@ def replacing(folder: Path) -> Iterator[Path]:
             _finish(new / name, folder / name)
         try:
             for name in names:
-                # A single file needs no way back: its replacement is one step.
-                if len(names) > 1 and (folder / name).is_file():
+                if (folder / name).is_file():
                     os.replace(folder / name, old / name)
                 os.replace(new / name, folder / name)
         except BaseException:
             for name in names:
                 if os.path.lexists(old / name):
                     os.replace(old / name, folder / name)
-                elif len(names) > 1 and not (new / name).exists():
+                elif not (new / name).exists():
                     (folder / name).unlink()
             raise
 
@@ -56,8 +56,15 @@ def _finish(draft: Path, target: Path) -> None:
 def replacing_file(path: FilePath) -> Iterator[Path]:
     """A path to write to, whose file then takes the place of ``path``."""
     path = check_file(path)
-    with replacing(path.parent) as draft:
-        yield draft / path.name
+    draft = path.with_name(f".kpnn2-pyg-{secrets.token_hex(8)}{path.suffix}")
+    draft.touch(0o600 if path.is_file() else 0o666, exist_ok=False)
+    try:
+        yield draft
+        _finish(draft, path)
+        os.replace(draft, path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def check_file(path: FilePath) -> Path:

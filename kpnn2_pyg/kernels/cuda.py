@@ -1,6 +1,6 @@
 """Run a `Walk` forward and backward on float32 CUDA tensors, with the functions of `cpu`.
 
-After the first call with a walk, the host only launches kernels; it never waits for the device.
+After the first call with a walk, `forward` and `backward` never wait for the device.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kpnn2_pyg.kernels.resident import recent, resident
 from kpnn2_pyg.kernels.schedule import Level, Lists, schedule
+from kpnn2_pyg.kernels.settling import laid_out
 from kpnn2_pyg.kernels.walk import Walk
 
 # Triton 3.9 warns unless this is stated.
@@ -123,15 +124,12 @@ def settle(
     tol: float,
     sweeps: int,
 ) -> tuple[Tensor, int, float | None]:
-    """As `settling.settle`, and like no other function here it waits for the device.
+    """As `settling.settle`. It waits for the device once, to learn the outcome.
 
     While a CUDA graph is captured it cannot: the residual is None and unsettled samples are NaN.
     """
     (batch, rows), plan = offset.shape, schedule(walk, offset.device)
-    # The kernel reads raw memory, so these conversions also check every size.
-    weight, offset = weight.to(offset).view(walk.edges).contiguous(), offset.contiguous()
-    bias = offset.new_zeros(rows) if bias is None else bias.to(offset).view(walk.rows).contiguous()
-    scale = scale.to(offset).expand(*scale.shape[:-1], walk.rows).contiguous().expand_as(offset)
+    weight, bias, offset, scale = laid_out(walk, weight, bias, offset, scale)
     values, outcomes = torch.zeros_like(offset), offset.new_empty(batch, 2)
     with torch.cuda.device_of(offset):
         triton_kernels("settling").settle[(batch,)](

@@ -53,10 +53,7 @@ def settle(
     value: at most ``tol`` unless the sweeps ran out, and NaN if a value was not finite.
     """
     batch, rows = len(offset), walk.rows
-    # The kernel reads raw memory, so these conversions also check every size.
-    weight, offset = weight.to(offset).view(walk.edges).contiguous(), offset.contiguous()
-    bias = offset.new_zeros(rows) if bias is None else bias.to(offset).view(rows).contiguous()
-    scale = scale.to(offset).expand(*scale.shape[:-1], rows).contiguous().expand_as(offset)
+    weight, bias, offset, scale = laid_out(walk, weight, bias, offset, scale)
     values, parts = torch.empty_like(offset), count_parts(walk, batch)
     outcomes = np.zeros((parts, 2))
     scratch = pool.scratch(parts * (_BUFFERS * rows + 1) * LANES * offset.element_size())
@@ -68,6 +65,17 @@ def settle(
     pool.run_parts(_kernel(offset.element_size()), parts, np.array(fields, _JOB).tobytes())
     taken, residual = outcomes.max(axis=0).tolist()
     return values, int(taken), residual
+
+
+def laid_out(
+    walk: Walk, weight: Tensor, bias: Tensor | None, offset: Tensor, scale: Tensor
+) -> tuple[Tensor, ...]:
+    """The operands as a kernel reads them from raw memory. The conversions also check each size."""
+    rows = walk.rows
+    weight, offset = weight.to(offset).view(walk.edges).contiguous(), offset.contiguous()
+    bias = offset.new_zeros(rows) if bias is None else bias.to(offset).view(rows).contiguous()
+    scale = scale.to(offset).expand(*scale.shape[:-1], rows).contiguous().expand_as(offset)
+    return weight, bias, offset, scale
 
 
 @inlined
