@@ -1,6 +1,7 @@
 """Knowledge-primed neural networks on PyTorch Geometric."""
 
 import ast as _ast
+import os as _os
 from importlib import import_module as _import_module
 from pathlib import Path as _Path
 from threading import RLock as _RLock
@@ -17,6 +18,9 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 # Importing parts of one package from several threads at once can fail.
 _importing = _RLock()
+# A child forked during another thread's import would wait for that thread for ever.
+if hasattr(_os, "register_at_fork"):
+    _os.register_at_fork(after_in_child=lambda: globals().update(_importing=_RLock()))
 
 
 def __getattr__(name: str) -> object:

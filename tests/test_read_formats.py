@@ -271,3 +271,9 @@ def test_text_far_into_a_file_is_composed_and_checked(tmp_path):
     path.write_bytes(rows + b"last\t\t\xe9\n")
     with pytest.raises(kp.ReadError, match="line 1001: This is not UTF-8"):
         kp.read_gmt(path)
+
+
+def test_graphml_keeps_empty_text_apart_from_the_default(tmp_path):
+    graph = nx.DiGraph([("a", "b", {"kind": ""}), ("b", "c")], edge_default={"kind": "binds"})
+    nx.write_graphml(graph, tmp_path / "g.graphml")
+    assert kp.read_graphml(tmp_path / "g.graphml").kind.tolist() == ["", "binds"]

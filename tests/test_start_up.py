@@ -124,3 +124,20 @@ def test_torch_is_set_up_when_it_is_imported_later(tmp_path):
             assert os.wait()[1] == 0
     """
     assert "torch_geometric" not in run(code, tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_child_forked_during_another_threads_import_can_import(tmp_path):
+    code = """
+        import os, signal, threading, time
+
+        kp.Kpnn2Error
+        threading.Thread(target=lambda: kp.parse_layered).start()
+        while "pandas" not in sys.modules:
+            time.sleep(0.001)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(not callable(kp.PriorError))
+        assert os.wait()[1] == 0
+    """
+    assert "pandas" in run(code, tmp_path)

@@ -121,8 +121,8 @@ def _columns(root: Element, space: str, tag: str, elements: list[Element]) -> Co
                 raise ValueError(f"no key {brief(data.get('key'))} is declared")
             if len(data):  # yEd's drawing
                 drawn[row] = data.findtext(f".//{{*}}{tag.title()}Label") or drawn[row]
-            elif data.text:
-                found[0][row] = found[1](data.text)
+            elif data.text or found[1] is str:
+                found[0][row] = found[1](data.text or "")
     return {name: values for name, values in columns.items() if values.count(None) < len(values)}
 
 
