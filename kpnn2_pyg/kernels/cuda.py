@@ -25,6 +25,7 @@ WARP = {"num_warps": 1, **_OPTIONS}
 # The samples over which one program sums weight gradients.
 _SHARE = 512
 _DOTS = 16, 64
+# The side of a transposed tile, which divides `_SAMPLES`, and its warps.
 _SIDE, _SIDE_WARPS = 64, 4
 # The edges that a fixed point's program sums at a time, and its warps.
 _SETTLING = 2048, 16
