@@ -141,3 +141,18 @@ def test_a_child_forked_during_another_threads_import_can_import(tmp_path):
         assert os.wait()[1] == 0
     """
     assert "pandas" in run(code, tmp_path)
+
+
+def test_a_prior_parsed_before_torch_is_imported_compiles_whole(tmp_path):
+    code = f"""
+        import pandas as pd
+
+        spec = kp.parse_layered(pd.DataFrame({EDGES!r}))
+        assert "torch" not in sys.modules
+        import torch
+
+        model, x = kp.HopStack(spec, "softsign"), torch.randn(3, len(spec.input_nodes))
+        compiled = torch.compile(model, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(x), model(x))
+    """
+    assert "torch_geometric" in run(code, tmp_path)

@@ -87,13 +87,14 @@ class LayeredSpec(Spec):
             layer_dims=tuple(np.diff(offsets).tolist()),
             _layer_offsets=offsets,
         )
-        # These two hold tensors, so they wait while PyTorch is not in use. Otherwise they are made
-        # now, as torch.compile could not make them in a forward pass.
+        # Hops hold tensors, so they wait while PyTorch is not in use.
         if "torch" in sys.modules:
-            self._freeze(hops=self.hops, output_routes=self.output_routes)
+            self._freeze(hops=self.hops)
 
     @cached_property
     def hops(self) -> tuple[Hop, ...]:
+        # Any model reads the hops first, and torch.compile could not make these in a forward pass.
+        self._freeze(output_routes=self.output_routes)
         layers = range(1, len(self.layer_dims))
         return tuple(Hop(self, layer, self._layer_offsets) for layer in layers)
 
