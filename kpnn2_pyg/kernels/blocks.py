@@ -78,7 +78,7 @@ def _blocks(walk: Walk) -> Blocks:
 
 
 def _build(walk: Walk) -> Blocks:
-    sources, targets = walk.table[: 2 * walk.parameters].view(2, -1).numpy()
+    sources, targets = walk.ends().numpy()
     width = max(_LEAST_WIDTH, -(-walk.inputs // (_MOST_BLOCKS * LANES)) * LANES)
     count, is_input = -(-walk.inputs // width), sources < walk.inputs
     numbers = np.where(is_input, sources // width, count).astype(np.uint16)

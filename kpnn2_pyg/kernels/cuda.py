@@ -24,7 +24,6 @@ _EDGES, _SAMPLES = 16, 64
 WARP = {"num_warps": 1, **_OPTIONS}
 # The samples over which one program sums weight gradients.
 _SHARE = 512
-_DOTS = 16, 64
 # The side of a transposed tile, which divides `_SAMPLES`, and its warps.
 _SIDE, _SIDE_WARPS = 64, 4
 # The edges that a fixed point's program sums at a time, and its warps.
@@ -108,9 +107,9 @@ def backward(
         if wanted[1]:
             shares, count = blocks(batch, _SHARE), walk.parameters
             by_share = x.new_empty(shares, count)
-            kernels.edge_dots[(shares * blocks(count, _DOTS[0]),)](
+            kernels.edge_dots[(shares * blocks(count, _EDGES),)](
                 plan.sources, plan.targets, saved, for_sums, stride, by_share,
-                count, inputs + rows, batch, _SHARE, *_DOTS, **WARP,
+                count, inputs + rows, batch, _SHARE, _EDGES, _SAMPLES, **WARP,
             )  # fmt: skip
             for_parameters = by_share.sum(0) if shares > 1 else by_share[0]
     return for_x, for_parameters, for_gate

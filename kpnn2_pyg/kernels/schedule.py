@@ -57,7 +57,7 @@ def schedule(walk: Walk, device: torch.device) -> Schedule:
 
 def _build(walk: Walk, device: torch.device) -> Schedule:
     inputs, rows, edges = walk.inputs, walk.rows, walk.edges
-    ends = walk.table[: 2 * walk.parameters].view(2, -1)
+    ends = walk.ends()
     sources, targets = ends[:, :edges].numpy()
     bounds = _level_bounds(sources - inputs, targets, rows)
     order = np.argsort(sources, kind="stable")

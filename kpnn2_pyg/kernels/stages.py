@@ -51,7 +51,7 @@ class Stage(NamedTuple):
 def make_stages(walk: Walk, widths: Sequence[int]) -> list[Stage]:
     """For layers of these widths, which hold the rows in order."""
     bounds = np.cumsum([0, 0, *widths]).tolist()
-    sources, targets = walk.table[: 2 * walk.parameters].view(2, -1)[:, : walk.edges].numpy()
+    sources, targets = walk.ends()[:, : walk.edges].numpy()
     is_inner = sources >= walk.inputs
     edges = np.diff(targets[is_inner].searchsorted(bounds[1:])).tolist()
     read = set(

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from kpnn2_pyg.kernels.activations import IDENTITY
 from kpnn2_pyg.kernels.lanes import LANES
+from kpnn2_pyg.kernels.resident import resident
+
+_CPU = torch.device("cpu")
 
 
 class Walk(NamedTuple):
@@ -33,6 +36,10 @@ class Walk(NamedTuple):
     def parameters(self) -> int:
         """Weights and biases, rounded up to whole vectors. ``table`` starts with their ends."""
         return (self.edges + self.rows + LANES - 1) // LANES * LANES
+
+    def ends(self, device: torch.device = _CPU) -> Tensor:
+        """``[2, parameters]``: the source and the target of each. Do not change the result."""
+        return resident(self.table, device)[: 2 * self.parameters].view(2, -1)
 
     @classmethod
     def build(

@@ -13,7 +13,6 @@ from kpnn2_pyg.arguments import is_integer, is_ordered
 from kpnn2_pyg.errors import Kpnn2Error, preview
 from kpnn2_pyg.kernels.autograd import run_walk
 from kpnn2_pyg.kernels.dense import dense_places, dense_product, is_dense_faster
-from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.prior.slots import MAX_SLOTS, Slots, slots_of_indices
@@ -85,9 +84,7 @@ class Wiring(Immutable):
 
     def edge_index(self, device: torch.device = _CPU) -> Tensor:
         """A new tensor ``[2, slots]`` of the sorted edges."""
-        walk = self.walk
-        ends = resident(walk.table, device)[: 2 * walk.parameters].view(2, -1)
-        return ends[:, : walk.edges].long()
+        return self.walk.ends(device)[:, : self.walk.edges].long()
 
     def sum_messages(self, messages: Tensor, targets: Tensor, bias: Tensor | None) -> Tensor:
         """From ``[..., slots]`` to ``[..., targets]``."""
