@@ -6,6 +6,7 @@ from importlib import import_module as _import_module
 from pathlib import Path as _Path
 from threading import RLock as _RLock
 
+from kpnn2_pyg.collector import collector_paused as _collector_paused
 from kpnn2_pyg.nn.torch_setup import set_up_torch as _set_up_torch
 
 # Each public name's module, from the stub that type checkers and editors read too.
@@ -26,7 +27,7 @@ if hasattr(_os, "register_at_fork"):
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with _importing:
+    with _importing, _collector_paused():
         if _HOMES[name] == __name__:
             return _import_module(f"{__name__}.{name}")
         value = globals()[name] = getattr(_import_module(_HOMES[name]), name)

@@ -236,7 +236,7 @@ def test_a_forked_child_gets_the_same_bits(threads):
 
 def test_a_new_process_finds_the_kernels_on_disk():
     kp.HopStack(TINY)(torch.ones(len(TINY.input_nodes)))
-    code = "from kpnn2_pyg.kernels import cpu; print(cpu._kernel(cpu._FORWARD, 4).cache_hits)"
+    code = "from kpnn2_pyg.kernels import cpu; print(cpu._FORWARD._compile(4).cache_hits)"
     home = os.path.dirname(kp.__path__[0])
     assert subprocess.check_output([sys.executable, "-c", code], cwd=home, text=True).strip() == "1"
 

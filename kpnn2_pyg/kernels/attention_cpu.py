@@ -4,11 +4,8 @@ Nothing here checks bounds or shapes; `kernels.attention` does.
 """
 
 import math
-from array import array
-from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -16,18 +13,20 @@ from numba.core import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from kpnn2_pyg.kernels import pool
 from kpnn2_pyg.kernels.lanes import (
     LANES,
     advance,
+    compiled,
     exp_minus,
     fma,
     if_at_most,
+    inlined,
     load,
     pointer,
     splat,
     store,
 )
+from kpnn2_pyg.kernels.launch import Kernel, record
 from kpnn2_pyg.kernels.segments import Csr
 
 _DOTS, _MIX, _SOFTMAX, _SOFTMAX_GRADIENT = range(4)
@@ -38,13 +37,10 @@ _SAMPLES = 8
 _RUN = 8
 # Up to this many columns, a softmax is quicker without vectors than padded to one.
 _NARROW = 4
-_FIELDS = (
-    "step parts rows ptr ends others order samples heads channels "
-    "a a_row a_sample b b_row b_sample out out_row out_sample"
-)
-_JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
-_jit = numba.njit(error_model="numpy")
-_inline = numba.njit(error_model="numpy", forceinline=True)
+_JOB, _pack_job = record("""
+    step parts rows ptr ends others order samples heads channels
+    a a_row a_sample b b_row b_sample out out_row out_sample
+""")
 
 
 def dots(query: Tensor, key: Tensor, csr: Csr) -> Tensor:
@@ -98,7 +94,7 @@ def _launch(step: int, indices: Any, sizes: Any, a: Tensor, b: Tensor, out: Tens
     job = [step, parts, rows, *[0 if i is None else i.data_ptr() for i in indices], *sizes]
     for tensor in (a, b, out):
         job += (tensor.data_ptr(), *tensor.stride()[:2])
-    pool.run_parts(_kernel(out.element_size()), parts, array("q", job).tobytes())
+    _ATTEND.run(out.element_size(), parts, _pack_job(*job))
     return out
 
 
@@ -136,12 +132,12 @@ def _add_run(_: Any, out: Any, x: Any, factor: Any) -> Any:
     return types.void(out, x, x.dtype), codegen
 
 
-@_inline
+@inlined
 def _integers(address: int) -> Any:
     return pointer(address, np.int64(0))
 
 
-@_jit
+@compiled
 def _first_row(job: Any, part: int) -> int:
     """Where a part starts, so that each has as many rows plus edges."""
     ptr, low, high = _integers(job.ptr), 0, job.rows
@@ -152,7 +148,7 @@ def _first_row(job: Any, part: int) -> int:
     return low
 
 
-@_jit
+@compiled
 def _dots(job: Any, first: int, end: int, zero: Any) -> None:
     ptr, sources, targets = _integers(job.ptr), _integers(job.ends), _integers(job.others)
     samples, heads, channels = job.samples, job.heads, job.channels
@@ -176,7 +172,7 @@ def _dots(job: Any, first: int, end: int, zero: Any) -> None:
                     a, b = advance(a, channels), advance(b, channels)
 
 
-@_jit
+@compiled
 def _mix(job: Any, first: int, end: int, zero: Any) -> None:
     ptr, ends, order = _integers(job.ptr), _integers(job.ends), _integers(job.order)
     samples, heads, channels = job.samples, job.heads, job.channels
@@ -205,7 +201,7 @@ def _mix(job: Any, first: int, end: int, zero: Any) -> None:
                         out, x = advance(out, channels), advance(x, channels)
 
 
-@_jit
+@compiled
 def _mix_one_sample(job: Any, first: int, end: int, zero: Any) -> None:
     """Sums stay in registers: a vector at a time, or in a narrow head a channel at a time."""
     ptr, ends, order = _integers(job.ptr), _integers(job.ends), _integers(job.order)
@@ -232,7 +228,7 @@ def _mix_one_sample(job: Any, first: int, end: int, zero: Any) -> None:
                     store(out, 0, totals)
 
 
-@_inline
+@inlined
 def _normalise(scores: Any, out: Any, size: int, width: int, lowest: Any) -> None:
     top, total = splat(lowest), splat(lowest - lowest)
     for at in range(0, size, width):
@@ -247,7 +243,7 @@ def _normalise(scores: Any, out: Any, size: int, width: int, lowest: Any) -> Non
         store(advance(out, at), 0, load(advance(out, at), 0) * scale)
 
 
-@_inline
+@inlined
 def _centre(weights: Any, given: Any, out: Any, size: int, width: int, zero: Any) -> None:
     mean = splat(zero)
     for at in range(0, size, width):
@@ -257,7 +253,7 @@ def _centre(weights: Any, given: Any, out: Any, size: int, width: int, zero: Any
         store(advance(out, at), 0, load(advance(weights, at), 0) * centred)
 
 
-@_jit
+@compiled
 def _softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
     ptr, width = _integers(job.ptr), job.channels
     for row in range(first, end):
@@ -272,7 +268,7 @@ def _softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
                 _centre(a, advance(pointer(job.b, zero), start), out, size, width, zero)
 
 
-@_jit
+@compiled
 def _narrow_softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
     ptr, width = _integers(job.ptr), job.channels
     a, b, out = pointer(job.a, zero), pointer(job.b, zero), pointer(job.out, zero)
@@ -295,25 +291,19 @@ def _narrow_softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> N
                     out[at] = a[at] * (b[at] - total)
 
 
-@cache
-def _kernel(itemsize: int) -> Any:
-    zero = np.float32(0) if itemsize == 4 else np.float64(0)
-    lowest = np.finfo(zero.dtype).min
-    revision = pool.revision()
+@compiled
+def _attend(job: Any, part: int, zero: Any) -> None:
+    first, end, lowest = _first_row(job, part), _first_row(job, part + 1), np.finfo(zero).min
+    if job.step == _DOTS:
+        _dots(job, first, end, zero)
+    elif job.step == _MIX and job.samples == 1 and not _RUN <= job.channels < LANES:
+        _mix_one_sample(job, first, end, zero)
+    elif job.step == _MIX:
+        _mix(job, first, end, zero)
+    elif job.channels <= _NARROW:
+        _narrow_softmax(job, first, end, zero, lowest)
+    else:
+        _softmax(job, first, end, zero, lowest)
 
-    def attention_parts(first_part: int, end_part: int, address: Any) -> None:
-        _ = revision
-        job = numba.carray(address, 1, _JOB)[0]
-        first, end = _first_row(job, first_part), _first_row(job, end_part)
-        if job.step == _DOTS:
-            _dots(job, first, end, zero)
-        elif job.step == _MIX and job.samples == 1 and not _RUN <= job.channels < LANES:
-            _mix_one_sample(job, first, end, zero)
-        elif job.step == _MIX:
-            _mix(job, first, end, zero)
-        elif job.channels <= _NARROW:
-            _narrow_softmax(job, first, end, zero, lowest)
-        else:
-            _softmax(job, first, end, zero, lowest)
 
-    return pool.compile_parts(attention_parts)
+_ATTEND = Kernel(_attend, _JOB)

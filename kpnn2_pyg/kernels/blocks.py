@@ -1,16 +1,14 @@
 """The edges of a wide `Walk` by blocks of inputs, so that each block is used while in cache."""
 
-import struct
-from functools import cache
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from kpnn2_pyg.kernels import pool
-from kpnn2_pyg.kernels.lanes import LANES, advance, inlined, pointer
+from kpnn2_pyg.kernels.lanes import LANES, advance, compiled, inlined, pointer
+from kpnn2_pyg.kernels.launch import Kernel, record
 from kpnn2_pyg.kernels.resident import derived
 from kpnn2_pyg.kernels.walk import Walk
 
@@ -22,9 +20,7 @@ _UNCACHED, _WIDE, _LEAST_SAMPLES = 2**17, 2**13, 128
 # Going forward, each edge of a longer run into one row would wait for the one before.
 _LONGEST_RUN = 4
 
-_FIELDS = "places count length copies parts blocked plain spreads"
-_JOB = np.dtype([(name, "i8") for name in _FIELDS.split()])
-_pack_job = struct.Struct("q" * len(_FIELDS.split())).pack
+_JOB, _pack_job = record("places count length copies parts blocked plain spreads")
 
 
 class Blocks(NamedTuple):
@@ -58,7 +54,7 @@ class Blocks(NamedTuple):
             self.places.data_ptr(), plain.numel(), self.length, copies, parts,
             blocked.data_ptr(), plain.data_ptr(), spreads,
         )  # fmt: skip
-        pool.run_parts(_kernel(plain.element_size()), parts, job)
+        _REORDER.run(plain.element_size(), parts, job)
 
 
 def forward_blocks(walk: Walk) -> Blocks | None:
@@ -105,24 +101,20 @@ def block_sections(job: Any) -> Any:
     return sources, advance(sources, job.length), bounds, advance(bounds, 2 * job.n_blocks + 2)
 
 
-@cache
-def _kernel(itemsize: int) -> Any:
-    zero, revision = np.dtype(f"f{itemsize}").type(0), pool.revision()
-
-    def reorder_parts(first: int, end: int, jobs: Any) -> None:
-        _ = revision
-        job = numba.carray(jobs, 1, _JOB)[0]
-        places, plain = pointer(job.places, np.uint32(0)), pointer(job.plain, zero)
-        blocked, copies, length = pointer(job.blocked, zero), job.copies, job.length
-        entries = range(job.count * first // job.parts, job.count * end // job.parts)
-        if job.spreads:
-            for entry in entries:
-                blocked[places[entry]] = plain[entry]
-            return
+@compiled
+def _reorder(job: Any, part: int, zero: Any) -> None:
+    places, plain = pointer(job.places, np.uint32(0)), pointer(job.plain, zero)
+    blocked, copies, length = pointer(job.blocked, zero), job.copies, job.length
+    entries = range(job.count * part // job.parts, job.count * (part + 1) // job.parts)
+    if job.spreads:
         for entry in entries:
-            plain[entry] = blocked[places[entry]]
-        for copy in range(1, copies):
-            for entry in entries:
-                plain[entry] += blocked[copy * length + places[entry]]
+            blocked[places[entry]] = plain[entry]
+        return
+    for entry in entries:
+        plain[entry] = blocked[places[entry]]
+    for copy in range(1, copies):
+        for entry in entries:
+            plain[entry] += blocked[copy * length + places[entry]]
 
-    return pool.compile_parts(reorder_parts)
+
+_REORDER = Kernel(_reorder, _JOB)

@@ -1,18 +1,16 @@
 """Run a `Walk` forward and backward on CPU tensors."""
 
 import math
-import struct
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
 
 from kpnn2_pyg.kernels import pool, single, sweeps
 from kpnn2_pyg.kernels.blocks import Blocks, backward_blocks, forward_blocks
 from kpnn2_pyg.kernels.lanes import LANES
+from kpnn2_pyg.kernels.launch import Kernel
 from kpnn2_pyg.kernels.walk import Walk
 
 # Below this many edge visits, waking a second thread costs more than it saves.
@@ -21,8 +19,9 @@ _SERIAL_WORK = 8192
 _HUGE = 2**23
 # From this many edges, one sample has a kernel of its own.
 _SINGLE_FROM = 8192
-_FORWARD, _BACKWARD, _SINGLE = range(3)
-_pack_job = struct.Struct("d" + "q" * (sweeps.JOB.itemsize // 8 - 1)).pack
+_FORWARD = Kernel(sweeps.forward, sweeps.JOB)
+_BACKWARD = Kernel(sweeps.backward, sweeps.JOB)
+_SINGLE = Kernel(single.forward, sweeps.JOB)
 _ABSENT = (0, 0, 0)
 
 
@@ -45,10 +44,10 @@ def forward(
     results = (emitted.data_ptr(), 0, 0, address(tapped), 0, 0, 0, 0, 0)
     parts = count_parts(walk, x.shape[0])
     if x.shape[0] == 1 and walk.edges >= _SINGLE_FROM and saved is None and not sums:
-        kind, blocks = _SINGLE, None
+        kernel, blocks = _SINGLE, None
     else:
-        kind, blocks = _FORWARD, forward_blocks(walk)
-    _launch(kind, walk, blocks, x, weight, bias, gate, saved, sums, parts, results)
+        kernel, blocks = _FORWARD, forward_blocks(walk)
+    _launch(kernel, walk, blocks, x, weight, bias, gate, saved, sums, parts, results)
     return emitted, tapped, saved
 
 
@@ -131,7 +130,7 @@ def matrix(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 def _launch(
-    kind: int,
+    kernel: Kernel,
     walk: Walk,
     blocks: Blocks | None,
     x: Tensor,
@@ -152,35 +151,13 @@ def _launch(
     if blocks is None:
         blocked = 0, 0, inputs, walk.parameters, 0
     else:
-        spread = blocks.spread(weight, parts).data_ptr() if kind == _FORWARD else 0
+        spread = blocks.spread(weight, parts).data_ptr() if kernel is _FORWARD else 0
         blocked = blocks.table.data_ptr(), blocks.n_blocks, blocks.width, blocks.length, spread
-    job = _pack_job(
+    job = sweeps.pack_job(
         slope, table.data_ptr(), emit.data_ptr(), taps.data_ptr(),
         inputs, rows, edges, n_emit, n_taps, activation, not sums and (deep or n_taps > 0),
         weight.data_ptr(), address(bias), address(saved), sums,
         x.shape[0], parts, scratch.data_ptr(), size, *blocked,
         *matrix(x), *matrix(gate), *results,
     )  # fmt: skip
-    pool.run_parts(_kernel(kind, itemsize), parts, job)
-
-
-@cache
-def _kernel(kind: int, itemsize: int) -> Any:
-    zero = np.float32(0) if itemsize == 4 else np.float64(0)
-    revision = pool.revision()
-
-    def forward_parts(first: int, end: int, job: Any) -> None:
-        _ = revision
-        for part in range(first, end):
-            sweeps.forward(numba.carray(job, 1, sweeps.JOB)[0], part, zero)
-
-    def backward_parts(first: int, end: int, job: Any) -> None:
-        _ = revision
-        for part in range(first, end):
-            sweeps.backward(numba.carray(job, 1, sweeps.JOB)[0], part, zero)
-
-    def single_parts(first: int, end: int, job: Any) -> None:
-        _ = revision
-        single.forward(numba.carray(job, 1, sweeps.JOB)[0], zero)
-
-    return pool.compile_parts((forward_parts, backward_parts, single_parts)[kind])
+    kernel.run(itemsize, parts, job)

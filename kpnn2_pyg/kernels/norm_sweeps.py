@@ -24,6 +24,7 @@ from kpnn2_pyg.kernels.lanes import (
     splat,
     store,
 )
+from kpnn2_pyg.kernels.launch import behind, record
 from kpnn2_pyg.kernels.stages import pull_rows, push_rows
 from kpnn2_pyg.kernels.sweeps import gated, pass_back
 from kpnn2_pyg.kernels.tiles import (
@@ -41,17 +42,9 @@ _FIELDS = """
     gate gate_stride gate_step  emitted emitted_stride emitted_step
     first_step end_step parts
 """
-JOB = np.dtype([("slope", "f8"), *((name, "i8") for name in _FIELDS.split())])
+JOB, pack_job = record(_FIELDS, reals="slope")
 # One of these for each layer follows the job. ``momentum`` is negative if nothing is tracked.
-_NORM_FIELDS = "low high scale shift mean variance count uses_batch"
-NORM = np.dtype([("eps", "f8"), ("momentum", "f8"), *((n, "i8") for n in _NORM_FIELDS.split())])
-_JOB_BYTES, _NORM_BYTES = JOB.itemsize, NORM.itemsize
-
-
-@inlined
-def norms_of(job: Any, address: Any) -> Any:
-    size = _JOB_BYTES + job.depth * _NORM_BYTES
-    return numba.carray(address, size, np.uint8)[_JOB_BYTES:].view(NORM)
+NORM, pack_norm = record("low high scale shift mean variance count uses_batch", "eps momentum")
 
 
 @inlined
@@ -115,7 +108,8 @@ def _normalise(job: Any, norm: Any, part: int, zero: Any) -> None:
 
 
 @compiled
-def forward(job: Any, norms: Any, part: int, zero: Any) -> None:
+def forward(job: Any, part: int, zero: Any) -> None:
+    norms = numba.carray(behind(job), job.depth, NORM)
     for step in range(job.first_step, job.end_step):
         norm = norms[step // 2]
         if step % 2:
@@ -170,8 +164,9 @@ def _normalise_back(job: Any, norm: Any, part: int, zero: Any) -> None:
 
 
 @compiled
-def backward(job: Any, norms: Any, part: int, zero: Any) -> None:
+def backward(job: Any, part: int, zero: Any) -> None:
     """``emitted`` now holds a gradient."""
+    norms = numba.carray(behind(job), job.depth, NORM)
     for step in range(job.end_step - 1, job.first_step - 1, -1):
         norm, is_top = norms[step // 2], step // 2 == job.depth - 1
         if step % 2:

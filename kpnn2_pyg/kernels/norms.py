@@ -1,25 +1,20 @@
 """A `Walk` with batch norm before each activation, as one differentiable operation on CPU."""
 
-import struct
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.kernels import cpu, norm_sweeps, pool
+from kpnn2_pyg.kernels import cpu, norm_sweeps
 from kpnn2_pyg.kernels.autograd import differentiate, direct_apply, is_plain, split_gradients
 from kpnn2_pyg.kernels.cpu import address
+from kpnn2_pyg.kernels.launch import Kernel
 from kpnn2_pyg.kernels.stages import Stage
 from kpnn2_pyg.kernels.walk import Walk
 
-_STEP_FIELDS = 3
-_pack_job = struct.Struct("d" + "q" * (norm_sweeps.JOB.itemsize // 8 - 1 - _STEP_FIELDS)).pack
-_pack_steps = struct.Struct("q" * _STEP_FIELDS).pack
-_pack_norm = struct.Struct("dd" + "q" * (norm_sweeps.NORM.itemsize // 8 - 2)).pack
+_FORWARD = Kernel(norm_sweeps.forward, norm_sweeps.JOB)
+_BACKWARD = Kernel(norm_sweeps.backward, norm_sweeps.JOB)
 # Normalising and activating a row costs as much as this many edges.
 _ROW_WORK = 8
 
@@ -63,7 +58,7 @@ def _forward(
     tiles = cpu.new_tiles(x, 2 if gate is None else 3, walk.rows)
     statistics = x.new_empty(2 * walk.rows)
     emitted = cpu.forward(walk, x, weight, bias, None, False, tiles.data_ptr())[0]
-    _launch(True, normed, weight, affine, tiles, statistics, (0, 0, 0), gate, emitted)
+    _launch(_FORWARD, normed, weight, affine, tiles, statistics, (0, 0, 0), gate, emitted)
     return emitted, tiles, statistics
 
 
@@ -88,7 +83,7 @@ class _Normed(torch.autograd.Function):
         for_tiles, for_affine = cpu.new_tiles(x, 2, walk.rows), x.new_empty(2 * walk.rows)
         for_sums, tiles = for_tiles.data_ptr(), tiles.contiguous()
         results = for_sums, for_sums + for_tiles.nbytes // 2, for_affine.data_ptr()
-        _launch(False, normed, weight, affine, tiles, statistics, results, None, given)
+        _launch(_BACKWARD, normed, weight, affine, tiles, statistics, results, None, given)
         wanted = needed[0], needed[1] or needed[2], False
         found = cpu.backward(walk, x, weight, None, tiles[1], None, None, wanted, for_sums)
         stages = normed.stages
@@ -108,7 +103,7 @@ _apply_normed = direct_apply(_Normed)
 
 
 def _launch(
-    is_forward: bool,
+    kernel: Kernel,
     normed: Normed,
     weight: Tensor,
     affine: Sequence[Any],
@@ -121,7 +116,7 @@ def _launch(
     walk, stages, norms, _ = normed
     batch, planes, sums = emitted.shape[0], tiles.shape[0], tiles.data_ptr()
     plane = tiles.nbytes // planes
-    job = _pack_job(
+    fields = (
         walk.slope, walk.table.data_ptr(), walk.emit.data_ptr(), walk.inputs, walk.rows,
         walk.edges, walk.emit.numel(), walk.activation, batch, len(stages), weight.data_ptr(),
         sums, sums + plane, sums + 2 * plane if planes > 2 else 0, statistics.data_ptr(),
@@ -129,16 +124,16 @@ def _launch(
     )  # fmt: skip
     vectors = [*map(address, affine), 0, 0]
     layers = b"".join(
-        _pack_norm(
+        norm_sweeps.pack_norm(
             eps, momentum, stage.middle, stage.high, vectors[2 * i], vectors[2 * i + 1],
             address(mean), address(variance), address(count), uses_batch,
         )
         for i, (stage, (eps, momentum, mean, variance, count, uses_batch))
         in enumerate(zip(stages, norms, strict=True))
     )  # fmt: skip
-    kernel, runs = _kernel(is_forward, tiles.element_size()), _runs(stages, batch)
-    for run in runs if is_forward else reversed(runs):
-        pool.run_parts(kernel, run[2], job + _pack_steps(*run) + layers)
+    itemsize, runs = tiles.element_size(), _runs(stages, batch)
+    for run in runs if kernel is _FORWARD else reversed(runs):
+        kernel.run(itemsize, run[2], norm_sweeps.pack_job(*fields, *run) + layers)
 
 
 def _runs(stages: Sequence[Stage], batch: int) -> list[list[int]]:
@@ -153,22 +148,3 @@ def _runs(stages: Sequence[Stage], batch: int) -> list[list[int]]:
         else:
             runs.append([step, step + 1, parts])
     return runs
-
-
-@cache
-def _kernel(is_forward: bool, itemsize: int) -> Any:
-    zero, revision = np.dtype(f"f{itemsize}").type(0), pool.revision()
-
-    def forward_parts(first: int, end: int, jobs: Any) -> None:
-        _ = revision
-        job = numba.carray(jobs, 1, norm_sweeps.JOB)[0]
-        for part in range(first, end):
-            norm_sweeps.forward(job, norm_sweeps.norms_of(job, jobs), part, zero)
-
-    def backward_parts(first: int, end: int, jobs: Any) -> None:
-        _ = revision
-        job = numba.carray(jobs, 1, norm_sweeps.JOB)[0]
-        for part in range(first, end):
-            norm_sweeps.backward(job, norm_sweeps.norms_of(job, jobs), part, zero)
-
-    return pool.compile_parts(forward_parts if is_forward else backward_parts)

@@ -1,9 +1,7 @@
 """The CPU kernel for a fixed point: 16 samples stay in cache while they are iterated."""
 
-from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,6 +22,7 @@ from kpnn2_pyg.kernels.lanes import (
     splat,
     store,
 )
+from kpnn2_pyg.kernels.launch import Kernel, record
 from kpnn2_pyg.kernels.sweeps import sections
 from kpnn2_pyg.kernels.tiles import fill_tile, read_tile, rows_from, tiles_of, write_tile
 from kpnn2_pyg.kernels.walk import Walk
@@ -32,7 +31,7 @@ _FIELDS = """
     table rows edges activation sweeps batch parts scratch
     weight bias offset scale scale_stride values outcomes
 """
-_JOB = np.dtype([("slope", "f8"), ("tol", "f8"), *((name, "i8") for name in _FIELDS.split())])
+_JOB, _pack_job = record(_FIELDS, reals="slope tol")
 # Per thread: four vectors for each unit, and one to read single lanes from.
 _BUFFERS = 4
 
@@ -57,12 +56,12 @@ def settle(
     values, parts = torch.empty_like(offset), count_parts(walk, batch)
     outcomes = np.zeros((parts, 2))
     scratch = pool.scratch(parts * (_BUFFERS * rows + 1) * LANES * offset.element_size())
-    fields = (
+    job = _pack_job(
         walk.slope, tol, walk.table.data_ptr(), rows, walk.edges, walk.activation, sweeps,
         batch, parts, scratch.data_ptr(), weight.data_ptr(), bias.data_ptr(), offset.data_ptr(),
         scale.data_ptr(), scale.stride(0), values.data_ptr(), outcomes.ctypes.data,
     )  # fmt: skip
-    pool.run_parts(_kernel(offset.element_size()), parts, np.array(fields, _JOB).tobytes())
+    _SETTLE.run(offset.element_size(), parts, job)
     taken, residual = outcomes.max(axis=0).tolist()
     return values, int(taken), residual
 
@@ -123,13 +122,4 @@ def _settle_part(job: Any, part: int, zero: Any) -> None:
         outcome[0], outcome[1] = max(outcome[0], taken), np.maximum(outcome[1], residual)
 
 
-@cache
-def _kernel(itemsize: int) -> Any:
-    zero, revision = np.dtype(f"f{itemsize}").type(0), pool.revision()
-
-    def settle_parts(first: int, end: int, job: Any) -> None:
-        _ = revision
-        for part in range(first, end):
-            _settle_part(numba.carray(job, 1, _JOB)[0], part, zero)
-
-    return pool.compile_parts(settle_parts)
+_SETTLE = Kernel(_settle_part, _JOB)

@@ -39,7 +39,7 @@ def _pull(state: Any, sums: Any, job: Any, low: int, zero: Any) -> int:
 
 
 @compiled
-def forward(job: Any, zero: Any) -> None:
+def forward(job: Any, _: int, zero: Any) -> None:
     inputs, rows, step = job.inputs, job.rows, job.x_step
     state, x, gate = pointer(job.scratch, zero), pointer(job.x, zero), pointer(job.gate, zero)
     values, sums = advance(state, inputs), advance(state, inputs + rows + LANES)

@@ -7,19 +7,17 @@ of values, which those of the sums replace, and the second collects the values a
 two the first stage gets the gradients of all weights.
 """
 
-import struct
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.kernels import cpu, pool
+from kpnn2_pyg.kernels import cpu
 from kpnn2_pyg.kernels.autograd import differentiate, direct_apply, is_plain, split_gradients
 from kpnn2_pyg.kernels.lanes import LANES, advance, compiled, inlined, load, pointer, splat
+from kpnn2_pyg.kernels.launch import Kernel, record
 from kpnn2_pyg.kernels.sweeps import pull, push, sections
 from kpnn2_pyg.kernels.tiles import fill_tile, read_tile, rows_from, tiles_of, write_tile
 from kpnn2_pyg.kernels.walk import Walk, index_tensor
@@ -28,8 +26,7 @@ _FIELDS = """
     table inputs rows edges low middle high batch parts weight carry second fresh
     values values_stride values_step  given given_stride given_step  found
 """
-_JOB = np.dtype([(name, "i8") for name in _FIELDS.split()])
-_pack_job = struct.Struct("q" * len(_FIELDS.split())).pack
+_JOB, _pack_job = record(_FIELDS)
 
 
 class Stage(NamedTuple):
@@ -97,7 +94,7 @@ def _advance(stage: Stage, carry: Any, weight: Tensor, bias: Any, values: Tensor
             0
         ]
     sums = values.new_empty(values.shape[0], stage.high - stage.middle)
-    _launch(True, stage, weight, carry, False, values, None, sums)
+    _launch(_FORWARD, stage, weight, carry, False, values, None, sums)
     return carry if stage.high < stage.walk.rows else None, sums
 
 
@@ -140,7 +137,7 @@ def _retreat(
         carry = cpu.new_tiles(values, 2, walk.rows)
     if stage.number:
         found = values.new_empty(values.shape) if needed[2] else None
-        _launch(False, stage, weight, carry, fresh, values, given, found)
+        _launch(_BACKWARD, stage, weight, carry, fresh, values, given, found)
         return carry, None, None, found
     if fresh:
         carry.zero_()
@@ -153,7 +150,7 @@ def _retreat(
 
 
 def _launch(
-    is_forward: bool,
+    kernel: Kernel,
     stage: Stage,
     weight: Tensor,
     carry: Tensor,
@@ -170,7 +167,7 @@ def _launch(
         weight.data_ptr(), first, first + carry.nbytes // 2, fresh,
         *cpu.matrix(values), *cpu.matrix(given), cpu.address(found),
     )  # fmt: skip
-    pool.run_parts(_kernel(is_forward, values.element_size()), parts, job)
+    kernel.run(values.element_size(), parts, job)
 
 
 @compiled
@@ -234,18 +231,4 @@ def _backward(job: Any, part: int, zero: Any) -> None:
         _read_values(job, first, count, second, zero)
 
 
-@cache
-def _kernel(is_forward: bool, itemsize: int) -> Any:
-    zero, revision = np.dtype(f"f{itemsize}").type(0), pool.revision()
-
-    def forward_parts(first: int, end: int, job: Any) -> None:
-        _ = revision
-        for part in range(first, end):
-            _forward(numba.carray(job, 1, _JOB)[0], part, zero)
-
-    def backward_parts(first: int, end: int, job: Any) -> None:
-        _ = revision
-        for part in range(first, end):
-            _backward(numba.carray(job, 1, _JOB)[0], part, zero)
-
-    return pool.compile_parts(forward_parts if is_forward else backward_parts)
+_FORWARD, _BACKWARD = Kernel(_forward, _JOB), Kernel(_backward, _JOB)

@@ -30,6 +30,7 @@ from kpnn2_pyg.kernels.lanes import (
     splat,
     store,
 )
+from kpnn2_pyg.kernels.launch import record
 from kpnn2_pyg.kernels.tiles import (
     add_to_units,
     fill_tile,
@@ -48,7 +49,7 @@ _FIELDS = """
     emitted emitted_stride emitted_step  tapped tapped_stride tapped_step
     x_gradient gate_gradient gradients
 """
-JOB = np.dtype([("slope", "f8"), *((name, "i8") for name in _FIELDS.split())])
+JOB, pack_job = record(_FIELDS, reals="slope")
 
 # A state of this many units outgrows the cache, so sources are fetched this many edges ahead.
 _UNCACHED, _AHEAD = 2**16, 48

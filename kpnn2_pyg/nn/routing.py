@@ -2,19 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.overrides import has_torch_function
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.columns import join_columns, spread_columns
 from kpnn2_pyg.prior.hop import Hop, Route
 from kpnn2_pyg.prior.layered import LayeredSpec
-
-# Below this many values in the layers read, PyTorch's own operations beat a kernel call.
-_SMALL = 2**15
 
 
 def gather_hop_inputs(saved: Mapping[int, Tensor], hop: Hop) -> Tensor:
@@ -57,7 +51,7 @@ def gather(saved: Mapping[int, Tensor], routes: Sequence[Route]) -> Tensor:
     first = _saved_layer(saved, layer, width)
     if len(routes) == 1 and columns is None:
         return first
-    layers, size, kind = [first], first.numel(), (first.shape[:-1], first.dtype, first.device)
+    layers, kind = [first], (first.shape[:-1], first.dtype, first.device)
     for layer, width, _ in routes[1:]:
         tensor = _saved_layer(saved, layer, width)
         if (other := (tensor.shape[:-1], tensor.dtype, tensor.device)) != kind:
@@ -67,13 +61,7 @@ def gather(saved: Mapping[int, Tensor], routes: Sequence[Route]) -> Tensor:
                 [layer],
             )
         layers.append(tensor)
-        size += tensor.numel()
-    if is_compiling() or size >= _SMALL or not first.is_cpu or has_torch_function(layers):
-        return join_columns(layers, [route.columns for route in routes])
-    for i, (_, _, columns) in enumerate(routes):
-        if columns is not None:
-            layers[i] = layers[i].index_select(-1, columns)
-    return torch.cat(layers, -1)
+    return join_columns(layers, [route.columns for route in routes])
 
 
 def _saved_layer(saved: Mapping[int, Tensor], layer: int, width: int) -> Tensor:
