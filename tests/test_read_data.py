@@ -77,6 +77,25 @@ def test_a_wide_matrix(write, cell):
         same(kp.read_table(path), table)
 
 
+def test_the_inner_columns_of_a_wide_matrix_count_as_written(write):
+    table = pd.DataFrame(1000, range(200), [f"s{i}" for i in range(30)])
+    grouped = write(table.to_csv(sep="\t").replace("1000", "1.000"))
+    assert (kp.read_table(grouped, decimal=",") == 1000).all(axis=None)
+    names = [f"{i:04}" for i in range(198)] + ["1.1", "1.10"]
+    table.insert(12, "gene", names)
+    assert list(kp.read_table(write(table.to_csv(index=False)), features_in="rows")) == names
+
+
+def test_rows_named_like_one_number_keep_their_names(write):
+    assert kp.read_table(write("cluster,B\n1.1,2\n1.10,3\n")).B.to_dict() == {"1.1": 2, "1.10": 3}
+    assert kp.read_table(write("dose,B\n0.5,2\n0.50,3\n")).dose.tolist() == [0.5, 0.5]
+
+
+def test_classes_may_come_before_the_names(write):
+    labels = kp.read_labels(write("type,sample\nB,s\nT,t\nB,u\n"))
+    assert labels.to_dict() == {"s": "B", "t": "T", "u": "B"}
+
+
 def test_gct(write):
     expected = pd.DataFrame([[1, 3], [2, np.nan]], ["s", "t"], ["NA", "B"])
     old = "#1.2\n2\t2\nName\tDescription\ts\tt\nE1\tNA\t1\t2\nE2\tB\t3\t\n"
@@ -290,6 +309,7 @@ def test_names_that_are_one_number_do_not_merge(write, values):
     ("values", "expected"),
     [
         ("1 1.0 +1 0 0.0", [1, 1, 1, 0, 0]),
+        ("0.5 0.50 2", [0.5, 0.5, 2]),
         ("0.5 .5 2", [0.5, 0.5, 2]),
         ("1.1 1.10 2.05", [1.1, 1.1, 2.05]),
         ("1.10 1.20 1.10", [1.1, 1.2, 1.1]),

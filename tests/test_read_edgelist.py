@@ -5,6 +5,7 @@ import io
 import lzma
 import random
 import zipfile
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -172,6 +173,55 @@ def test_other_columns_and_labels(read):
         "code": ["007", "8; 9"],
     }
     assert kp.parse_layered(edges).labels["P"] == "Growth"
+
+
+def with_columns(sep, *columns):
+    out, header = io.StringIO(), ["source", "target", *"xyz"[: len(columns)]]
+    rows = zip(*(column.split(" ") for column in columns), strict=True)
+    csv.writer(out, delimiter=sep).writerows([header, *([i, "P", *r] for i, r in enumerate(rows))])
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("sep", "cells"),
+    [
+        *product(",;", ["1.1 2.1 1.10", "0.1 0.10", "250.5 250.50", "007 7", "-007 -7", "20 2E1"]),
+        *product("\t;", ["1,1 1,10", "10022519,11114733 9837776", "1,2,3 4,5"]),
+        (",", "90071992547409921 NA 90071992547409922"),
+        ("\t", "1,2 3"),
+        ("\t", "123,456 7"),
+    ],
+)
+def test_an_attribute_that_would_lose_something_as_numbers_stays_text(read, sep, cells):
+    assert read(with_columns(sep, cells)).x.tolist() == cells.split()
+
+
+@pytest.mark.parametrize("sep", ",;\t")
+@pytest.mark.parametrize(
+    ("columns", "clean"),
+    [
+        (["0.5 0.50 1"], [[0.5, 0.5, 1]]),
+        (["1.5 1.50 2.25"], [[1.5, 1.5, 2.25]]),
+        (["1 1.0 -2"], [[1, 1.0, -2]]),
+        (["0,5 0,50 NA"], [[0.5, 0.5, None]]),
+        (["\N{MINUS SIGN}2,25 1,5e-3", "1,5 2"], [[-2.25, 0.0015], [1.5, 2]]),
+        (["1.200 7", "1.234,5 0,53"], [[1200, 7], [1234.5, 0.53]]),
+        (["1,200 7", "1,234.5 0.53"], [[1200, 7], [1234.5, 0.53]]),
+        (["0,5 1", "1.2 2.1"], [[0.5, 1], [1.2, 2.1]]),
+    ],
+)
+def test_numbers_in_attributes_however_they_are_spelled(read, sep, columns, clean):
+    found = read(with_columns(sep, *columns)).iloc[:, 2:]
+    pd.testing.assert_frame_equal(found, pd.DataFrame(dict(zip("xy", clean, strict=False))))
+
+
+def test_the_decimal_mark_of_attributes_in_a_semicolon_file(read):
+    assert read(with_columns(";", "1,5 2")).x.tolist() == [1.5, 2]
+    doubtful = with_columns(";", "2 1,234")
+    with pytest.raises(kp.ReadError, match=r"line 3: The mark in '1,234'.*`decimal="):
+        read(doubtful)
+    assert read(doubtful, decimal=",").x.tolist() == [2, 1.234]
+    assert read(doubtful, decimal=".").x.tolist() == [2, 1234]
 
 
 @pytest.mark.parametrize("before", [1, 300])

@@ -228,6 +228,13 @@ def graphml(body, keys=""):
     return f'{start}{keys}<graph edgedefault="directed">{body}</graph></graphml>'
 
 
+@pytest.mark.parametrize("accent", ["\N{COMBINING ACUTE ACCENT}", "&#769;"])
+def test_graphml_composes_accents(write, accent):
+    edge = f'<edge source="e{accent}" target="P"><data key="why">e{accent}</data></edge>'
+    edges = kp.read_graphml(write("g.graphml", graphml(edge, '<key id="why" for="edge"/>')))
+    assert edges.to_numpy().tolist() == [["é", "P", "é"]]
+
+
 def test_graphml_with_nested_graphs_drawings_and_mixed_edges(write):
     keys = '<key id="d" for="node" yfiles.type="nodegraphics"/>'
     keys += '<key id="v" for="edge" attr.name="source"/><key id="v" for="node" attr.name="name"/>'

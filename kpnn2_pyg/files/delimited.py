@@ -8,6 +8,8 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -52,7 +54,9 @@ def read_delimited(source: Source, sep: str | None, spaces: bool, matrix: bool) 
         or _read_regular(lines, sep, width, range(0))
         or columns_of(rows, width, source)
     )
-    return assemble(source, top, body, numbers, sep)
+    grid = assemble(source, top, body, numbers, sep)
+    as_written = cache(lambda: read_delimited(source, sep, spaces, matrix=False))
+    return replace(grid, as_written=as_written) if inner else grid
 
 
 class _Lines:

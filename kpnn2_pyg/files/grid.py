@@ -1,7 +1,7 @@
 """The cells of a table, whatever file it came from."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,10 +29,14 @@ def coded(cells: Any) -> Any:
     return cells.dictionary_encode().combine_chunks()
 
 
+def letters(cells: Any) -> NDArray[np.int8]:
+    """The bytes behind an Arrow array of text. Those outside ASCII are negative."""
+    return np.frombuffer(cells.buffers()[2] or b"", np.int8)
+
+
 def trimmed(cells: Any) -> Any:
     """An Arrow array of text without spaces around its cells. Most hold no space at all."""
-    letters = np.frombuffer(cells.buffers()[2] or b"", np.int8)
-    return cells if letters.min(initial=127) > ord(" ") else pc.utf8_trim_whitespace(cells)
+    return cells if letters(cells).min(initial=127) > ord(" ") else pc.utf8_trim_whitespace(cells)
 
 
 def is_comment(cells: list[str]) -> bool:
@@ -58,6 +62,8 @@ class Grid:
         The line in the file of each row.
     cut_short
         The top rows that lacked a cell for a blank last column, which is not in the grid.
+    as_written
+        Reads the file again as text, where columns were read as numbers: 7 may have been 007.
     """
 
     source: Source
@@ -66,6 +72,7 @@ class Grid:
     lines: NDArray[np.int64]
     separator: str | None = None
     cut_short: frozenset[int] = frozenset()
+    as_written: Callable[[], "Grid"] | None = None
 
     @property
     def width(self) -> int:
@@ -116,6 +123,8 @@ class Grid:
 
     def text(self, column: int, start: int) -> Any:
         """A column from row ``start`` on, as an Arrow array of trimmed text."""
+        if self.as_written and self.body[column].type != pa.string():
+            return self.as_written().text(column, start)
         top = pa.array([cells[column] for cells in self.top[start:]], pa.string())
         try:
             body = self.body[column].cast(pa.string()).fill_null("")

@@ -1,8 +1,7 @@
 """Cells as numbers. What could be read in two ways is refused."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
@@ -49,36 +48,27 @@ def holds_text(grid: Grid, column: int, start: int) -> bool:
     if any(cells[column].replace(".", "", 1).isdigit() for cells in grid.top[start:]):
         return False
     cells = grid.text(column, start).unique()
-    words = cells.filter(pc.invert(pc.or_(is_missing(cells), _matches(cells, _NUMBER))))
+    words = cells.filter(pc.invert(pc.or_(is_missing(cells), matches(cells, _NUMBER))))
     return len(words) > 0 and not like_numbers(cells).any()
 
 
-def typed(cells: Any) -> NDArray[Any]:
-    """A `coded` column as integers or floats, if that loses nothing; blank cells are missing."""
-    distinct = cells.dictionary
-    known = pc.if_else(is_missing(distinct), None, distinct)
-    values = pc.if_else(pc.equal(distinct, ""), None, distinct)
-    if known.null_count < len(known) and not flags(_matches(known, r"^0\d|^0[xX]|^\d{19}")).any():
-        for kind in (pa.int64(), pa.float64()):
-            with suppress(pa.ArrowInvalid):
-                values = known.cast(kind)
-                break
-    return values.to_numpy(zero_copy_only=False)[cells.indices.to_numpy()]
+def check_decimal(decimal: Any) -> None:
+    if decimal not in (None, ".", ","):
+        raise Kpnn2Error(f"`decimal=` must be '.' or ',', not {brief(decimal)}.")
 
 
 def read_numbers(
     grid: Grid, columns: Sequence[int], start: int, decimal: str | None, dtype: Any = np.float32
 ) -> NDArray[Any]:
     """``[columns, rows]`` from row ``start`` on. Missing cells are NaN."""
-    if decimal not in (None, ".", ","):
-        raise Kpnn2Error(f"`decimal=` must be '.' or ',', not {brief(decimal)}.")
+    check_decimal(decimal)
     kind = pa.from_numpy_dtype(dtype)
     out = np.empty((len(columns), len(grid) - start), dtype)
     if decimal is None and grid.separator == ";":
-        decimal = _decimal_mark(grid, columns, start)
+        decimal = decimal_mark(grid, columns, start)
     if decimal != "," and _fill_plain(out, grid, columns, start, kind):
         return out
-    decimal = decimal or _decimal_mark(grid, columns, start)
+    decimal = decimal or decimal_mark(grid, columns, start)
     for values, column in zip(out, columns, strict=True):
         values[:] = _spelled_numbers(grid, column, start, decimal).cast(kind).to_numpy()
     return out
@@ -113,20 +103,23 @@ def _fill_plain(out: Any, grid: Grid, columns: Sequence[int], start: int, kind: 
     return True
 
 
+def respelled(cells: Any, decimal: str) -> Any:
+    """Numbers as programs write them. A cell with a misplaced mark stays unreadable."""
+    cells = pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
+    other = "," if decimal == "." else "."
+    grouped = matches(cells, rf"^[+-]?[1-9]\d{{0,2}}([\{other}\p{{Zs}}]\d{{3}})+(\{decimal}\d*)?$")
+    if flags(grouped).any():
+        joined = pc.replace_substring_regex(cells, rf"[\{other}\p{{Zs}}]", "")
+        cells = pc.if_else(grouped, joined, cells)
+    return pc.replace_substring(pc.replace_substring(cells, other, "?"), decimal, ".")
+
+
 def _spelled_numbers(grid: Grid, column: int, start: int, decimal: str) -> Any:
     """A column as text that Arrow reads as numbers."""
     written = grid.text(column, start)
-    cells = pc.replace_substring(written, "\N{MINUS SIGN}", "-")
-    other = "," if decimal == "." else "."
-    grouped = _matches(cells, rf"^[+-]?[1-9]\d{{0,2}}([\{other}\p{{Zs}}]\d{{3}})+(\{decimal}\d*)?$")
-    cells = pc.if_else(
-        grouped, pc.replace_substring_regex(cells, rf"[\{other}\p{{Zs}}]", ""), cells
-    )
-    stray = flags(pc.match_substring(cells, other))
-    cells = pc.replace_substring(cells, decimal, ".")
-    truth = pc.bit_wise_and(pc.index_in(cells, _TRUTH), 1).cast(pa.string())
-    cells = pc.if_else(is_missing(cells), "nan", pc.coalesce(truth, cells))
-    if len(bad := np.flatnonzero(stray | ~flags(_matches(cells, _NUMBER)))):
+    truth = pc.bit_wise_and(pc.index_in(written, _TRUTH), 1).cast(pa.string())
+    cells = pc.if_else(is_missing(written), "nan", pc.coalesce(truth, respelled(written, decimal)))
+    if len(bad := np.flatnonzero(~flags(matches(cells, _NUMBER)))):
         raise grid.error(
             f"{brief(written[int(bad[0])].as_py())} in column {column + 1} is not a number with "
             f"the decimal mark {decimal!r}. Correct it, or leave a missing value blank. Delete "
@@ -137,27 +130,35 @@ def _spelled_numbers(grid: Grid, column: int, start: int, decimal: str) -> Any:
     return cells
 
 
-def _decimal_mark(grid: Grid, columns: Sequence[int], start: int) -> str:
+def shown_mark(cells: Any) -> str | None:
     """The mark that some number shows to be decimal; 1,234 shows nothing."""
-    doubtful = None
-    for column in columns:
-        cells = grid.text(column, start)
+    for part in (cells[:100], cells[100:]):
         for mark in ".,":
-            marked = flags(_matches(cells, rf"^[^\pL]*\{mark}\d+([eE][+-]?\d+)?$"))
-            unclear = flags(_matches(cells, _THOUSANDS.format(mark=mark)))
-            if (marked & ~unclear).any():
+            marked = flags(matches(part, rf"^[^\pL]*\{mark}\d+([eE][+-]?\d+)?$"))
+            if marked.any() and (marked & ~_may_be_thousands(part, mark)).any():
                 return mark
-            if doubtful is None and unclear.any() and (mark == "," or grid.separator == ";"):
-                doubtful = int(unclear.argmax()), cells
-    if doubtful is not None:
-        row, cells = doubtful
-        raise grid.error(
-            f"The mark in {brief(cells[row].as_py())} could separate decimals or thousands. Name "
-            "the decimal mark: `decimal=','` or `decimal='.'`.",
-            start + row,
-        )
+    return None
+
+
+def _may_be_thousands(cells: Any, mark: str) -> NDArray[np.bool_]:
+    return flags(matches(cells, _THOUSANDS.format(mark=mark)))
+
+
+def decimal_mark(grid: Grid, columns: Sequence[int], start: int) -> str:
+    """The first that a column shows. Without one, a number that could have either is refused."""
+    for column in columns:
+        if mark := shown_mark(grid.text(column, start)):
+            return mark
+    for column, mark in product(columns, ".," if grid.separator == ";" else ","):
+        cells = grid.text(column, start)
+        if len(rows := np.flatnonzero(_may_be_thousands(cells, mark))):
+            raise grid.error(
+                f"The mark in {brief(cells[int(rows[0])].as_py())} could separate decimals or "
+                "thousands. Name the decimal mark: `decimal=','` or `decimal='.'`.",
+                start + rows[0],
+            )
     return "."
 
 
-def _matches(cells: Any, pattern: str) -> Any:
+def matches(cells: Any, pattern: str) -> Any:
     return pc.match_substring_regex(cells, pattern)

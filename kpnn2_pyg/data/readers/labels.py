@@ -14,6 +14,7 @@ from kpnn2_pyg.data.readers.header import heads_names
 from kpnn2_pyg.data.readers.layout import numbered
 from kpnn2_pyg.data.tables import is_anndata, join_samples
 from kpnn2_pyg.errors import AlignmentError, brief, preview
+from kpnn2_pyg.files.codes import CODE, merging_names
 from kpnn2_pyg.files.grid import Grid, header_key
 from kpnn2_pyg.files.numbers import as_text_array, is_missing, like_numbers, read_numbers
 from kpnn2_pyg.files.source import FilePath, Source
@@ -24,11 +25,8 @@ _BY_POSITION = "If its rows are in the order of the samples, pass `by_position=T
 # With more distinct values than this, words among numbers are mistakes and not classes.
 _FEW_CLASSES = 10
 _MAYBE_MISSING = ["NA", "N/A", "n/a", "NaN", "nan", "#N/A", "<NA>"]
-# Names such as 1.10 count up from 1.0 or 1.1, so 1.05 is a measurement, as is 1e-3.
-_MEASURED = re.compile(r"[.,]0\d|[eE][+-]")
-# Leading zeros, or more digits than a float holds.
-_CODE = re.compile(r"0\d|\d{16,}$")
-_TITLES = {"label", "class", "group", "type", "cell_type", "condition", "value", "y", "from", "to"}
+_CLASSES = {"label", "class", "group", "type", "cell_type", "condition", "value", "y"}
+_TITLES = {*_CLASSES, "from", "to"}
 
 
 def read_labels(
@@ -170,6 +168,8 @@ def _name_column(grid: Grid, start: int, titles: Any, index: Any, samples: set[s
     if index is not None:
         return grid.position(index, titles, "index")
     columns = [grid.text(i, start).to_pylist() for i in range(grid.width if samples else 1)]
+    if not samples and titles and _are_classes_first(grid, start, titles):
+        return 1
     counts = [len(samples.intersection(cells)) for cells in columns]
     best = [i for i, count in enumerate(counts) if count == max(counts)]
     announced = [i for i in best if titles and titles[i] and heads_names(titles[i])]
@@ -180,6 +180,14 @@ def _name_column(grid: Grid, start: int, titles: Any, index: Any, samples: set[s
             f"Several columns could name the samples: {choices}. Choose one with `index=`."
         )
     return best[0]
+
+
+def _are_classes_first(grid: Grid, start: int, titles: list[str]) -> bool:
+    """Whether the columns are like ``type,sample``, by their titles and by which one repeats."""
+    if len(titles) != 2 or header_key(titles[0]) not in _CLASSES or not heads_names(titles[1]):
+        return False
+    classes, names = (len(grid.text(column, start).unique()) for column in range(2))
+    return classes < names == len(grid) - start
 
 
 def _only_other_column(grid: Grid, titles: list[str] | None, namer: int) -> int:
@@ -261,29 +269,19 @@ def _values(
     known = distinct.filter(~is_missing(distinct).to_numpy(zero_copy_only=False))
     words = known.to_pylist()
     numbers = [word for word, like in zip(words, like_numbers(known), strict=True) if like]
-    are_codes = any(map(_CODE.match, numbers)) if as_text is None else as_text
+    are_codes = any(map(re.compile(CODE).match, numbers)) if as_text is None else as_text
     are_measures = len(numbers) > _FEW_CLASSES or any("." in w or "," in w for w in numbers)
     if not are_codes and 0 < len(words) <= 2 * len(numbers) and (numbers == words or are_measures):
         values = read_numbers(grid, [column], start, decimal, np.float64)[0][rows]
-        if as_text is None and not any(map(_MEASURED.search, numbers)):
-            _refuse_merging(grid, start + rows, texts, values)
+        if as_text is None and (pair := merging_names(numbers)):
+            raise grid.error(
+                f"{brief(pair[1])} and {brief(pair[0])} could be two names or one number. Pass "
+                "`as_text=True` if they are names, and `as_text=False` if they are numbers.",
+                start + rows[(texts == pair[1]).argmax()],
+            )
         are_whole = all(word.lstrip("+-").isalnum() for word in words)
         return values.astype(np.int64) if are_whole and np.isfinite(values).all() else values
     return np.where(texts == "", None, texts)
-
-
-def _refuse_merging(grid: Grid, rows: Any, texts: Any, values: Any) -> None:
-    """Texts of one value must have the same digits, but for 1.0 beside 1 and .5 beside 0.5."""
-    seen: dict[float, tuple[str, str]] = {}
-    for text, value in dict(zip(texts, values.tolist(), strict=True)).items():
-        if digits := re.sub(r"[.,]0$|\D", "", text).lstrip("0"):
-            first, its_digits = seen.setdefault(value, (text, digits))
-            if digits != its_digits:
-                raise grid.error(
-                    f"{brief(text)} and {brief(first)} could be two names or one number. Pass "
-                    "`as_text=True` if they are names, and `as_text=False` if they are numbers.",
-                    rows[(texts == text).argmax()],
-                )
 
 
 def _refuse_two_spellings(grid: Grid, rows: Any, texts: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from kpnn2_pyg.data.readers.header import find_header, heads_names
 from kpnn2_pyg.data.readers.orientation import Known
 from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.files.codes import merging_names
 from kpnn2_pyg.files.grid import Grid, header_key
 from kpnn2_pyg.files.numbers import holds_text, is_word
 
@@ -108,7 +109,9 @@ def _name_column(
         has_word = any(is_word(cells[column]) for cells in grid.top[start:])
         if column == 0 or has_word or announced(column):
             cells = grid.text(column, start).to_pylist()
-            are_ids = len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+            are_ids = len(set(cells)) == len(cells) and (
+                all(map(str.isdigit, cells)) or merging_names(cells) is not None
+            )
             are_ids &= not header[0].isupper() and not known.count([header[:1]])[0]
             is_first = column == 0 and (has_word or are_ids or not header[0])
             named = has_word and len(known.names.intersection(cells)) > 1

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import optional, repeated, require
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.files.attributes import typed
 from kpnn2_pyg.files.grid import Grid, coded, flags, header_key
-from kpnn2_pyg.files.numbers import typed
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
 from kpnn2_pyg.prior.edges import ENDS
@@ -47,6 +47,7 @@ def read_edgelist(
     sign: Column | Sequence[Column] | bool | None = None,
     skip_incomplete: bool = False,
     header: bool | None = None,
+    decimal: str | None = None,
     sep: str | None = None,
     sheet: str | int | None = None,
 ) -> pd.DataFrame:
@@ -64,8 +65,8 @@ def read_edgelist(
         Leave out rows that lack a source or a target, as BioMart writes them.
     header
         Whether the first row names the columns, if they are given by number.
-    sep, sheet
-        The separator and the sheet, where the file leaves a doubt.
+    decimal, sep, sheet
+        The decimal mark, the separator and the sheet, where the file leaves a doubt.
 
     Returns
     -------
@@ -108,7 +109,7 @@ def read_edgelist(
                 if pair[1]
             )
     signs = find_signs(grid, start, names, others, sign)
-    attributes = _attributes(grid, names, others)
+    attributes = _attributes(grid, names, typed(grid, start, others, decimal))
     if signs is not None:
         attributes[SIGN] = signs
     computed = targets.dictionary.to_pylist()
@@ -198,12 +199,12 @@ def _refuse_second_header(grid: Grid, start: int, sources: Any, targets: Any, *n
 def _attributes(grid: Grid, names: list[str] | None, others: dict[int, Any]) -> dict[str, Any]:
     """The other columns by name. A first column without one holds row numbers."""
     found = {}
-    for column, cells in others.items():
+    for column, values in others.items():
         name = names[column] if names else ""
         if name or not (names and column == 0):
             key = header_key(name)
             name = SIGN if key == SIGN else f"edge_{key}" if key in ENDS else name
-            found[column] = name or f"column_{column}", typed(cells)
+            found[column] = name or f"column_{column}", values
     if twice := repeated(name for name, _ in found.values()):
         raise grid.source.error(f"Several columns are named {preview(twice)}. Keep one.")
     return dict(found.values())

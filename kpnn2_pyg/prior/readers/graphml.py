@@ -2,6 +2,7 @@
 
 import gc
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, zip_longest
@@ -58,6 +59,8 @@ def read_graphml(
     content = file.read_bytes()
     try:
         root = fromstring(content)
+        if not content.isascii() or b"&#" in content:
+            _compose_accents(root)
         space = root.tag.removesuffix("graphml")
         graphs, nodes, edges = (list(root.iter(space + tag)) for tag in ("graph", "node", "edge"))
         if len(root.findall(space + "graph")) != 1 or list(root.iter(space + "hyperedge")):
@@ -89,6 +92,16 @@ def read_graphml(
         columns = {key: values + [values[row] for row in rows] for key, values in columns.items()}
     columns = {f"edge_{key}" if key in ENDS else key: values for key, values in columns.items()}
     return edge_table(file, sources, targets, columns, labels)
+
+
+def _compose_accents(root: Element) -> None:
+    """As in every other file, so that names match however the accents were stored."""
+    for element in root.iter():
+        if element.text and not element.text.isascii():
+            element.text = unicodedata.normalize("NFC", element.text)
+        for key, value in element.items():
+            if not value.isascii():
+                element.set(key, unicodedata.normalize("NFC", value))
 
 
 def _undirected(graphs: list[Element], space: str, edges: list[Element]) -> list[int]:
