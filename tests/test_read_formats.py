@@ -188,6 +188,15 @@ def test_gaf(write):
         kp.read_gaf(write("a.gaf", text + "DB\tid\tcut"))
 
 
+def test_a_set_without_members_leaves_no_label(write):
+    edges = kp.read_gmt(
+        write("s.gmt", "A\tEmpty one\nB\tFirst\tx\ty\nB\tFirst\ty\tx\nC\tLast\tx\n")
+    )
+    assert edges.to_numpy().tolist() == [["x", "B"], ["y", "B"], ["x", "C"]]
+    edges = kp.read_gmt(write("s.gmt", "R-HSA-1\tEmpty one\nR-HSA-2\tFirst\tx\n"))
+    assert (edges.to_numpy().tolist(), labels(edges)) == ([["x", "R-HSA-2"]], {"R-HSA-2": "First"})
+
+
 def test_graphml(tmp_path, write):
     path = tmp_path / "g.graphml"
     graph = nx.DiGraph([("NA", "007", {"weight": 0.5}), ("007", "c")])

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kpnn2_pyg.files.codes import CODE, merging_names
-from kpnn2_pyg.files.grid import Grid, flags, letters
+from kpnn2_pyg.files.grid import Grid, are_empty, decoded, flags, letters
 from kpnn2_pyg.files.numbers import (
     MISSING,
     check_decimal,
@@ -29,9 +29,7 @@ _LIST_OF_IDS = r"^\d+$|^\d{5,}(,\d{5,})+$"
 _SAMPLE = 20
 
 
-def typed(
-    grid: Grid, start: int, columns: dict[int, Any], decimal: str | None
-) -> dict[int, NDArray[Any]]:
+def typed(grid: Grid, start: int, columns: dict[int, Any], decimal: str | None) -> dict[int, Any]:
     """The values of `coded` columns from row ``start`` on. Blank cells are missing."""
     check_decimal(decimal)
     numerals = {
@@ -44,9 +42,12 @@ def typed(
     for column, cells in columns.items():
         values = _numbers(numerals[column], marks[column]) if column in marks else None
         if values is None:
-            values = cells.dictionary.to_numpy(zero_copy_only=False)
-            values[values == ""] = None
-        found[column] = values.take(cells.indices.to_numpy())
+            texts = pc.if_else(are_empty(cells.dictionary), None, cells.dictionary)
+            found[column] = decoded(
+                pa.DictionaryArray.from_arrays(cells.indices, texts, safe=False)
+            )
+        else:
+            found[column] = values.take(cells.indices.to_numpy())
     return found
 
 

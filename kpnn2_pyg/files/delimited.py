@@ -5,6 +5,7 @@ that has irregular rows.
 """
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.files.grid import Grid, are_empty, flags, is_comment, ragged_error
+from kpnn2_pyg.files.grid import Grid, are_empty, flags, is_comment, letters, ragged_error
 from kpnn2_pyg.files.numbers import MISSING
 from kpnn2_pyg.files.source import Source
 
@@ -38,7 +39,7 @@ _NOT_A_ROW = re.compile(r'```.*|"?sep=.?"?')
 def read_delimited(source: Source, sep: str | None, spaces: bool, matrix: bool) -> Grid:
     """With ``spaces``, a file without any other separator is split at spaces.
 
-    With ``matrix``, the inner columns are read as numbers at once, if they all are.
+    With ``matrix``, the inner columns are read as float32 at once, if they all are.
     """
     if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and sep not in '"\r\n'):
         raise Kpnn2Error(f"`sep=` must be one character, such as ',' or '\\t', not {brief(sep)}.")
@@ -66,22 +67,21 @@ class _Lines:
         self.text, self.offset, self.count = text, 0, 0
 
     def __iter__(self) -> Iterator[str]:
-        while self.offset < len(self.text):
-            start = self.offset
-            self.offset = self.text.find(b"\n", start) + 1 or len(self.text)
+        for line in io.BytesIO(self.text):
+            self.offset += len(line)
             self.count += 1
-            yield self.text[start : self.offset].decode()
+            yield line.decode()
 
 
 def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
-    stripped = (line.strip(" \r\n") + "\n" if sep == " " else line for line in lines)
+    stripped = (line.strip(" \r\n") + "\n" for line in lines) if sep == " " else lines
     reader = csv.reader(stripped, delimiter=sep, skipinitialspace=True)
     line, in_table = 1, False
     try:
         for cells in reader:
             if lines.count > line and _unclosed(lines, cells):
                 raise csv.Error("a quote is not closed")
-            cells = [cell.strip() for cell in cells]
+            cells = list(map(str.strip, cells))
             is_row = any(cells[1:]) or (any(cells) and not _NOT_A_ROW.fullmatch(cells[0]))
             # A comment at the top may be the header.
             if is_row and not (in_table and is_comment(cells)):
@@ -116,12 +116,11 @@ def _separator(source: Source, text: bytes, spaces: bool) -> str:
         for _, (line,) in _top(((0, [line]) for line in lines if not line.isspace()), lines)
     ]
     sample = [line for line in sample if not line.startswith(("#", "!"))] or sample
-    sample = _QUOTED.sub("x", "\n".join(sample)).split("\n")
-    fits = {}
-    for sep in "\t,;|":
-        counts = Counter(n for line in sample if (n := line.count(sep)))
-        if counts:
-            fits[sep] = max((rows, cells) for cells, rows in counts.items())
+    unquoted = _QUOTED.sub("x", "\n".join(sample))
+    sample, fits = unquoted.split("\n"), {}
+    for sep in (sep for sep in "\t,;|" if sep in unquoted):
+        counts = Counter([line.count(sep) for line in sample])
+        fits[sep] = max((rows, cells) for cells, rows in counts.items() if cells)
     # A title may hold any character, but only in a row or two.
     fits = {sep: fit for sep, fit in fits.items() if sep in sample[-1] or 2 * fit[0] >= len(sample)}
     if "\t" in fits:
@@ -141,10 +140,10 @@ def table_width(top: list[Row], source: Source) -> int:
     """The usual length of the first rows. Lower rows count more, as titles come first."""
     if not top:
         raise source.error("The file has no rows. Fetch or export it again.")
-    votes: Counter[int] = Counter()
-    for row, (_, cells) in enumerate(top):
-        votes[len(cells)] += len(top) + row
-    return votes.most_common(1)[0][0]
+    votes: dict[int, int] = {}
+    for weight, (_, cells) in enumerate(top, len(top)):
+        votes[len(cells)] = votes.get(len(cells), 0) + weight
+    return max(votes, key=votes.__getitem__)
 
 
 def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[Any, Any] | None:
@@ -158,7 +157,7 @@ def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[
     end = last if last and text.startswith(b"!", last) else len(text)
     if quoted and text.find(b" ", start) >= 0 and text.find(sep.encode() + b' "', start) >= 0:
         return None
-    kinds = {str(i): pa.float64() if i in numeric else pa.string() for i in range(width)}
+    kinds = {str(i): pa.float32() if i in numeric else pa.string() for i in range(width)}
     block = min(2**13 * width + 2**20, 2**28)
     try:
         table = pyarrow.csv.read_csv(
@@ -171,7 +170,7 @@ def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[
         return None
     if quoted and len(table) != text.count(b"\n", start, end - 1) + 1:
         return None
-    return table.columns, np.arange(len(table)) + lines.count + 1
+    return table.columns, np.arange(lines.count + 1, lines.count + 1 + len(table))
 
 
 def columns_of(rows: Iterable[Row], width: int, source: Source) -> tuple[list[Any], Any]:
@@ -197,12 +196,12 @@ def _are_blank(cells: Any) -> Any:
 
 def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: str | None) -> Grid:
     """A grid without blank rows and comments, and without the blank columns at its sides."""
-    blank = np.arange(len(lines))
-    for column in body:
+    blank = np.flatnonzero(_are_blank(body[0]))
+    for column in body[1:]:
         if len(blank):
             cells = column if len(blank) == len(lines) else column.take(blank)
             blank = blank[_are_blank(cells)]
-    if sep is not None:
+    if sep is not None and any(ord("#") in letters(chunk) for chunk in body[0].chunks):
         blank = np.r_[blank, np.flatnonzero(flags(pc.starts_with(body[0], "# ")))]
     if len(blank):
         keep = np.delete(np.arange(len(lines)), blank)
@@ -217,8 +216,9 @@ def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: s
         last -= 1
     while last - first > 1 and is_blank(first):
         first += 1
-    rows = [
-        cells if any(cells[:first]) or any(cells[last:]) else cells[first:last] for _, cells in top
-    ]
+    rows = [cells for _, cells in top]
+    if last - first < len(body) or max(map(len, rows)) > last:
+        rows = [row if any(row[:first]) or any(row[last:]) else row[first:last] for row in rows]
     short = frozenset(row for row, (_, cells) in enumerate(top) if len(cells) == last < len(body))
-    return Grid(source, rows, body[first:last], np.r_[[line for line, _ in top], lines], sep, short)
+    lines = np.concatenate([[line for line, _ in top], lines])
+    return Grid(source, rows, body[first:last], lines, sep, short)

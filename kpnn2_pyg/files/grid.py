@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -14,10 +15,14 @@ from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import ReadError, brief, preview
 from kpnn2_pyg.files.source import Source
 
+_PANDAS_TEXT = pd.Series([""]).dtype
+_SPACING = re.compile(r"[\s._-]+")
+
 
 def flags(condition: Any) -> NDArray[np.bool_]:
     """An Arrow condition as a NumPy mask; null is false."""
-    return np.array(condition.fill_null(False) if condition.null_count else condition, dtype=bool)
+    filled = condition.fill_null(False) if condition.null_count else condition
+    return filled.to_numpy(zero_copy_only=False)
 
 
 def are_empty(cells: Any) -> NDArray[np.bool_]:
@@ -25,8 +30,16 @@ def are_empty(cells: Any) -> NDArray[np.bool_]:
 
 
 def coded(cells: Any) -> Any:
-    """A column as one Arrow array of ``indices`` into the ``dictionary`` of its distinct cells."""
-    return cells.dictionary_encode().combine_chunks()
+    """Text as one Arrow array of ``indices`` into the ``dictionary`` of its distinct cells."""
+    cells = (pa.array(cells, pa.string()) if isinstance(cells, list) else cells).dictionary_encode()
+    return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+
+
+def decoded(cells: Any) -> Any:
+    """A `coded` array as the values of a pandas column."""
+    if isinstance(_PANDAS_TEXT, pd.StringDtype):
+        return pd.array(cells.dictionary.cast(pa.large_string()).take(cells.indices), _PANDAS_TEXT)
+    return cells.dictionary.to_numpy(zero_copy_only=False).take(cells.indices.to_numpy())
 
 
 def letters(cells: Any) -> NDArray[np.int8]:
@@ -45,7 +58,7 @@ def is_comment(cells: list[str]) -> bool:
 
 def header_key(name: str) -> str:
     """A column's name without letter case, spacing or a leading ``#``."""
-    return re.sub(r"[\s._-]+", "_", name.lstrip("# ").strip().lower())
+    return _SPACING.sub("_", name.lstrip("# ").strip().lower())
 
 
 @dataclass(frozen=True)
@@ -123,14 +136,12 @@ class Grid:
 
     def text(self, column: int, start: int) -> Any:
         """A column from row ``start`` on, as an Arrow array of trimmed text."""
-        if self.as_written and self.body[column].type != pa.string():
+        body = self.body[column]
+        if body.type != pa.string() and self.as_written:
             return self.as_written().text(column, start)
+        if body.type != pa.string() or body.null_count:
+            body = _as_text(body)
         top = pa.array([cells[column] for cells in self.top[start:]], pa.string())
-        try:
-            body = self.body[column].cast(pa.string()).fill_null("")
-        except pa.ArrowException:
-            texts = ["" if cell is None else str(cell) for cell in self.body[column].to_pylist()]
-            body = pa.chunked_array([texts], pa.string())
         body = body[max(0, start - len(self.top)) :]
         return pa.chunked_array([top, *map(trimmed, body.chunks)], pa.string())
 
@@ -155,7 +166,8 @@ class Grid:
     def names(self, column: int, start: int, what: str, advice: str = "") -> Any:
         """As `text`, for a column in which every cell must be filled."""
         values = self.text(column, start)
-        if len(rows := np.flatnonzero(are_empty(values)) + start):
+        if (empty := are_empty(values)).any():
+            rows = np.flatnonzero(empty) + start
             lines = self.lines[rows].tolist()
             others = f", as in lines {preview(lines[1:])}" if lines[1:] else ""
             raise self.error(
@@ -164,7 +176,7 @@ class Grid:
                 rows[0],
                 lines,
             )
-        if self.separator and (np.diff(self.lines[start:]) > 1).any():
+        if self.separator and self.lines[-1] - self.lines[start] >= len(values):
             swallowed = pc.and_(*(pc.match_substring(values, c) for c in ("\n", self.separator)))
             if len(rows := np.flatnonzero(flags(swallowed))):
                 raise self.error(
@@ -172,6 +184,14 @@ class Grid:
                     start + rows[0],
                 )
         return values
+
+
+def _as_text(cells: Any) -> Any:
+    try:
+        return cells.cast(pa.string()).fill_null("")
+    except pa.ArrowException:
+        texts = ["" if cell is None else str(cell) for cell in cells.to_pylist()]
+        return pa.chunked_array([texts], pa.string())
 
 
 def ragged_error(source: Source, line: Any, cells: list[str], width: int) -> ReadError:

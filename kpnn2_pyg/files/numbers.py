@@ -86,6 +86,7 @@ def _fill_plain(out: Any, grid: Grid, columns: Sequence[int], start: int, kind: 
 
     top = [[cells[column] for cells in grid.top[start:]] for column in columns]
     above, skipped = max(0, len(grid.top) - start), max(0, start - len(grid.top))
+    body = [grid.body[c][skipped:] if skipped else grid.body[c] for c in columns]
     # Several columns per call, since a call costs as much as a thousand cells.
     step = 2**18 // out.shape[1] + 1
     try:
@@ -93,9 +94,9 @@ def _fill_plain(out: Any, grid: Grid, columns: Sequence[int], start: int, kind: 
         out[:, :above] = convert(flat).reshape(len(columns), above)
         for first in range(0, len(columns), step):
             chosen = range(first, min(first + step, len(columns)))
-            for own, run in groupby(chosen, lambda i: grid.body[columns[i]].type):
+            for own, run in groupby(chosen, lambda i: body[i].type):
                 places = list(run)
-                parts = [part for i in places for part in grid.body[columns[i]][skipped:].chunks]
+                parts = [part for i in places for part in body[i].chunks]
                 values = convert(pa.chunked_array(parts, own)).reshape(len(places), -1)
                 out[places[0] : places[-1] + 1, above:] = values
     except pa.ArrowException:

@@ -89,9 +89,12 @@ class Source:
         return self.error(f"It cannot be read as {expected} ({reason}). Fetch or export it again.")
 
     def read_bytes(self) -> bytes:
-        data, size = io.BytesIO(), self.path.stat().st_size
+        size = self.path.stat().st_size
         try:
             with self._open(self.path, "rb") as stream:
+                # A small file fits this first piece, which is then never copied.
+                data = io.BytesIO(stream.read(min(4 * size, 16 * _CHUNK)))
+                size = max(size, data.seek(0, io.SEEK_END))
                 while size <= MAX_BYTES and (chunk := stream.read(_CHUNK)):
                     data.write(chunk)
                     size = data.tell()

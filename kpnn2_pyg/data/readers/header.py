@@ -23,12 +23,17 @@ def heads_names(name: str) -> bool:
     return len(name) < 40 and bool(_ABOVE_NAMES.fullmatch(header_key(name)))
 
 
+def announces_names(name: str, known: Known) -> bool:
+    """As `heads_names`, unless the prior has a node of this name."""
+    return heads_names(name) and name not in known.names
+
+
 def find_header(grid: Grid, known: Known) -> tuple[int, list[str]]:
     """The header's row, and one name per column."""
     row = _header_row(grid, known)
     grid.check_rows(row + 1)
     cells, header = grid.top[row], grid.header(row)
-    names_first = heads_names(cells[0]) and cells[0] not in known.names
+    names_first = announces_names(cells[0], known)
     if len(header) != grid.width or (
         (cells != header and names_first and not is_word(grid.text(1, row + 1)[0].as_py()))
         or (row in grid.cut_short and not names_first)
@@ -74,5 +79,4 @@ def _numbers(cells: list[str], known: Known) -> int:
 
 def _is_data(cells: list[str], known: Known) -> bool:
     """Whether a row is half numbers, and does not start as a header does."""
-    is_announced = heads_names(cells[0]) and cells[0] not in known.names
-    return not is_announced and 2 * _numbers(cells, known) >= len(cells) - 1 > 0
+    return not announces_names(cells[0], known) and 2 * _numbers(cells, known) >= len(cells) - 1 > 0

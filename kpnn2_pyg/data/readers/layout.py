@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from kpnn2_pyg.data.readers.header import find_header, heads_names
+from kpnn2_pyg.data.readers.header import announces_names, find_header
 from kpnn2_pyg.data.readers.orientation import Known
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.codes import merging_names
@@ -46,8 +46,9 @@ def named_layout(
     dropped.update(c for c in aside if len(grid.text(c, start).unique()) < len(grid) - start)
     columns = [column for column in range(grid.width) if column not in dropped]
     texts = [column for column in columns if holds_text(grid, column, start)]
+    ids = {c for c in columns if header[c] and announces_names(header[c], known)}
     if index is None:
-        namer = _name_column(grid, start, header, columns, texts, known)
+        namer = _name_column(grid, start, header, columns, texts, ids, known)
     else:
         namer = grid.position(index, header, "index")
     row_names = numbered(len(grid) - start)
@@ -60,8 +61,7 @@ def named_layout(
     else:
         in_rows = features_in == "rows"
 
-    ids = {c for c in columns if (c == 0 or header[c]) and heads_names(header[c])}
-    notes = {namer, *texts, *(c for c in ids if header[c] not in known.names)}
+    notes = {namer, *texts, *ids, 0 if announces_names(header[0], known) else None}
     if in_rows:
         notes.update(c for c in columns if header_key(header[c]) in _ABOUT_GENES)
     else:
@@ -94,37 +94,45 @@ def _without_maxquant_notes(
 
 
 def _name_column(
-    grid: Grid, start: int, header: list[str], columns: list[int], texts: list[int], known: Known
+    grid: Grid,
+    start: int,
+    header: list[str],
+    columns: list[int],
+    texts: list[int],
+    ids: set[int],
+    known: Known,
 ) -> int | None:
     """The column with most of the prior's names; or else the first that tells rows apart."""
-
-    def announced(column: int) -> bool:
-        return header[column] != "" and heads_names(header[column])
-
-    names = {column: grid.text(column, start).to_pylist() for column in texts}
+    worded = {
+        column
+        for cells in grid.top[start:]
+        for column, cell in enumerate(cells)
+        if cell >= "A" and is_word(cell)
+    }
     # A column with numbers among its names must be the first, or be announced, or match the prior.
-    for column in columns:
-        if column in names or header[column] in known.names:
-            continue
-        has_word = any(is_word(cells[column]) for cells in grid.top[start:])
-        if column == 0 or has_word or announced(column):
-            cells = grid.text(column, start).to_pylist()
-            are_ids = len(set(cells)) == len(cells) and (
-                all(map(str.isdigit, cells)) or merging_names(cells) is not None
-            )
-            are_ids &= not header[0].isupper() and not known.count([header[:1]])[0]
-            is_first = column == 0 and (has_word or are_ids or not header[0])
-            named = has_word and len(known.names.intersection(cells)) > 1
-            if is_first or named or announced(column):
-                names[column] = cells
-    names = dict(sorted(names.items()))
+    mixed = {c for c in {0, *worded, *ids}.intersection(columns) if header[c] not in known.names}
+    sure, names = {*texts, *ids}, {}
+    for column in sorted({*texts, *mixed}):
+        cells = grid.text(column, start).to_pylist()
+        if (
+            column in sure
+            or (column == 0 and (0 in worded or _are_numeric_ids(header[0], cells, known)))
+            or (column in worded and len(known.names.intersection(cells)) > 1)
+        ):
+            names[column] = cells
     matches = dict(zip(names, known.count(list(names.values())), strict=True))
 
     def merit(column: int) -> tuple[int, bool, bool]:
-        distinct = len(set(names[column])) == len(names[column])
-        return matches[column], distinct, column in texts or announced(column)
+        return matches[column], len(set(names[column])) == len(names[column]), column in sure
 
     return max(names, key=merit, default=None)
+
+
+def _are_numeric_ids(title: str, cells: list[str], known: Known) -> bool:
+    """Whether numbers in the first column name the rows: its title is not like a feature's."""
+    if title and (title.isupper() or known.count([[title]])[0] or len(set(cells)) < len(cells)):
+        return False
+    return not title or all(map(str.isdigit, cells)) or merging_names(cells) is not None
 
 
 def _check(grid: Grid, row: int, header: list[str], columns: list[int], names: list[str]) -> None:

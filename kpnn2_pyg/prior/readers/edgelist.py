@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from kpnn2_pyg.arguments import optional, repeated, require
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.files.attributes import typed
-from kpnn2_pyg.files.grid import Grid, coded, flags, header_key
+from kpnn2_pyg.files.grid import Grid, coded, flags, header_key, letters
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
 from kpnn2_pyg.prior.edges import ENDS
@@ -112,19 +112,26 @@ def read_edgelist(
     attributes = _attributes(grid, names, typed(grid, start, others, decimal))
     if signs is not None:
         attributes[SIGN] = signs
-    computed = targets.dictionary.to_pylist()
-    if len(species := sorted({name[2:5] for name in filter(_REACTOME_ID.match, computed)})) > 1:
-        raise grid.source.error(
+    _check_targets(grid.source, targets.dictionary)
+    return edge_table(grid.source, sources, targets, attributes, labels, grid.lines[start:])
+
+
+def _check_targets(file: Source, names: Any) -> None:
+    ids = filter(_REACTOME_ID.match, names.filter(pc.starts_with(names, "R-")).to_pylist())
+    if len(species := sorted({name[2:5] for name in ids})) > 1:
+        raise file.error(
             f"It has Reactome's pathways of several species ({preview(species)}). Read one with "
             "read_reactome and `species=`."
         )
-    if alike := alike_names(computed):
+    is_ascii = letters(names).min(initial=0) >= 0
+    if is_ascii and len(pc.ascii_upper(names).unique()) == len(names):
+        return
+    if alike := alike_names(names.to_pylist()):
         warnings.warn(
-            f"{grid.source.name}: {preview(alike)} differ only in letter case, and are separate "
-            "nodes. If they are one, spell them alike.",
-            stacklevel=2,
+            f"{file.name}: {preview(alike)} differ only in letter case, and are separate nodes. "
+            "If they are one, spell them alike.",
+            stacklevel=3,
         )
-    return edge_table(grid.source, sources, targets, attributes, labels, grid.lines[start:])
 
 
 def _layout(grid: Grid, ends: tuple[Any, Any], header: bool | None) -> tuple[int | None, Any]:

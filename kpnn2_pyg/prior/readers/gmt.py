@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import brief, preview
-from kpnn2_pyg.files.grid import flags
+from kpnn2_pyg.files.grid import coded, flags
 from kpnn2_pyg.files.ragged import Fields
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.prior.readers.result import edge_table
@@ -69,7 +70,9 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
         for name, label in zip(names, shown, strict=True)
         if label.lower() not in ("", "na") and "://" not in label
     }
-    return edge_table(file, members, pa.DictionaryArray.from_arrays(owners, names), labels=labels)
+    sizes = np.bincount(owners, minlength=len(names))
+    sets = coded(list(compress(names, sizes))).take(np.repeat((sizes > 0).cumsum() - 1, sizes))
+    return edge_table(file, members, sets, labels=labels)
 
 
 def _members(rows: Fields, first: int) -> tuple[Any, np.ndarray]:

@@ -3,24 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.files.grid import coded, decoded
 from kpnn2_pyg.files.source import Source
-from kpnn2_pyg.prior.edges import MAX_EDGES, Edges, encode_names
+from kpnn2_pyg.prior.display_labels import with_labels
+from kpnn2_pyg.prior.edges import ENDS, MAX_EDGES, Edges, encode_names
 from kpnn2_pyg.prior.merging import merge_repeats
-
-
-def _encoded(*ends: Any) -> tuple[Any, Any, Any]:
-    """As `encode_names`. Of an end that is encoded already, only the dictionary is looked up."""
-    ends = tuple(pa.array(end, pa.string()) if isinstance(end, list) else end for end in ends)
-    names, *codes = encode_names(*(getattr(end, "dictionary", end) for end in ends))
-    sources, targets = (
-        found[end.indices.to_numpy()] if isinstance(end, pa.DictionaryArray) else found
-        for found, end in zip(codes, ends, strict=True)
-    )
-    return names, sources, targets
 
 
 def edge_table(
@@ -31,23 +22,40 @@ def edge_table(
     labels: Mapping[str, str] | None = None,
     lines: Any = None,
 ) -> pd.DataFrame:
-    """``sources`` and ``targets`` are lists or Arrow arrays of text; ``lines`` is for errors."""
+    """``sources`` and ``targets`` are text, which may be `coded`; ``lines`` is for errors."""
     size = len(sources)
     if size == 0:
         raise file.error("It holds no edges. Check the file, and any filter that you passed.")
     if size > MAX_EDGES:
         raise file.error(f"It has {size:,} edges; the limit is {MAX_EDGES:,}. Filter it first.")
-    edges = Edges(
-        *_encoded(sources, targets),
-        pd.DataFrame(attributes or {}, index=pd.RangeIndex(size)),
-        dict(labels or {}),
-    )
+    ends = coded(sources), coded(targets)
+    if _has_repeats(*ends):
+        return _merged(file, ends, attributes or {}, dict(labels or {}), lines)
+    columns = {**dict(zip(ENDS, map(decoded, ends), strict=True)), **(attributes or {})}
+    nodes = {name for end in ends for name in end.dictionary.to_pylist()} if labels else None
+    return with_labels(pd.DataFrame(columns, copy=False), labels or {}, nodes)
+
+
+def _has_repeats(sources: Any, targets: Any) -> bool:
+    keys = sources.indices.to_numpy().astype(np.int64)
+    keys *= len(targets.dictionary)
+    keys += targets.indices.to_numpy()
+    keys.sort()
+    return bool((keys[1:] == keys[:-1]).any())
+
+
+def _merged(
+    file: Source, ends: Any, attributes: Mapping[str, Any], labels: dict[str, str], lines: Any
+) -> pd.DataFrame:
+    names, *places = encode_names(*(end.dictionary for end in ends))
+    sources, targets = (p[end.indices.to_numpy()] for p, end in zip(places, ends, strict=True))
+    columns = pd.DataFrame(attributes, index=pd.RangeIndex(len(sources)), copy=False)
+    edges = Edges(names, sources, targets, columns, labels)
     try:
         return merge_repeats(edges).to_table()
     except PriorError as error:
         place = file.name
         if lines is not None:
             source, target = edges.find(list(error.offenders[0]))
-            rows = (edges.sources == source) & (edges.targets == target)
-            place += f", lines {preview(lines[rows].tolist())}"
+            place += f", lines {preview(lines[(sources == source) & (targets == target)].tolist())}"
         raise PriorError(f"{place}: {error}", error.offenders) from None
