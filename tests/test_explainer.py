@@ -20,6 +20,7 @@ from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 from torch_geometric.utils import add_self_loops, to_undirected
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.explain.quick_masks import quickened
 
 pytest.importorskip("captum")
 pytestmark = [
@@ -44,6 +45,32 @@ def sample(spec, size=3):
 def explainer(model, algorithm, nodes=None, edges="object", kind=kp.Explainer):
     goal = "phenomenon" if isinstance(algorithm, PGExplainer) else "model"
     return kind(model, algorithm, goal, CLASSES, nodes, edges)
+
+
+@pytest.mark.parametrize("nodes", [None, "object", "common_attributes"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"edge_reduction": "mean", "node_feat_reduction": "sum", "edge_ent": 3.0, "lr": 0.3}],
+)
+def test_the_quick_penalty_gives_pygs_own_masks(settings, nodes):
+    class Stock(GNNExplainer):
+        pass
+
+    model, spec = MODELS["stack"]()
+    batch, masks = sample(spec), []
+    model.hops[0].weight.data[:5] = 0
+    for kind in (GNNExplainer, Stock):
+        algorithm = kind(30, **settings)
+        assert (quickened(algorithm) is algorithm) == (kind is Stock)
+        torch.manual_seed(0)
+        found = explainer(model, algorithm, nodes)(batch)
+        masks.append([found[key] for key in found.available_explanations])
+    torch.testing.assert_close(*masks, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"EPS": 0.1}, {"edge_reduction": "max"}])
+def test_an_unusual_penalty_stays_pygs_own(settings):
+    assert quickened(algorithm := GNNExplainer(**settings)) is algorithm
 
 
 def without_edges(model, spec, dropped):

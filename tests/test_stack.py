@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import (
     assert_same_function,
+    dense_matrix,
     dense_reference,
     prior,
     random_dag,
@@ -54,17 +55,30 @@ def test_stack_equals_the_dense_reference(seed, fused):
         assert_same_function(found, expected, [x, *stack.parameters()], rtol=1e-11, atol=1e-11)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_kernel_for_one_sample(seed, monkeypatch):
+@pytest.mark.parametrize("seed", range(9))
+def test_the_kernels_for_one_sample(seed, monkeypatch):
     monkeypatch.setattr("kpnn2_pyg.kernels.cpu._SINGLE_FROM", 1)
     act, function = ACTIVATIONS[seed]
-    spec = random_spec(seed, nodes=150)
+    spec = random_spec(seed, nodes=100, density=(0.1, 0.5, 0.9)[seed // 3])
     stack = kp.HopStack(spec, act, bias=seed % 3 > 0).double()
-    x = torch.randn(len(spec.input_nodes), 2, dtype=torch.float64).T[:1]
-    with torch.no_grad():
-        for knockout in ([], spec.hidden_nodes[::5]):
-            found = stack(x, knockout=knockout, return_activations=True)
-            torch.testing.assert_close(found, dense_reference(stack, x, function, knockout))
+    columns = torch.randn(len(spec.input_nodes), 2, dtype=torch.float64)
+    for knockout in ([], spec.hidden_nodes[::5]):
+        x = columns.requires_grad_(bool(knockout)).T[:1]
+        found = stack(x, knockout=knockout, return_activations=True)
+        expected = dense_reference(stack, x, function, knockout)
+        assert_same_function(found, expected, [x] * bool(knockout) + list(stack.parameters()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("share", [0.3, 0.55, 0.95])
+def test_one_sample_through_a_crowded_hop(share, dtype):
+    targets, sources = (torch.rand(100, 300) < share).nonzero().T
+    layer = kp.PackedLinear(sources, targets, 100, 300).to(dtype)
+    x = torch.randn(1, 300, dtype=dtype, requires_grad=True)
+    expected = x @ dense_matrix(layer).T + layer.bias
+    assert_same_function(layer(x), expected, [x, *layer.parameters()])
+    x.data[0, 7] = torch.nan
+    assert layer(x)[0].isnan().nonzero().flatten().equal(targets[sources == 7])
 
 
 def test_a_plain_stack_is_one_autograd_node_until_someone_hooks_in():

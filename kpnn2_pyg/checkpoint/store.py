@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.archive import read_archive, write_archive
+from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import CheckpointError, preview
 from kpnn2_pyg.files.source import FilePath
 from kpnn2_pyg.nn.constraints import describe
@@ -31,6 +32,7 @@ _SPEC_TYPES: dict[str, Any] = {
 }
 
 
+@collector_paused()
 def save_checkpoint(
     path: FilePath, model: nn.Module, *, spec: Spec | NamedComplex | None = None
 ) -> None:
@@ -69,6 +71,7 @@ def save_checkpoint(
     write_archive(path, manifest, {k: v for k, v in state.items() if k not in extra})
 
 
+@collector_paused()
 def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
     """The spec in a checkpoint. If it holds several, name a ``layer`` of the one you want."""
     manifest, _ = read_archive(path)
@@ -89,6 +92,7 @@ def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
     return _SPEC_TYPES[payload["layout"]].from_dict(payload)
 
 
+@collector_paused()
 def load_checkpoint(
     path: FilePath, model: nn.Module, *, spec: Spec | NamedComplex | None = None
 ) -> None:

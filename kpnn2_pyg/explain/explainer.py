@@ -19,6 +19,7 @@ from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.explanation import NamedExplanation
 from kpnn2_pyg.explain.feed import Feed, borrowed, in_order
 from kpnn2_pyg.explain.proxy import Proxy
+from kpnn2_pyg.explain.quick_masks import quickened
 from kpnn2_pyg.nn.rows import NodeRows
 from kpnn2_pyg.pyg_private import set_model_arguments
 from kpnn2_pyg.simplicial.conv import SANConv
@@ -67,7 +68,7 @@ class Explainer(explain.Explainer):
                 raise Kpnn2Error("Shapley sampling explains one output: pick it with `index=`.")
             inner = explain.Explainer(
                 proxy,
-                self.algorithm,
+                quickened(self.algorithm),
                 self.explanation_type,
                 self.model_config,
                 self.node_mask_type,

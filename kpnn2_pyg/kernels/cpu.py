@@ -17,11 +17,12 @@ from kpnn2_pyg.kernels.walk import Walk
 _SERIAL_WORK = 8192
 # From this many bytes, faulting in fresh pages would cost as much as the kernel.
 _HUGE = 2**23
-# From this many edges, one sample has a kernel of its own.
+# From this many edges, one sample has kernels of its own.
 _SINGLE_FROM = 8192
 _FORWARD = Kernel(sweeps.forward, sweeps.JOB)
 _BACKWARD = Kernel(sweeps.backward, sweeps.JOB)
-_SINGLE = Kernel(single.forward, sweeps.JOB)
+_SINGLE_FORWARD = Kernel(single.forward, sweeps.JOB)
+_SINGLE_BACKWARD = Kernel(single.backward, sweeps.JOB)
 _ABSENT = (0, 0, 0)
 
 
@@ -43,8 +44,8 @@ def forward(
         saved = _new(x, *saved.shape)
     results = (emitted.data_ptr(), 0, 0, address(tapped), 0, 0, 0, 0, 0)
     parts = count_parts(walk, x.shape[0])
-    if x.shape[0] == 1 and walk.edges >= _SINGLE_FROM and saved is None and not sums:
-        kernel, blocks = _SINGLE, None
+    if _is_single(walk, x, sums):
+        kernel, blocks = _SINGLE_FORWARD, None
     else:
         kernel, blocks = _FORWARD, forward_blocks(walk)
     _launch(kernel, walk, blocks, x, weight, bias, gate, saved, sums, parts, results)
@@ -76,7 +77,10 @@ def backward(
     batch = x.shape[0]
     parts = count_parts(walk, batch)
     for_x = x.new_empty(batch, walk.inputs) if wanted[0] else None
-    blocks = backward_blocks(walk, batch // parts) if wanted[1] else None
+    if _is_single(walk, x, sums):
+        kernel, blocks = _SINGLE_BACKWARD, None
+    else:
+        kernel, blocks = _BACKWARD, backward_blocks(walk, batch // parts) if wanted[1] else None
     per_part = None
     if blocks is not None:
         per_part = pool.scratch(parts * blocks.length * x.element_size(), "parameters")
@@ -90,7 +94,7 @@ def backward(
         address(for_gate),
         address(per_part),
     )
-    _launch(_BACKWARD, walk, blocks, x, weight, None, gate, saved, sums, parts, results)
+    _launch(kernel, walk, blocks, x, weight, None, gate, saved, sums, parts, results)
     if for_gate is not None and saved is None:
         for_gate.zero_()
     if per_part is None:
@@ -99,6 +103,10 @@ def backward(
         return for_x, reduce(torch.add, per_part.chunk(parts)) if parts > 1 else per_part, for_gate
     blocks.collect(per_part, for_parameters := _new(x, walk.parameters), parts)
     return for_x, for_parameters, for_gate
+
+
+def _is_single(walk: Walk, x: Tensor, sums: int) -> bool:
+    return x.shape[0] == 1 and walk.edges >= _SINGLE_FROM and not sums
 
 
 def count_parts(walk: Walk, batch: int) -> int:

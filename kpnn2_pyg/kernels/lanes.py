@@ -14,6 +14,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+NEARBY = 2 * LANES
 
 # Decorators for the parts of a kernel. Wrappers to call them from Python would slow compiling.
 compiled = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -151,6 +152,11 @@ def lane_sum(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def first_lane(_: Any, value: Any) -> Any:
+    return value.dtype(value), lambda _, builder, __, v: builder.extract_element(v[0], _I32(0))
+
+
+@intrinsic
 def exp_minus(_: Any, x: Any, offset: Any) -> Any:
     """``exp(x) - offset`` for ``x <= 0``. An offset of 1 loses no precision near zero."""
     bits = x.dtype.bitwidth
@@ -217,6 +223,30 @@ def load(_: Any, tile: Any, unit: Any) -> Any:
         )
 
     return kind(tile, types.int64), codegen
+
+
+@intrinsic
+def load_nearby(_: Any, values: Any, places: Any) -> Any:
+    """The values at 16 ascending 32-bit places. It reads `NEARBY` values, which must span them."""
+    kind = Lanes(values.dtype)
+
+    def codegen(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        vector, integers = context.get_value_type(kind), ir.VectorType(_I32, LANES)
+        listed = builder.load(builder.bitcast(given[1], integers.as_pointer()), align=1)
+        start = builder.gep(given[0], [builder.zext(builder.load(given[1]), _I64)])
+        offsets = builder.sub(listed, _shuffle(builder, listed, listed, [0] * LANES))
+        lanes, halves = builder.and_(offsets, integers([LANES - 1] * LANES)), []
+        # LLVM makes one permutation of each half, where the processor has such an instruction.
+        for half in range(2):
+            window = builder.load(_unit(builder, start, _I64(half), vector), align=1)
+            picked = vector(None)
+            for i in map(_I32, range(LANES)):
+                value = builder.extract_element(window, builder.extract_element(lanes, i))
+                picked = builder.insert_element(picked, value, i)
+            halves.append(picked)
+        return builder.select(builder.icmp_unsigned("==", offsets, lanes), *halves)
+
+    return kind(values, places), codegen
 
 
 @intrinsic

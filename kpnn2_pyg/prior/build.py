@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import is_integer, name_collection
+from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.display_labels import as_labels, with_labels
 from kpnn2_pyg.prior.edges import Edges, Mask, as_edges, isolated_nodes
@@ -16,6 +17,7 @@ from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 
+@collector_paused()
 def build_registry(
     layout: str,
     prior: Any,

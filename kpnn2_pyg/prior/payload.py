@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import is_integer
+from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import PriorError, brief
 from kpnn2_pyg.prior.build import build_registry
 from kpnn2_pyg.prior.display_labels import labels_of
@@ -23,6 +24,7 @@ def edges_by_name(registry: NameRegistry) -> Indices:
     return np.argsort(rank[registry.sources] * registry.num_nodes + rank[registry.targets])
 
 
+@collector_paused()
 def to_payload(registry: NameRegistry, attributes: pd.DataFrame) -> dict[str, Any]:
     """Options at their default are left out."""
     order = edges_by_name(registry)
