@@ -15,6 +15,12 @@ from torch import nn
 
 import kpnn2_pyg as kp
 
+
+class InPlace(nn.Module):
+    def forward(self, x):
+        return x.tanh_()
+
+
 ACTIVATIONS = [
     ("tanh", torch.tanh),
     ("relu", torch.relu),
@@ -29,6 +35,8 @@ ACTIVATIONS = [
     (nn.SiLU(inplace=True), nn.functional.silu),
     (torch.sin, torch.sin),
     (torch.relu_, torch.relu),
+    (nn.Sequential(nn.ReLU(inplace=True)), torch.relu),
+    (InPlace(), torch.tanh),
 ]
 
 

@@ -61,8 +61,7 @@ class _Function(nn.Module):
         self.function = function
 
     def forward(self, x: Tensor) -> Tensor:
-        # The sums are also read out, and a function may work in place.
-        return self.function(x.clone())
+        return self.function(x)
 
 
 @cache
@@ -99,16 +98,17 @@ def make_activations(act: Any, count: int) -> list[nn.Module]:
 
 
 def activate(act: nn.Module, sums: Tensor) -> Tensor:
-    """``act(sums)``, on a tensor of its own: DeepLift overwrites the gradient of what it gets."""
-    return act(sums.clone() if getattr(act, "inplace", False) else sums.view_as(sums))
+    """``act(sums)``, on a tensor of its own.
+
+    A user's module may work in place, and DeepLift overwrites the gradient of what it gets.
+    """
+    is_stock = type(act).__module__ == nn.ReLU.__module__ and not getattr(act, "inplace", False)
+    return act(sums.view_as(sums) if is_stock else sums.clone())
 
 
 def is_unobserved(act: nn.Module) -> bool:
-    """Whether calling ``act`` does nothing but compute its result."""
-    if is_compiling():
-        return False
-    is_stock = type(act).__module__ == nn.ReLU.__module__ and not act.__dict__.get("inplace")
-    return is_stock and not is_hooked(act) and not is_every_module_hooked()
+    """Whether no hook sees a call of ``act``, or of a part of it."""
+    return not (is_compiling() or act._modules or is_hooked(act) or is_every_module_hooked())
 
 
 def gated(values: Tensor, gate: Tensor) -> Tensor:

@@ -125,11 +125,6 @@ class SparseLinear(NamedLayer):
         bounds = self._slot_bounds(unit_bounds)
         if bounds.is_meta:
             return
-        weight = self._parameters.get("weight")
-        is_local = generator is None or generator.device == bounds.device
-        if weight is not None and weight.dim() == 1 and is_local and self.is_unconstrained():
-            weight.detach().uniform_(-1, 1, generator=generator).mul_(bounds)
-            return
         draw = self.from_slot_values(_uniform(bounds, generator))
         if (signs := self._signs_like(draw)) is not None:
             draw = hold_signs(draw, signs)

@@ -63,8 +63,10 @@ def _constant_units(fingerprint: str, *names: Any) -> list[int]:
     return registry.units(registry.positions(names)).tolist()
 
 
-def silence(x: Tensor, gate: Tensor | None, closed: Tensor) -> tuple[Tensor, Tensor]:
+def silence(x: Tensor, gate: Tensor | None, closed: Tensor | None) -> tuple[Tensor, Any]:
     """The inputs, and the gate on the units after them, with the closed units at 0."""
+    if closed is None:
+        return x, gate
     inputs = x.shape[1]
     if is_compiling() or closed[:inputs].any():
         x = x.masked_fill(recent(closed[:inputs], x.device), 0)

@@ -99,6 +99,7 @@ class HopStack(nn.Module):
         self._walk = whole_walk(spec)
         self._wirings: list[Any] = [hop.wiring for hop in self.hops]
         self._dense_hop = dense_hop(self._wirings)
+        self._output_layers = frozenset(route.layer for route in spec.output_routes)
         self._selections = Selections(spec.registry)
         self.rows = NodeRows(spec.registry)
 
@@ -168,42 +169,52 @@ class HopStack(nn.Module):
     def _run(
         self, x: Tensor, edge_index: Tensor | None, taps: Tensor, closed: Tensor | None
     ) -> tuple[Tensor, Any]:
+        """By the fastest way that the hops, activations and norms allow."""
         hops: Any = list(self.hops)
-        walk, dtype, probe = self._walk, hops[0].weight.dtype, self.probe
+        dtype = hops[0].weight.dtype
         if x.dtype != dtype:
             x = x.to(dtype)
         wide = x.float() if dtype.itemsize < 4 else x
-        gate = None
-        if self.training and self.dropout > 0:
-            gate = dropout_gate(wide, walk.rows, self.dropout)
-        if probe is not None:
-            factor = probe.gate(np.arange(walk.inputs, walk.inputs + walk.rows))
-            if factor is not None:
-                factor, probe = factor.to(wide).expand(x.shape[0], -1), None
-                gate = factor if gate is None else gate * factor
-        is_direct = has_walk_kernel(wide) and are_hops_plain(hops, self._wirings)
-        if is_direct and self._dense_hop and is_dense_faster(*self._dense_hop, wide):
-            is_direct = False
+        gate, probe = self._gate(wide)
+        is_direct = self._may_bypass(hops, wide)
         form = self._fused_form() if is_direct and probe is None else None
-        is_whole = form is not None and self._modules.get("norms") is None
-        if is_whole:
-            x = wide
-        if closed is not None:
-            x, gate = silence(x, gate, closed)
-        if form is None or not is_whole:
-            gate = None if gate is None else gate.to(dtype)
-            if is_direct and x.is_cpu and wide.dtype == dtype and not is_compiling():
-                return self._in_stages(hops, form, x, gate, taps, probe)
-            if edge_index is not None:
-                hops = [partial(h, edge_index=edge_index) if has_edge_mask(h) else h for h in hops]
-            return self._layer_by_layer(self._puller(hops), x, gate, taps, probe)
+        if form is not None and self._modules.get("norms") is None:
+            return self._in_one_walk(hops, form, *silence(wide, gate, closed), taps)
+        x, gate = silence(x, None if gate is None else gate.to(dtype), closed)
+        if is_direct and x.is_cpu and wide.dtype == dtype and not is_compiling():
+            return self._in_stages(hops, form, x, gate, taps, probe)
+        if edge_index is not None:
+            hops = [partial(h, edge_index=edge_index) if has_edge_mask(h) else h for h in hops]
+        return self._layer_by_layer(self._puller(hops), x, gate, taps, probe)
 
+    def _gate(self, x: Tensor) -> tuple[Tensor | None, Probe | None]:
+        """The factor on each row from dropout and the probe; and the probe, if it does more."""
+        walk, probe, gate = self._walk, self.probe, None
+        if self.training and self.dropout > 0:
+            gate = dropout_gate(x, walk.rows, self.dropout)
+        factor = None if probe is None else probe.gate(np.arange(walk.rows) + walk.inputs)
+        if factor is None:
+            return gate, probe
+        factor = factor.to(x).expand(x.shape[0], -1)
+        return factor if gate is None else gate * factor, None
+
+    def _may_bypass(self, hops: Any, x: Tensor) -> bool:
+        """Whether the kernels may take the hops' weights, and are faster than calling the hops."""
+        if not (has_walk_kernel(x) and are_hops_plain(hops, self._wirings)):
+            return False
+        return not (self._dense_hop and is_dense_faster(*self._dense_hop, x))
+
+    def _in_one_walk(
+        self, hops: Any, form: Any, x: Tensor, gate: Tensor | None, taps: Tensor
+    ) -> tuple[Tensor, Any]:
+        """``x`` is float32 if the weights are narrower."""
         weight, bias = joined_parameters(hops)
-        if wide.dtype != dtype:
+        walk, dtype = self._walk, weight.dtype
+        if x.dtype != dtype:
             weight, bias = weight.float(), None if bias is None else bias.float()
         walk = Walk(walk.table, walk.emit, taps, *walk[3:7], *form)
         out, values = run_walk(walk, x, weight, bias, gate, partial(self._definition, taps))
-        if wide.dtype != dtype:
+        if x.dtype != dtype:
             out, values = out.to(dtype), None if values is None else values.to(dtype)
         return out, values
 
@@ -256,12 +267,11 @@ class HopStack(nn.Module):
             value = sums[i + 1] = next_sums(i, values)
             if norms is not None:
                 value = norms[i](value)
-            if not is_unobserved(act):
-                value = activate(act, value)
-            elif i == unread:
+            is_bare = is_unobserved(act)
+            if is_bare and i == unread and not act._buffers:
                 break
-            else:
-                value = act.forward(value)
+            is_spare = is_bare and i + 1 not in self._output_layers
+            value = act.forward(value) if is_spare else activate(act, value)
             if value.dtype != x.dtype:
                 value = value.to(x.dtype)
             if probe is not None:
