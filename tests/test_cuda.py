@@ -326,7 +326,7 @@ class TestKernels:
         matrix[last - 1, :n] = x = torch.randn(n, device=DEVICE)
         shared = spans, reads, weight, matrix, matrix, stride, last, 1
 
-        options = None, 0, 0, n, 0.0, 0, *block
+        options = None, 0.0, 0, *block
         kernels.forward_rows[(1,)](*shared, None, matrix, None, *options, **cuda.WARP)
         torch.testing.assert_close(matrix[last, :n], 3 * x)
         kernels.backward_rows[(1,)](*shared, 0, matrix, None, None, *options, **cuda.WARP)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.kernels.resident import recent, resident
+from kpnn2_pyg.kernels.resident import is_capturing, recent, resident
 from kpnn2_pyg.kernels.schedule import Level, Lists, schedule
 from kpnn2_pyg.kernels.settling import laid_out
 from kpnn2_pyg.kernels.walk import Walk
@@ -46,7 +46,7 @@ def forward(
         _sweep(
             triton_kernels("sweeps").forward_rows,
             (incoming, incoming.levels, weight.contiguous(), state),
-            (bias, sums, sent, *_row_options(walk, gate, batch)),
+            (bias, sums, sent, *_row_options(walk, gate, sums)),
         )
         emitted, tapped = _to_samples(sums, batch, resident(walk.emit, x.device)), None
         if walk.taps.numel():
@@ -94,7 +94,7 @@ def backward(
             _sweep(
                 kernels.backward_rows,
                 (outgoing, outgoing.levels[:0:-1], weight, for_sums),
-                (inputs, saved[-rows:], for_units, by_row, *_row_options(walk, gate, batch)),
+                (inputs, saved[-rows:], for_units, by_row, *_row_options(walk, gate, for_sums)),
             )
             for_gate = None if by_row is None else _to_samples(by_row, batch)
         if wanted[0]:
@@ -137,7 +137,7 @@ def settle(
             offset.new_zeros(batch, 2, rows), outcomes, rows, walk.edges, sweeps, float(tol),
             float(walk.slope), walk.activation, _SETTLING[0], num_warps=_SETTLING[1], **_OPTIONS,
         )  # fmt: skip
-    if offset.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(offset.device):
         return values.where(outcomes[:, 1:] <= tol, torch.nan), sweeps, None
     taken, residual = outcomes.amax(0).tolist()
     return values, int(taken), residual
@@ -163,9 +163,12 @@ def _new_saved(walk: Walk, x: Tensor) -> Tensor:
     return x.new_empty(height, blocks(x.shape[0], _SAMPLES) * _SAMPLES)
 
 
-def _row_options(walk: Walk, gate: Tensor | None, batch: int) -> tuple[Any, ...]:
-    strides = (0, 0) if gate is None else gate.stride()
-    return gate, *strides, batch, float(walk.slope), walk.activation
+def _row_options(walk: Walk, gate: Tensor | None, sums: Tensor) -> tuple[Any, ...]:
+    """The gate, laid out like ``sums`` so that a row's samples are adjacent, and the activation."""
+    by_row = None
+    if gate is not None:
+        _to_units(gate, by_row := torch.empty_like(sums))
+    return by_row, float(walk.slope), walk.activation
 
 
 def _sweep(

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _derived = WeakIdKeyDictionary()
 # A captured graph reads by address for as long as it lives, so these are never freed.
-_captured: dict[int, Tensor] = {}
+_captured: dict[int, object] = {}
 
 
 def derived(constant: Tensor, key: Hashable, make: Callable[[], T]) -> T:
@@ -45,10 +45,18 @@ def recent(values: Tensor, device: torch.device) -> Tensor:
     """``values.to(device)``, for a vector that each call makes anew. Do not change the result."""
     if values.device == device or _is_traced() or not values.is_cpu or values.numel() == 0:
         return values.to(device)
-    copy = _copy_of(values.numpy().tobytes(), values.dtype, device)
-    if copy.is_cuda and torch.cuda.is_current_stream_capturing():
-        _captured[id(copy)] = copy
-    return copy
+    return kept_if_captured(_copy_of(values.numpy().tobytes(), values.dtype, device), device)
+
+
+def kept_if_captured(tensors: T, device: torch.device) -> T:
+    """``tensors`` from a cache that may drop them while a CUDA graph still reads them."""
+    if is_capturing(device):
+        _captured[id(tensors)] = tensors
+    return tensors
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @lru_cache(maxsize=128)

@@ -12,7 +12,6 @@ from triton.language import constexpr, tensor
 from kpnn2_pyg.kernels.triton_activations import activate, backpropagate
 
 _LISTS = ["weight", "first", "count"]
-_GATE = ["gate", "gate_stride", "gate_step", "batch"]
 
 
 @triton.jit
@@ -65,12 +64,11 @@ def sum_lists(
     tl.store(out + (number - skipped) * stride + samples, total)
 
 
-@triton.jit(do_not_specialize=[*_LISTS, *_GATE, "bias"])
+@triton.jit(do_not_specialize=[*_LISTS, "bias"])
 def forward_rows(
     spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
-    first: tensor, count: tensor, bias: tensor, sums: tensor, sent: tensor,
-    gate: tensor, gate_stride: tensor, gate_step: tensor, batch: tensor, slope: tensor,
-    ACTIVATION: constexpr, EDGES: constexpr, SAMPLES: constexpr,
+    first: tensor, count: tensor, bias: tensor, sums: tensor, sent: tensor, gate: tensor,
+    slope: tensor, ACTIVATION: constexpr, EDGES: constexpr, SAMPLES: constexpr,
 ) -> None:  # fmt: skip
     """Each row's sum and, if ``sent`` (the rows' part of ``values``) is given, its value."""
     row, samples = _place(first, count, SAMPLES)
@@ -82,17 +80,16 @@ def forward_rows(
     if sent is not None:
         value = activate(ACTIVATION, slope, total)
         if gate is not None:
-            factor = tl.load(gate + samples * gate_stride + row * gate_step, samples < batch, 0.0)
-            value = _gated(value, factor)
+            value = _gated(value, tl.load(gate + here))
         tl.store(sent + here, value)
 
 
-@triton.jit(do_not_specialize=[*_LISTS, *_GATE, "inputs"])
+@triton.jit(do_not_specialize=[*_LISTS, "inputs"])
 def backward_rows(
     spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
     first: tensor, count: tensor, inputs: tensor, sums: tensor, tapped: tensor,
-    for_gate: tensor, gate: tensor, gate_stride: tensor, gate_step: tensor, batch: tensor,
-    slope: tensor, ACTIVATION: constexpr, EDGES: constexpr, SAMPLES: constexpr,
+    for_gate: tensor, gate: tensor, slope: tensor,
+    ACTIVATION: constexpr, EDGES: constexpr, SAMPLES: constexpr,
 ) -> None:  # fmt: skip
     """Add to the gradient of each row's sum, in ``values``, from those of the rows that read it."""
     unit, samples = _place(first, count, SAMPLES)
@@ -106,8 +103,7 @@ def backward_rows(
     if for_gate is not None:
         tl.store(for_gate + here, after * value)
     if gate is not None:
-        factor = tl.load(gate + samples * gate_stride + row * gate_step, samples < batch, 0.0)
-        after = _gated(after, factor)
+        after = _gated(after, tl.load(gate + here))
     # A value that nothing used passes no gradient, even if it is NaN.
     passed = tl.where(after == 0.0, 0.0, backpropagate(ACTIVATION, slope, total, value, after))
     tl.store(values + here, tl.load(values + here) + passed)

@@ -13,6 +13,7 @@ import torch
 
 from kpnn2_pyg.kernels import cuda
 from kpnn2_pyg.kernels.activations import TANH
+from kpnn2_pyg.kernels.resident import is_capturing
 from kpnn2_pyg.kernels.schedule import PIECE
 from kpnn2_pyg.kernels.walk import Walk
 
@@ -31,7 +32,7 @@ def _passes(device: torch.device) -> bool:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(device):
             raise RuntimeError("Run one step before capturing it in a CUDA graph.") from error
         warnings.warn(
             f"The Triton kernels failed a trial on {device}, so the layers use plain PyTorch "
