@@ -16,14 +16,17 @@ from support import ConvNet, LoopNet, cyclic_spec, graphs, narrow_spec, prior, r
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch_geometric.explain import PGExplainer
 
 import kpnn2_pyg as kp
 from kpnn2_pyg.kernels import autograd, cuda, schedule, triton_trial
 from kpnn2_pyg.kernels.resident import recent, resident
+from kpnn2_pyg.simplicial.pairs import prepare
 
 META = torch.device("meta")
 SPEC, NARROW = random_spec(1), narrow_spec(0)
 SIGNED = kp.parse_layered(prior("a>H b>H H>Y a>Y", sign=[1, -1, 0, 1]), sign="sign")
+KITE = kp.lift([("a", "b", "c"), ("c", "d")])
 NAMED = {"knockout": [SPEC.input_nodes[0], SPEC.hidden_nodes[0]], "return_activations": True}
 
 
@@ -123,6 +126,14 @@ def test_a_warm_step_stays_on_the_device(case, with_kernels, request):
     assert crossings.found == []
 
 
+def test_moving_between_ranks_copies_from_the_host_once():
+    x = features(2, 4, 3)
+    KITE.move(x, 1, 0, signed=False)
+    with Crossings() as crossings:
+        KITE.move(x, 1, 0, signed=False).sum().backward()
+    assert crossings.found == []
+
+
 def test_a_stack_launches_a_kernel_per_layer_each_way(launches):
     model, (x,), _ = on_inputs(kp.HopStack(NARROW).to(META))
     model(x.detach()).sum().backward()
@@ -180,6 +191,39 @@ def test_device_copies_are_shared_and_die_with_their_source():
     del index, copy
     gc.collect()
     assert watched() is None
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_captured_graph_keeps_the_pairs_that_it_reads(is_captured, monkeypatch):
+    monkeypatch.setattr("kpnn2_pyg.kernels.resident.is_capturing", lambda device: is_captured)
+    data = KITE.to_data(1).clone()
+    graph = data.edge_index, data.edge_type, data.edge_weight, data.num_nodes
+    watched = weakref.ref(prepare(*graph).bound)
+    data.edge_weight.mul_(2)
+    prepare(*graph)
+    assert (watched() is not None) == is_captured
+
+
+@pytest.mark.parametrize("name", ["walk", "walk_backward", "arrange_pairs"])
+def test_the_compiler_leaves_operators_that_use_the_host_out_of_its_graphs(name):
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.kpnn2_pyg, name).default.tags
+
+
+def test_a_pg_explainer_follows_the_model_to_its_device(monkeypatch):
+    monkeypatch.setattr(PGExplainer, "train", lambda *_, **__: 0.0)
+    model, (x,), _ = on_inputs(kp.HopStack(SIGNED).to(META))
+    config = {"mode": "regression", "task_level": "graph", "return_type": "raw"}
+    algorithm = PGExplainer(1)
+    kp.Explainer(model, algorithm, "phenomenon", config, None, "object").fit(x, torch.zeros(3))
+    assert all(parameter.is_meta for parameter in algorithm.parameters())
+
+
+def test_a_ranking_does_not_depend_on_the_default_device():
+    table, y, _ = kp.simulate(NARROW, NARROW.hidden_nodes[0], samples=60)
+    options = {"folds": 3, "repeats": 1, "steps": 2, "n_jobs": 1}
+    expected = kp.rank_nodes(NARROW, table, y > y.median(), **options)
+    with META:
+        assert kp.rank_nodes(NARROW, table, y > y.median(), **options).equals(expected)
 
 
 def test_the_operators_trace_with_cuda_values_and_host_indices():

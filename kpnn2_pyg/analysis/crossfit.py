@@ -102,7 +102,7 @@ def _activities(predictor: Predictor, x: Tensor) -> Tensor:
 def _slopes(predictor: Predictor, inputs: Inputs, y: Floats, rows: Indices) -> Floats:
     """``[targets, units]``: least squares of ``y`` on each unit alone."""
     centre = y[rows].mean(axis=0)
-    total, squares = torch.zeros(2, predictor.units, dtype=torch.float64)
+    total, squares = torch.from_numpy(np.zeros((2, predictor.units)))
     products = total.new_zeros(y.shape[1], predictor.units)
     for part in inputs.parts(rows):
         activities = _activities(predictor, inputs[part]).double()

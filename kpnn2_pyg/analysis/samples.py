@@ -80,7 +80,7 @@ class Inputs:
 
     def scaling(self, rows: Indices) -> tuple[Tensor, Tensor]:
         """Each input's mean over its known values, and 1 / sd, or 0 if it does not vary."""
-        count, mean, squares = torch.zeros(3, self._matrix.shape[1], dtype=torch.float64)
+        count, mean, squares = torch.from_numpy(np.zeros((3, self._matrix.shape[1])))
         for first in range(0, len(rows), _ROWS_IN_CACHE):
             block = self[rows[first : first + _ROWS_IN_CACHE]].double()
             known = torch.nansum(block * 0 + 1, dim=0)

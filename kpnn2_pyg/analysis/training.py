@@ -111,13 +111,15 @@ class Trainer:
 
     def __init__(self, spec: Spec, samples: Samples, recipe: Recipe) -> None:
         self.inputs, self.outcome, self.device = samples.inputs, samples.outcome, recipe.device
-        self.predictor = predictor = Predictor(spec, len(self.outcome.targets), recipe.model)
+        # Whatever the default device, these come from the generator that `repeatable` seeds.
+        with torch.device("cpu"):
+            self.predictor = predictor = Predictor(spec, len(self.outcome.targets), recipe.model)
+            self.random = np.random.default_rng(int(torch.randint(2**62, ())))
         predictor.classes, predictor.targets = self.outcome.classes, self.outcome.targets
         predictor.to(self.device, torch.float32)
         if recipe.model is None:
             for parameter in predictor.network.parameters():
                 parameter.detach().mul_(_INITIAL_SIZE)
-        self.random = np.random.default_rng(int(torch.randint(2**62, ())))
 
     def teach_nodes(self, rows: Indices, steps: int) -> None:
         """Train the network, from where it stands, so that each unit alone predicts the outcome."""
@@ -136,7 +138,8 @@ class Trainer:
             y = self._standard_outcome(rows)
         else:
             y = torch.tensor(values, device=self.device)
-            shares = torch.tensor(np.bincount(values, minlength=len(predictor.classes)) + 0.5).log()
+            counts = np.bincount(values, minlength=len(predictor.classes))
+            shares = torch.from_numpy(counts + 0.5).log()
             head.bias.detach().copy_((shares - shares[0])[-len(head.bias) :])
 
         def loss(activities: Tensor, batch: Indices) -> Tensor:
@@ -158,7 +161,7 @@ class Trainer:
     def _standard_outcome(self, rows: Indices) -> Tensor:
         columns = self.outcome.columns()[rows]
         spread = np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), np.inf)
-        return torch.tensor((columns - columns.mean(axis=0)) / spread).float().to(self.device)
+        return torch.from_numpy((columns - columns.mean(axis=0)) / spread).float().to(self.device)
 
     def _descend(
         self,

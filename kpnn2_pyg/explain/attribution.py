@@ -86,7 +86,7 @@ def node_attributions(
         size = max(1, _VALUES_PER_CALL // (registry.num_units * features.shape[2]))
     dtype = torch.promote_types(features.dtype, torch.float32)
     with torch.inference_mode(False), borrowed(model):
-        scores = torch.zeros(len(features), registry.num_nodes, dtype=dtype)
+        scores = torch.zeros(len(features), registry.num_nodes, dtype=dtype, device="cpu")
         features, baselines = (t.clone() if t.is_inference() else t for t in (features, baselines))
         columns = None if columns is None else columns.clone()
         sites = Sites(model, feed)
@@ -196,13 +196,14 @@ class _Scorer:
     def _by_node(self, scores: list[Tensor], units: list[Any]) -> Tensor:
         registry = self.registry
         dtype = torch.promote_types(scores[0].dtype, torch.float32)
-        total = scores[0].new_zeros(len(scores[0]), registry.num_nodes, dtype=dtype)
+        # On a GPU, `index_add_` would sum a node's units in no fixed order.
+        total = torch.zeros(len(scores[0]), registry.num_nodes, dtype=dtype, device="cpu")
         for number, (score, place) in enumerate(zip(scores, units, strict=True)):
             nodes = registry.owners(place)[0]
             # A state vector holds the inputs again; they are counted once, as features.
             fresh = np.flatnonzero(~np.isin(nodes, registry.inputs) | (number == 0))
             summed = score.to(dtype).reshape(*score.shape[:2], -1).sum(dim=2)[:, fresh]
-            total.index_add_(1, torch.from_numpy(nodes[fresh]).to(total.device), summed)
+            total.index_add_(1, torch.from_numpy(nodes[fresh]), summed.cpu())
         return total
 
     def _output(self, features: Tensor, copies: int = 1) -> Tensor:
@@ -234,7 +235,7 @@ def _target_columns(target: Any, model: nn.Module, samples: int) -> Tensor | Non
     elif isinstance(target, str) and target in (names := getattr(model, "targets", ())):
         target = list(names).index(target)
     if is_integer(target):
-        return torch.full((samples,), int(target))
+        return torch.full((samples,), int(target), device="cpu")
     columns = np.array(target.tolist() if isinstance(target, Tensor) else target)
     if columns.dtype.kind not in "iu" or columns.shape not in ((), (samples,)):
         raise Kpnn2Error(
@@ -242,13 +243,13 @@ def _target_columns(target: Any, model: nn.Module, samples: int) -> Tensor | Non
             "samples, the name of a HopStack's or SteadyState's output node of width 1, or one of "
             "the model's `targets`. For a dataset's class, give dataset.classes.index(name)."
         )
-    return torch.tensor(columns, dtype=torch.long).expand(samples)
+    return torch.tensor(columns, dtype=torch.long, device="cpu").expand(samples)
 
 
 def _baselines(baseline: Any, features: Tensor) -> Tensor:
     samples, inputs, channels = features.shape
     if isinstance(baseline, Tensor | float) or is_integer(baseline):
-        values = torch.as_tensor(baseline, dtype=features.dtype).detach().to(features.device)
+        values = torch.as_tensor(baseline, dtype=features.dtype, device=features.device).detach()
         if values.dim() and channels == 1 and values.shape[-1] == inputs and values.dim() < 3:
             values = values.unsqueeze(-1)
         if values.shape in ((), (inputs, channels), (1, inputs, channels), features.shape):

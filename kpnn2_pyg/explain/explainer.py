@@ -169,6 +169,7 @@ class Explainer(explain.Explainer):
         proxy = Proxy(self.model, feed, cohort, self.node_mask_type)
         if isinstance(self.algorithm, PGExplainer):
             proxy.embeddings = proxy.embed()
+            self.algorithm.to(proxy.embeddings.device)
         if isinstance(self.algorithm, AttentionExplainer):
             proxy.reduce = self.algorithm.reduce
         if self.model_config.task_level == ModelTaskLevel.node:

@@ -15,6 +15,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import is_integer, is_ordered, require
 from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief, preview
+from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 from kpnn2_pyg.simplicial import features
@@ -194,7 +195,7 @@ class NamedComplex(Immutable):
         key = "move", rank, self._checked(to), signed
         if key not in self._built:
             self._built[key] = self._mover(rank, to, signed)
-        rows, columns, weights = (torch.tensor(a, device=x.device) for a in self._built[key])
+        rows, columns, weights = (recent(torch.from_numpy(a), x.device) for a in self._built[key])
         values = x.movedim(-min(x.dim(), 2), -1).index_select(-1, columns) * weights.to(x.dtype)
         moved = values.new_zeros(*values.shape[:-1], self.shape[to]).index_add(-1, rows, values)
         return moved.movedim(-1, -min(x.dim(), 2))

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from kpnn2_pyg.errors import AlignmentError
 from kpnn2_pyg.graph import remembered
+from kpnn2_pyg.kernels.resident import kept_if_captured
 from kpnn2_pyg.kernels.segments import Csr
 from kpnn2_pyg.pyg_private import is_transformed
 
@@ -53,7 +54,7 @@ def prepare(edge_index: Any, edge_type: Any, edge_weight: Any, size: int) -> Pai
         )
     if is_compiling() or is_transformed() or edge_index.is_meta:
         return _assemble(*_arrange_op(edge_index, edge_type, edge_weight.detach(), size))
-    return _kept(edge_index, edge_type, edge_weight, size)[0]
+    return kept_if_captured(_kept(edge_index, edge_type, edge_weight, size)[0], edge_index.device)
 
 
 def _kept(*given: Any) -> tuple[Pairs, list[Tensor], Any]:
@@ -120,7 +121,10 @@ def _grouped(rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     return matrix.indices.astype(np.int64, copy=False), matrix.indptr.astype(np.int64, copy=False)
 
 
-@torch.library.custom_op("kpnn2_pyg::arrange_pairs", mutates_args=())
+# It reads its arguments on the host, which the compiler's own CUDA graphs cannot hold.
+@torch.library.custom_op(
+    "kpnn2_pyg::arrange_pairs", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 def _arrange_op(
     edge_index: Tensor, edge_type: Tensor, edge_weight: Tensor, size: int
 ) -> list[Tensor]:
