@@ -21,6 +21,10 @@ _HUGE = 2**22
 _NOTHING = nullcontext()
 
 
+def is_tiny(size: tuple[int, int]) -> bool:
+    return size[0] * size[1] <= _TINY
+
+
 def is_dense_faster(edges: int, size: tuple[int, int], x: Tensor) -> bool:
     """For a layer from ``size[0]`` to ``size[1]`` units, and ``x`` ``[samples, size[0]]``."""
     possible = size[0] * size[1]

@@ -15,7 +15,7 @@ from kpnn2_pyg.arguments import probability, require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.activations import fused_form
 from kpnn2_pyg.kernels.autograd import check_operands, has_walk_kernel, run_walk
-from kpnn2_pyg.kernels.dense import is_dense_faster
+from kpnn2_pyg.kernels.dense import is_dense_faster, is_tiny
 from kpnn2_pyg.kernels.dropout import dropout_gate
 from kpnn2_pyg.kernels.norms import Normed
 from kpnn2_pyg.kernels.resident import recent
@@ -99,6 +99,7 @@ class HopStack(nn.Module):
         self._walk = whole_walk(spec)
         self._wirings: list[Any] = [hop.wiring for hop in self.hops]
         self._dense_hop = dense_hop(self._wirings)
+        self._is_tiny = all(is_tiny(wiring.size) for wiring in self._wirings)
         self._output_layers = frozenset(route.layer for route in spec.output_routes)
         self._selections = Selections(spec.registry)
         self.rows = NodeRows(spec.registry)
@@ -222,15 +223,18 @@ class HopStack(nn.Module):
         self, hops: Any, form: Any, x: Tensor, gate: Tensor | None, taps: Tensor, probe: Any
     ) -> tuple[Tensor, Any]:
         """On CPU, with norms or activations that the whole walk lacks."""
+        norms: Any = self.norms
+        is_simple = form and not taps.numel() and (gate is None or not gate.requires_grad)
+        fused = fused_norms(norms, self.spec.layer_dims[1:], x) if is_simple else None
+        if self._is_tiny and not fused:
+            maps = [_bound(hop, hop.effective_weight(), hop.effective_bias()) for hop in hops]
+            return self._layer_by_layer(self._puller(maps), x, gate, taps, probe)
         walk, stages, (weight, bias) = self._walk, self._stages, joined_parameters(hops)
         check_operands(walk, x, weight, bias, gate)
-        if form and not taps.numel() and (gate is None or not gate.requires_grad):
-            norms: Any = self.norms
-            if fused := fused_norms(norms, self.spec.layer_dims[1:], x):
-                normed = Normed(Walk(*walk[:7], *form), stages.stages, fused[0], self._normed)
-                out = normed.run(x, weight, bias, gate, fused[1])
-                return depending_on(out, norms), None
-        return self._layer_by_layer(stages.start(hops, weight, bias), x, gate, taps, probe)
+        if not fused:
+            return self._layer_by_layer(stages.start(hops, weight, bias), x, gate, taps, probe)
+        normed = Normed(Walk(*walk[:7], *form), stages.stages, fused[0], self._normed)
+        return depending_on(normed.run(x, weight, bias, gate, fused[1]), norms), None
 
     @cached_property
     def _stages(self) -> Stages:
@@ -289,10 +293,7 @@ class HopStack(nn.Module):
         weights = weight.split([layer.nnz for layer in layers])
         sizes = list(self.spec.layer_dims[1:])
         biases = [None] * len(sizes) if bias is None else bias.split(sizes)
-        hops = [
-            partial(layer.linear, weight=w, bias=b)
-            for layer, w, b in zip(layers, weights, biases, strict=True)
-        ]
+        hops = list(map(_bound, layers, weights, biases))
         return self._layer_by_layer(self._puller(hops), x, gate, taps, None, norms)
 
     def _normed(
@@ -307,6 +308,10 @@ class HopStack(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.spec}, dropout={self.dropout}"
+
+
+def _bound(hop: PackedLinear, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    return partial(hop.linear, weight=weight, bias=bias)
 
 
 def _hop_constraint(constraint: Any, hop: Any) -> Any:

@@ -1,6 +1,7 @@
 """Rows that repeat an edge, merged into one."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,13 +25,16 @@ def merge_repeats(edges: Edges) -> Edges:
     first[groups[::-1]] = np.arange(len(groups))[::-1]
     merged = edges.take(first)
     shared = np.flatnonzero(np.bincount(groups)[groups] > 1)
+    shared = shared[np.argsort(groups[shared], kind="stable")]
     columns = {
         name: _merged_signs(edges, groups, merged)
         if name == SIGN
-        else _merged_values(merged.attributes[name], column.iloc[shared].set_axis(groups[shared]))
+        else _merged_values(column.array[first], column.array[shared], groups[shared])
         for name, column in edges.attributes.items()
     }
-    return replace(merged, attributes=pd.DataFrame(columns, index=merged.attributes.index))
+    return replace(
+        merged, attributes=pd.DataFrame(columns, index=merged.attributes.index, copy=False)
+    )
 
 
 def _merged_signs(edges: Edges, groups: Indices, merged: Edges) -> pd.Series:
@@ -48,21 +52,19 @@ def _merged_signs(edges: Edges, groups: Indices, merged: Edges) -> pd.Series:
     return edges.attributes[SIGN].iloc[rows].reset_index(drop=True)
 
 
-def _merged_values(column: pd.Series, repeats: pd.Series) -> pd.Series:
-    """``repeats`` holds the values of repeated rows, indexed by their place in ``column``."""
-    values = repeats.dropna().sort_index(kind="stable")
-    codes, texts = pd.factorize(values.astype(str).to_numpy(object))
-    new = ~pd.Index(values.index.to_numpy() * len(texts) + codes).duplicated()
-    values, codes = values[new], codes[new]
-    if not len(values):
-        return column
-    starts = np.flatnonzero(~values.index.duplicated())
-    known = values.iloc[starts]
-    if len(starts) < len(values):
-        joined = np.add.reduceat((texts + "; ")[codes], starts)
-        several = np.diff(starts, append=len(values)) > 1
-        column, known = column.astype(object), known.astype(object)
-        known[several] = [text[:-2] for text in joined[several]]
-    column = column.copy()
-    column.iloc[known.index] = known.to_numpy()
-    return column
+def _merged_values(column: Any, repeats: Any, places: Indices) -> pd.Series:
+    """``repeats`` holds the values of repeated rows, sorted by their ``places`` in ``column``."""
+    filled = ~repeats.isna()
+    repeats, places = repeats[filled], places[filled]
+    if len(places):
+        codes, texts = pd.factorize(pd.Series(repeats, copy=False).astype(str).to_numpy(object))
+        new = np.sort(np.unique(places * len(texts) + codes, return_index=True)[1])
+        starts = np.flatnonzero(np.diff(places[new], prepend=-1))
+        known = repeats[new[starts]]
+        if len(starts) < len(new):
+            several = np.diff(starts, append=len(new)) > 1
+            joined = np.add.reduceat((texts + "; ")[codes[new]], starts)
+            column, known = column.astype(object), known.astype(object)
+            known[several] = [text[:-2] for text in joined[several]]
+        column[places[new[starts]]] = known
+    return pd.Series(column, dtype=column.dtype, copy=False)

@@ -1,10 +1,8 @@
 """GraphML, as NetworkX, Cytoscape, igraph and yEd write it."""
 
-import gc
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import chain, zip_longest
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, fromstring
@@ -12,6 +10,7 @@ from xml.etree.ElementTree import Element, ParseError, fromstring
 import pandas as pd
 
 from kpnn2_pyg.arguments import repeated, require
+from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.prior.edges import ENDS
@@ -29,19 +28,8 @@ _TYPES: dict[str | None, Callable[[str], Any]] = {
 Columns = dict[str, list[Any]]
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """An XML tree has no cycles, and searching it for some takes longer than parsing it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+# An XML tree has no cycles, and searching it for some takes longer than parsing it.
+@collector_paused()
 def read_graphml(
     path: FilePath, *, names: str | None = None, undirected: bool = False
 ) -> pd.DataFrame:
