@@ -42,6 +42,18 @@ def stateless_copy(module: Any) -> Any:
     return other
 
 
+def cast_copy(module: Any, dtype: torch.dtype) -> Any:
+    """``module``, or a stand-in with its hooks whose parameters are cast differentiably."""
+    if all(parameter.dtype == dtype for parameter in module.parameters()):
+        return module
+    other = stateless_copy(module)
+    other._parameters = {k: p if p is None else p.to(dtype) for k, p in module._parameters.items()}
+    other._modules = {
+        k: m if m is None else cast_copy(m, dtype) for k, m in module._modules.items()
+    }
+    return other
+
+
 class Explainable(MessagePassing):
     """A ``MessagePassing`` module that applies an explainer's edge mask itself.
 

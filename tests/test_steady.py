@@ -139,3 +139,15 @@ def test_shapes_half_precision_and_copies():
     torch.testing.assert_close(twin.bfloat16()(x).float(), model(x), atol=0.02, rtol=0)
     with pytest.raises(kp.Kpnn2Error, match="inputs and outputs"):
         kp.SteadyState(kp.parse_adjacency(prior("L>A A>A")))
+
+
+@pytest.mark.parametrize("steps", [None, 5])
+def test_a_trained_activation_in_half_precision(steps):
+    half = kp.SteadyState(cyclic_spec(), nn.Sequential(nn.PReLU()), steps=steps).bfloat16()
+    full, x = copy.deepcopy(half).float(), torch.randn(6, 2).bfloat16().float()
+    results = []
+    for model in (half, full):
+        out = model(x).float()
+        gradients = torch.autograd.grad(out.sum(), list(model.parameters()))
+        results.append([out, model.loop_gain(x), *(gradient.float() for gradient in gradients)])
+    torch.testing.assert_close(*results, rtol=0.03, atol=0.03)

@@ -18,6 +18,7 @@ from kpnn2_pyg.errors import ConvergenceError, Kpnn2Error, preview
 from kpnn2_pyg.kernels import cuda, settling
 from kpnn2_pyg.kernels.activations import IDENTITY, MICHAELIS_MENTEN, fused_form
 from kpnn2_pyg.kernels.autograd import has_walk_kernel
+from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.resident import recent, resident
 from kpnn2_pyg.nn.activation import Activation, MichaelisMenten, activate, gated, make_activation
 from kpnn2_pyg.nn.linear import check_input
@@ -27,7 +28,7 @@ from kpnn2_pyg.nn.rows import NodeRows, input_matrix
 from kpnn2_pyg.nn.selection import Selections
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
-from kpnn2_pyg.pyg_private import are_messages_hooked, is_hooked
+from kpnn2_pyg.pyg_private import are_messages_hooked, cast_copy, is_hooked
 
 Step = Callable[[Tensor], Tensor]
 # (tol, sweeps) -> what `settle` returns.
@@ -135,7 +136,8 @@ class SteadyState(nn.Module):
         check_input(x, len(self._inputs), "SteadyState")
         leading, dtype = x.shape[:-1], self.layer.weight.dtype
         x = x.reshape(-1, x.shape[-1]).to(torch.promote_types(dtype, torch.float32))
-        state = self._settle(x, edge_index, self._selections.closed(knockout)).to(dtype)
+        with autocast_off(x):
+            state = self._settle(x, edge_index, self._selections.closed(knockout)).to(dtype)
         if edge_index is not None and is_hooked(self.rows):
             self.rows.show(state)
         state = state.view(*leading, state.shape[1])
@@ -163,11 +165,13 @@ class SteadyState(nn.Module):
             sums = layer(state).to(torch.promote_types(state.dtype, torch.float32))
         with torch.inference_mode(False), torch.enable_grad():
             sums = sums.clone().requires_grad_()
-            (slope,) = torch.autograd.grad(activate(self.acts[-1], sums).sum(), sums)
+            act = cast_copy(self.acts[-1], sums.dtype)
+            (slope,) = torch.autograd.grad(activate(act, sums).sum(), sums)
         slope = slope.index_fill(1, resident(self._inputs, sums.device), 0)
         weight, tiny = layer.effective_weight().to(sums.dtype), torch.finfo(sums.dtype).tiny
         # Any start that is unrelated to the prior will do, and this one draws no random numbers.
-        disturbance = torch.arange(layer.in_features).square().cos().to(slope).expand_as(slope)
+        units = torch.arange(layer.in_features, device=slope.device)
+        disturbance = units.square().cos().to(slope).expand_as(slope)
         growth = []
         for _ in range(2 * rounds):
             for _ in range(_UNSCALED_STEPS):
@@ -202,13 +206,13 @@ class SteadyState(nn.Module):
         def watched(state: Tensor) -> Tensor:
             return state if probe is None else probe(state, units)
 
-        values = x.new_zeros(len(x), len(units))
+        values, acts = x.new_zeros(len(x), len(units)), [cast_copy(a, x.dtype) for a in self.acts]
         if self.steps is not None:
-            for act in self.acts:
+            for act in acts:
                 values = watched(activate(act, layer.linear(send(values), weight, bias)))
             return send(values)
 
-        act = self.acts[0]
+        act = acts[0]
         with torch.no_grad():
             # The share of each unit's value that is sent on.
             sent = x.new_ones(len(units)).index_fill_(0, inputs, 0)
