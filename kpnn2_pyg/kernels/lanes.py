@@ -304,6 +304,12 @@ def _matrix_rows(builder: Any, block: Any, stride: Any, count: Any, vector: Any)
     return [_vector_at(builder, block, builder.mul(row, stride), vector) for row in rows]
 
 
+def _prefetch_block(builder: Any, block: Any, stride: Any, count: Any, vector: Any) -> None:
+    ahead = builder.gep(block, [_I64(_PREFETCH_COLUMNS)])
+    for row in _matrix_rows(builder, ahead, stride, count, vector):
+        _prefetch(builder, row)
+
+
 @intrinsic
 def read_block(_: Any, block: Any, stride: Any, count: Any, tile: Any) -> Any:
     """Transpose 16 columns of ``count`` matrix rows into a tile. Spare lanes become 0."""
@@ -317,9 +323,7 @@ def read_block(_: Any, block: Any, stride: Any, count: Any, tile: Any) -> Any:
             )
             for i, row in enumerate(_matrix_rows(builder, block, stride, count, vector))
         ]
-        ahead = builder.gep(block, [_I64(_PREFETCH_COLUMNS)])
-        for row in _matrix_rows(builder, ahead, stride, count, vector):
-            _prefetch(builder, row)
+        _prefetch_block(builder, block, stride, count, vector)
         for unit, value in enumerate(_transpose(builder, rows)):
             builder.store(value, _unit(builder, tile, _I64(unit), vector), align=1)
 
@@ -336,6 +340,7 @@ def write_block(_: Any, tile: Any, units: Any, block: Any, stride: Any, count: A
         vector = context.get_value_type(kind)
         samples = _transpose(builder, _listed_units(builder, tile, units, vector))
         rows = _matrix_rows(builder, block, stride, count, vector)
+        _prefetch_block(builder, block, stride, count, vector)
         # Backwards, so that the last real sample overwrites the spare lanes.
         for value, row in reversed(list(zip(samples, rows, strict=True))):
             builder.store(value, row, align=1)
