@@ -1,6 +1,7 @@
 """What relies on private parts of PyG and PyTorch. ``tests/test_pyg_private.py`` pins it.
 
-Apart from this, layers read their own ``_parameters`` and ``_modules``, which is quicker.
+Apart from this, layers read their own ``_parameters`` and ``_modules``, which is quicker, and
+``explain/quick_masks.py`` overrides a private method.
 """
 
 from collections import OrderedDict

@@ -7,7 +7,7 @@ import networkx as nx
 import pandas as pd
 import pytest
 import torch
-from support import random_spec
+from support import assert_same_function, random_spec, small_spec
 from torch import nn
 from torch_geometric.nn import MessagePassing
 
@@ -136,6 +136,14 @@ def test_a_prior_that_outgrows_the_cache(monkeypatch, options, threads):
     for names in (["g7", "P7"], ["Q1"]):
         found, expected = (m(x, return_activations=names) for m in (stack, by_messages(stack)))
         torch.testing.assert_close(found, expected)
+
+
+def test_a_large_gathered_input_may_be_changed_in_place(monkeypatch):
+    monkeypatch.setattr("kpnn2_pyg.kernels.cpu._HUGE", 1)
+    hop = small_spec().hops[1]
+    saved = {layer: torch.randn(2**14, 2, requires_grad=True) for layer in (0, 1)}
+    expected = torch.cat([saved[0][:, 1:], saved[1]], dim=1).relu()
+    assert_same_function(kp.gather_hop_inputs(saved, hop).relu_(), expected, list(saved.values()))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -1,6 +1,8 @@
 """The commands, and how they end."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -24,6 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for command in _COMMANDS:
         command.add_parser(commands).set_defaults(run=command.run)
+    if arguments is None:
+        # Files are closed by then, and searching PyTorch's objects for garbage takes a second.
+        atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = parser.parse_args(arguments, argparse.Namespace(arguments=arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel, is_plain
+from kpnn2_pyg.kernels.cpu import new_tensor
 from kpnn2_pyg.kernels.lanes import advance, compiled, pointer
 from kpnn2_pyg.kernels.launch import Kernel, behind, record
 from kpnn2_pyg.kernels.resident import resident
@@ -77,7 +78,7 @@ class _Join(torch.autograd.Function):
             entries.append((tensor.data_ptr(), *tensor.stride(), width, address, size, total))
             ctx.pieces.append((chosen, width, size, total))
             total += size
-        joined = tensor.new_empty(tensor.shape[0], total)
+        joined = new_tensor(tensor, tensor.shape[0], total)
         _launch(joined, entries, spread=False)
         return joined
 

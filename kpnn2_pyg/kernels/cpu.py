@@ -16,7 +16,7 @@ from kpnn2_pyg.kernels.walk import Walk
 # Below this many edge visits, waking a second thread costs more than it saves.
 _SERIAL_WORK = 8192
 # From this many bytes, faulting in fresh pages would cost as much as the kernel.
-_HUGE = 2**23
+_HUGE = 2**22
 # From this many edges, one sample has kernels of its own.
 _SINGLE_FROM = 8192
 _FORWARD = Kernel(sweeps.forward, sweeps.JOB)
@@ -41,7 +41,7 @@ def forward(
     """
     emitted, tapped, saved = allocate(walk, x, save)
     if saved is not None and saved.nbytes >= _HUGE:
-        saved = _new(x, *saved.shape)
+        saved = new_tensor(x, *saved.shape)
     results = (emitted.data_ptr(), 0, 0, address(tapped), 0, 0, 0, 0, 0)
     parts = count_parts(walk, x.shape[0])
     if _is_single(walk, x, sums):
@@ -76,7 +76,7 @@ def backward(
     """From gradients of the results, those ``wanted`` of x, weights and biases, and the gate."""
     batch = x.shape[0]
     parts = count_parts(walk, batch)
-    for_x = x.new_empty(batch, walk.inputs) if wanted[0] else None
+    for_x = new_tensor(x, batch, walk.inputs) if wanted[0] else None
     if _is_single(walk, x, sums):
         kernel, blocks = _SINGLE_BACKWARD, None
     else:
@@ -85,7 +85,7 @@ def backward(
     if blocks is not None:
         per_part = pool.scratch(parts * blocks.length * x.element_size(), "parameters")
     elif wanted[1]:
-        per_part = _new(x, parts * walk.parameters)
+        per_part = new_tensor(x, parts * walk.parameters)
     for_gate = x.new_empty(batch, walk.rows) if wanted[2] else None
     results = (
         *matrix(emitted),
@@ -101,7 +101,7 @@ def backward(
         return for_x, None, for_gate
     if blocks is None:
         return for_x, reduce(torch.add, per_part.chunk(parts)) if parts > 1 else per_part, for_gate
-    blocks.collect(per_part, for_parameters := _new(x, walk.parameters), parts)
+    blocks.collect(per_part, for_parameters := new_tensor(x, walk.parameters), parts)
     return for_x, for_parameters, for_gate
 
 
@@ -121,12 +121,15 @@ def share_tiles(work: int, batch: int) -> int:
 
 def new_tiles(x: Tensor, planes: int, rows: int) -> Tensor:
     """Uninitialised buffers, each with a tile of ``rows`` units for every 16 samples of ``x``."""
-    return _new(x, planes, (x.shape[0] + LANES - 1) // LANES * LANES, rows)
+    return new_tensor(x, planes, (x.shape[0] + LANES - 1) // LANES * LANES, rows)
 
 
-def _new(x: Tensor, *shape: int) -> Tensor:
+def new_tensor(x: Tensor, *shape: int) -> Tensor:
+    """``x.new_empty(shape)``, with few page faults. It is no view, so a caller may change it."""
     size = math.prod(shape) * x.element_size()
-    return x.new_empty(shape) if size < _HUGE else pool.huge_bytes(size).view(x.dtype).view(shape)
+    if size < _HUGE:
+        return x.new_empty(shape)
+    return pool.huge_bytes(size).view(x.dtype).view(shape).detach()
 
 
 def address(tensor: Tensor | None) -> int:

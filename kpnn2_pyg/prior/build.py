@@ -17,7 +17,6 @@ from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 
-@collector_paused()
 def build_registry(
     layout: str,
     prior: Any,
@@ -74,6 +73,7 @@ def refuse_repeats(edges: Edges) -> None:
         )
 
 
+@collector_paused()
 def _layers(edges: Edges, ranks: Any) -> Indices:
     if loops := edges.pairs(edges.sources == edges.targets):
         raise PriorError(

@@ -42,7 +42,7 @@ def sections():
     for name in PRIORS:
         yield f"{name}: shapes", partial(cases.shapes, name)
     for part in (cases.options, cases.names, cases.tools):
-        for name in ("20 nodes", "NeST", "Reactome"):
+        for name in ("20 nodes", "NeST", "CollecTRI", "Reactome"):
             yield f"{name}: {part.__name__}", partial(part, name)
 
 

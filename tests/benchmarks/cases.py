@@ -92,7 +92,7 @@ def shapes(name):
     yield "inference, batch 1", {k: partial(torch.no_grad()(m), one) for k, m in models.items()}
     for batch in (64, 512) if theirs is not None else (64,):
         yield f"training, batch {batch}", steps(models, samples(name, batch))
-    loops = {OURS: HopLoop(kp, spec), "kpnn2": models["kpnn2"]}
+    loops = {**models, OURS: HopLoop(kp, spec)}
     yield "a loop over hops, batch 64", steps(loops, samples(name, 64))
 
 
