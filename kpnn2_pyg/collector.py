@@ -10,7 +10,7 @@ _is_paused = False
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For making very many objects, hardly any of them garbage, which it would search again and again."""
+    """For making very many objects but little garbage, which it would search again and again."""
     global _is_paused
     if not gc.isenabled():
         yield
