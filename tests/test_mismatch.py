@@ -96,6 +96,10 @@ def test_check_gives_advice_as_flags(tmp_path, capsys):
     assert main(["check", str(prior)]) == 1
     assert "--source 1 with --target 0" in capsys.readouterr().err
     assert main(["check", str(prior), "--source", "1", "--target", "0"]) == 0
+    prior.write_text("source;target;score\na;P;1.234\nb;P;2.345\n")
+    assert main(["check", str(prior)]) == 1
+    assert "--prior-decimal" in capsys.readouterr().err
+    assert main(["check", str(prior), "--prior-decimal", "."]) == 0
 
 
 @pytest.mark.parametrize(

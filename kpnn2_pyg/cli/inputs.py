@@ -22,6 +22,10 @@ def table_flags(prefix: str) -> dict[str, Any]:
     }
 
 
+def decimal_flag(flag: str) -> tuple[str, dict[str, Any]]:
+    return valued(flag, "the decimal mark", choices=[".", ","], metavar="CHAR")
+
+
 def _sign(text: str) -> Any:
     return False if text == "no" else column(text)
 
@@ -34,6 +38,7 @@ PRIOR = Flags(
     sign=valued("--sign", "the column of signs, or 'no' to ignore them", _sign, metavar="COLUMN"),
     skip_incomplete=switch("--skip-incomplete", "leave out rows that lack a source or a target"),
     header=valued("--prior-header", "whether the first row names the columns", yes_or_no),
+    decimal=decimal_flag("--prior-decimal"),
     **table_flags("prior"),
     first_member=valued("--first-member", "GMT: the field where genes start, from 0", int),
     names=valued("--names", "GraphML: the attribute that names nodes; Reactome: the names file"),
@@ -51,7 +56,7 @@ DATA = Flags(
     drop=valued("--drop", "a column that is no measurement; repeatable", column, action="append"),
     repeats=valued("--repeats-as", "merge features of one name", choices=["mean", "sum"]),
     layer=valued("--layer", "h5ad: a layer, raw, or X"),
-    decimal=valued("--decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
+    decimal=decimal_flag("--decimal"),
     **table_flags("data"),
 )
 COUNTS = valued(

@@ -9,7 +9,7 @@ import pandas as pd
 
 import kpnn2_pyg as kp
 from kpnn2_pyg.cli.flags import Flags, column, switch, valued, yes_or_no
-from kpnn2_pyg.cli.inputs import table_flags
+from kpnn2_pyg.cli.inputs import decimal_flag, table_flags
 from kpnn2_pyg.errors import brief, preview
 
 
@@ -21,7 +21,7 @@ def _flags(what: str, short: str) -> Flags:
         missing=valued(f"--{what}-missing", "a word for no value, such as NA", metavar="WORD"),
         as_text=valued(f"--{what}-as-text", "whether 1.1 and 1.10 are two names", yes_or_no),
         header=valued(f"--{what}-header", "whether the first row names the columns", yes_or_no),
-        decimal=valued(f"--{what}-decimal", "the decimal mark", choices=[".", ","], metavar="CHAR"),
+        decimal=decimal_flag(f"--{what}-decimal"),
         **table_flags(what),
     )
 
