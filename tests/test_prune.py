@@ -1,5 +1,7 @@
 import networkx as nx
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from support import prior, random_dag
 
@@ -80,3 +82,17 @@ def test_signs_that_agree_merge_and_integers_stay_exact():
     pruned, _ = kp.prune(edges, root="out")
     assert kp.parse_layered(pruned, sign="effect").registry.signs.tolist() == [1, 0]
     assert (pruned.pmid[0], pruned.direct[0]) == (2**53 + 1, True)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        (([1, 2], [3]), pd.ArrowDtype(pa.list_(pa.int64()))),
+        ((b"x", b"\xff"), object),
+        ((1.0, 2.0), "Sparse[float]"),
+    ],
+)
+def test_repeats_merge_whatever_their_columns_hold(values, dtype):
+    column = pd.Series([None, values[0], values[1]], dtype=dtype)
+    merged = kp.prune(prior("a>P a>P b>P", note=column))[0].note
+    assert (merged.dtype, merged.tolist()) == (column.dtype, list(values))

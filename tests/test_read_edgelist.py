@@ -5,6 +5,7 @@ import io
 import lzma
 import random
 import zipfile
+from functools import partial
 from itertools import product
 
 import pandas as pd
@@ -207,12 +208,47 @@ def test_an_attribute_that_would_lose_something_as_numbers_stays_text(read, sep,
         (["\N{MINUS SIGN}2,25 1,5e-3", "1,5 2"], [[-2.25, 0.0015], [1.5, 2]]),
         (["1.200 7", "1.234,5 0,53"], [[1200, 7], [1234.5, 0.53]]),
         (["1,200 7", "1,234.5 0.53"], [[1200, 7], [1234.5, 0.53]]),
-        (["0,5 1", "1.2 2.1"], [[0.5, 1], [1.2, 2.1]]),
+        (["0,05 1", "1.2 2.1"], [[0.05, 1], [1.2, 2.1]]),
     ],
 )
 def test_numbers_in_attributes_however_they_are_spelled(read, sep, columns, clean):
     found = read(with_columns(sep, *columns)).iloc[:, 2:]
     pd.testing.assert_frame_equal(found, pd.DataFrame(dict(zip("xy", clean, strict=False))))
+
+
+@pytest.mark.parametrize(
+    "other", ["0,2,3", "672,675", "672,675,580", "672 675", "14.01.2027", "2.7.11.1", "51,52, 53"]
+)
+@pytest.mark.parametrize("suffix", ["tsv", "parquet", "xlsx"])
+def test_lists_and_dates_stay_text_and_change_no_other_column(tmp_path, suffix, other):
+    edges = pd.DataFrame({"source": ["a", "b"], "target": "P", "x": [1.234, 2.501]})
+    edges, path = edges.assign(y=[other, "1"]), tmp_path / f"prior.{suffix}"
+    write = {"tsv": partial(edges.to_csv, sep="\t"), "xlsx": edges.to_excel}
+    write.get(suffix, edges.to_parquet)(path, index=False)
+    found = kp.read_edgelist(path)
+    assert (found.x.tolist(), found.y.tolist()) == ([1.234, 2.501], [other, "1"])
+    if suffix != "tsv":
+        assert kp.read_edgelist(path, decimal=",").x.tolist() == [1.234, 2.501]
+
+
+@pytest.mark.parametrize(
+    "other", ["14.01.2027 15.03.2026", "2.7.11.1 3.1.3.16", "10022519,11114730 7"]
+)
+def test_text_shows_no_decimal_mark(read, other):
+    assert read(with_columns(";", "1,5 2,75", other)).x.tolist() == [1.5, 2.75]
+    with pytest.raises(kp.ReadError, match="`decimal="):
+        read(doubtful := with_columns(";", "1,234 2,345", other))
+    found = read(doubtful, decimal=",")
+    assert (found.x.tolist(), found.y.tolist()) == ([1.234, 2.345], other.split())
+
+
+def test_a_pair_beside_decimal_points_is_a_list(read):
+    assert read(with_columns("\t", "0.5 0.7", "0,2 1")).y.tolist() == ["0,2", "1"]
+    assert read(with_columns(";", "0.5 0.7", "1,2 1")).y.tolist() == ["1,2", "1"]
+    with pytest.raises(kp.ReadError, match="'1.234' could separate"):
+        read(doubtful := with_columns("\t", "1.234 2.345", "-1,1 1"))
+    found = read(doubtful, decimal=".")
+    assert (found.x.tolist(), found.y.tolist()) == ([1.234, 2.345], ["-1,1", "1"])
 
 
 def test_the_decimal_mark_of_attributes_in_a_semicolon_file(read):

@@ -14,9 +14,9 @@ from kpnn2_pyg.files.grid import Grid, are_empty, decoded, flags, letters
 from kpnn2_pyg.files.numbers import (
     MISSING,
     check_decimal,
-    decimal_mark,
     is_missing,
     matches,
+    refuse_doubtful,
     respelled,
     shown_mark,
 )
@@ -24,8 +24,11 @@ from kpnn2_pyg.files.numbers import (
 _NUMERAL = re.compile(
     r"[+\-\N{MINUS SIGN}]?([\d.,\s]+(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE
 )
-_LIST = r"^[1-9]\d*(,[1-9]\d*)*$"
+# Cells that may be lists of whole numbers: any, those that count from 1, and those of IDs.
+_LIST = r"^-?\d+(,-?(0|[1-9]\d*))*$"
+_COUNTED_LIST = r"^[1-9]\d*(,[1-9]\d*)*$"
 _LIST_OF_IDS = r"^\d+$|^\d{5,}(,\d{5,})+$"
+_GROUPED = r"\d[.,\p{Zs}]\d{3}[.,]\d"
 _SAMPLE = 20
 
 
@@ -37,11 +40,15 @@ def typed(grid: Grid, start: int, columns: dict[int, Any], decimal: str | None) 
         for column, cells in columns.items()
         if (known := _numerals(cells.dictionary)) is not None
     }
-    marks = dict.fromkeys(numerals, decimal) if decimal else _marks(grid, start, numerals)
+    numbers = {column: _cast(cells) for column, cells in numerals.items()}
+    is_plain = all(values is not None for values in numbers.values())
+    # Spreadsheets and Parquet have their numbers typed, in no notation.
+    if grid.separator and (grid.separator == ";" or decimal == "," or not is_plain):
+        numbers = _in_notation(grid, start, numerals, decimal)
     found = {}
     for column, cells in columns.items():
-        values = _numbers(numerals[column], marks[column]) if column in marks else None
-        if values is None:
+        values = numbers.get(column)
+        if values is None or _merges_names(numerals[column], values):
             texts = pc.if_else(are_empty(cells.dictionary), None, cells.dictionary)
             found[column] = decoded(
                 pa.DictionaryArray.from_arrays(cells.indices, texts, safe=False)
@@ -59,35 +66,55 @@ def _numerals(cells: Any) -> Any:
     return pc.if_else(is_missing(cells), None, cells)
 
 
-def _marks(grid: Grid, start: int, numerals: dict[int, Any]) -> dict[int, str]:
-    """A column's own decimal mark, or else the file's. What may be a list, as 1,2, has none."""
-    commas = [column for column, cells in numerals.items() if ord(",") in letters(cells)]
-    if not commas and grid.separator != ";":
-        return dict.fromkeys(numerals, ".")
+def _in_notation(
+    grid: Grid, start: int, numerals: dict[int, Any], decimal: str | None
+) -> dict[int, Any]:
+    """Each column by the decimal mark that it shows, or else by the file's; None for text."""
+    readings = {
+        column: {mark: _cast(respelled(cells, mark)) for mark in ".,"}
+        for column, cells in numerals.items()
+        if ord(",") not in letters(cells) or not _are_all(cells, _LIST_OF_IDS)
+    }
+    own = {
+        column: mark
+        for column, reading in readings.items()
+        if (mark := shown_mark(numerals[column])) and reading[mark] is not None
+    }
+    shown = {mark for column, mark in own.items() if not _are_all(numerals[column], _COUNTED_LIST)}
+    usual = decimal or (shown.pop() if len(shown) == 1 else None)
+    has_semicolons = grid.separator == ";"
+    has_thousands = (
+        decimal is not None
+        or (has_semicolons and usual == ",")
+        or any(flags(matches(numerals[column], _GROUPED)).any() for column in own)
+    )
 
-    def among(pattern: str) -> set[int]:
-        return {c for c in commas if pc.all(matches(numerals[c], pattern)).as_py()}
+    def mark_of(column: int) -> str | None:
+        cells, mark = numerals[column], own.get(column)
+        if mark == "," and usual != "," and (usual or not has_semicolons):
+            return None if _are_all(cells, _LIST) else mark
+        if mark or not flags(matches(cells, r"[.,\p{Zs}]")).any():
+            return mark or "."
+        # Every mark in this column may separate thousands.
+        has_points = ord(".") in letters(cells)
+        if usual and (has_thousands or ord(usual) in letters(cells)):
+            return usual
+        is_either = all(values is not None for values in readings[column].values())
+        if is_either and (usual == "," or (has_semicolons and not usual)):
+            refuse_doubtful(grid, column, start, "." if has_points else ",")
+        return "." if has_points else None
 
-    lists, marks = among(_LIST), {}
-    own = {column: shown_mark(cells) for column, cells in numerals.items() if column not in lists}
-    usual = next(filter(None, own.values()), None)
-    for column in sorted(numerals.keys() - among(_LIST_OF_IDS)):
-        if mark := own.get(column) or usual:
-            marks[column] = mark
-        elif grid.separator == ";" or column not in lists:
-            marks[column] = decimal_mark(grid, [column], start)
-    return marks
+    return {column: reading.get(mark_of(column) or "") for column, reading in readings.items()}
 
 
-def _numbers(cells: Any, decimal: str) -> NDArray[Any] | None:
-    values = _cast(cells) if decimal == "." else None
-    if values is None:
-        values = _cast(respelled(cells, decimal))
-    if values is not None and values.dtype.kind == "f":
-        has_twins = (np.diff(np.sort(values[np.isfinite(values)])) == 0).any()
-        if has_twins and merging_names(cells.drop_null().to_pylist()):
-            return None
-    return values
+def _are_all(cells: Any, pattern: str) -> bool:
+    return bool(pc.all(matches(cells, pattern)).as_py())
+
+
+def _merges_names(cells: Any, values: NDArray[Any]) -> bool:
+    if values.dtype.kind != "f" or np.diff(np.sort(values[np.isfinite(values)])).all():
+        return False
+    return merging_names(cells.drop_null().to_pylist()) is not None
 
 
 def _cast(cells: Any) -> NDArray[Any] | None:

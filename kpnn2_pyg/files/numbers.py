@@ -151,14 +151,18 @@ def decimal_mark(grid: Grid, columns: Sequence[int], start: int) -> str:
         if mark := shown_mark(grid.text(column, start)):
             return mark
     for column, mark in product(columns, ".," if grid.separator == ";" else ","):
-        cells = grid.text(column, start)
-        if len(rows := np.flatnonzero(_may_be_thousands(cells, mark))):
-            raise grid.error(
-                f"The mark in {brief(cells[int(rows[0])].as_py())} could separate decimals or "
-                "thousands. Name the decimal mark: `decimal=','` or `decimal='.'`.",
-                start + rows[0],
-            )
+        refuse_doubtful(grid, column, start, mark)
     return "."
+
+
+def refuse_doubtful(grid: Grid, column: int, start: int, mark: str) -> None:
+    cells = grid.text(column, start)
+    if len(rows := np.flatnonzero(_may_be_thousands(cells, mark))):
+        raise grid.error(
+            f"The mark in {brief(cells[int(rows[0])].as_py())} could separate decimals or "
+            "thousands. Name the decimal mark: `decimal=','` or `decimal='.'`.",
+            start + rows[0],
+        )
 
 
 def matches(cells: Any, pattern: str) -> Any:

@@ -29,7 +29,7 @@ def merge_repeats(edges: Edges) -> Edges:
     columns = {
         name: _merged_signs(edges, groups, merged)
         if name == SIGN
-        else _merged_values(column.array[first], column.array[shared], groups[shared])
+        else _merged_values(column.array, first, shared, groups)
         for name, column in edges.attributes.items()
     }
     return replace(
@@ -52,19 +52,24 @@ def _merged_signs(edges: Edges, groups: Indices, merged: Edges) -> pd.Series:
     return edges.attributes[SIGN].iloc[rows].reset_index(drop=True)
 
 
-def _merged_values(column: Any, repeats: Any, places: Indices) -> pd.Series:
-    """``repeats`` holds the values of repeated rows, sorted by their ``places`` in ``column``."""
-    filled = ~repeats.isna()
-    repeats, places = repeats[filled], places[filled]
-    if len(places):
-        codes, texts = pd.factorize(pd.Series(repeats, copy=False).astype(str).to_numpy(object))
-        new = np.sort(np.unique(places * len(texts) + codes, return_index=True)[1])
-        starts = np.flatnonzero(np.diff(places[new], prepend=-1))
-        known = repeats[new[starts]]
-        if len(starts) < len(new):
-            several = np.diff(starts, append=len(new)) > 1
-            joined = np.add.reduceat((texts + "; ")[codes[new]], starts)
-            column, known = column.astype(object), known.astype(object)
-            known[several] = [text[:-2] for text in joined[several]]
-        column[places[new[starts]]] = known
+def _merged_values(values: Any, first: Indices, shared: Indices, groups: Indices) -> pd.Series:
+    """``first`` has each group's first row, and ``shared`` the rows of larger groups, by group."""
+    filled = shared[~np.asarray(values[shared].isna())]
+    codes, texts = pd.factorize(_texts(values[filled]))
+    new = np.sort(np.unique(groups[filled] * len(texts) + codes, return_index=True)[1])
+    starts = np.flatnonzero(np.diff(groups[filled[new]], prepend=-1))
+    rows, known = first.copy(), filled[new[starts]]
+    rows[groups[known]] = known
+    column = values.take(rows)
+    if len(starts) < len(new):
+        several = np.diff(starts, append=len(new)) > 1
+        joined = np.add.reduceat((texts + "; ")[codes[new]], starts)
+        column = np.asarray(column.astype(object))
+        column[groups[known[several]]] = [text[:-2] for text in joined[several]]
     return pd.Series(column, dtype=column.dtype, copy=False)
+
+
+def _texts(values: Any) -> np.ndarray:
+    if values.dtype.kind in "fM":  # Dates without a time, and float32 without false digits.
+        return pd.Series(values, copy=False).astype(str).to_numpy(object)
+    return np.array(list(map(str, np.asarray(values, dtype=object))), dtype=object)
