@@ -189,3 +189,19 @@ def test_the_weight_table_names_the_weights_that_act():
     assert table.weight.tolist() == [1, -2, 3, -4]
     with pytest.raises(kp.Kpnn2Error, match="no layer"):
         kp.weight_table(nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("spec", [small_spec(), random_spec(2)])
+def test_norms_activations_and_hooks_may_work_in_place(spec):
+    x, results = torch.randn(6, len(spec.input_nodes)), []
+    for inplace in (False, True):
+        torch.manual_seed(0)
+        steps = nn.Dropout(0.5, inplace), nn.Tanh()
+        normed = kp.HopStack(spec, nn.ReLU(inplace), norm=lambda _, s=steps: nn.Sequential(*s))
+        hooked, double = kp.HopStack(spec), torch.Tensor.mul_ if inplace else torch.mul
+        for act in hooked.acts:
+            act.register_forward_pre_hook(lambda _, given, double=double: double(given[0], 2))
+        for stack in (normed, hooked):
+            out = stack(x)
+            results.append([out, torch.autograd.grad(out.sum(), stack.hops[0].weight)])
+    torch.testing.assert_close(results[:2], results[2:])

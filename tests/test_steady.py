@@ -151,3 +151,14 @@ def test_a_trained_activation_in_half_precision(steps):
         gradients = torch.autograd.grad(out.sum(), list(model.parameters()))
         results.append([out, model.loop_gain(x), *(gradient.float() for gradient in gradients)])
     torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+
+
+def test_an_activations_parameters_may_be_unused_and_are_reset():
+    act = nn.PReLU()
+    act.spare = nn.Parameter(torch.ones(1))
+    model = kp.SteadyState(cyclic_spec(), act)
+    model(torch.randn(6, 2)).sum().backward()
+    assert model.acts[0].spare.grad is None and model.acts[0].weight.grad is not None
+    model.acts[0].weight.data.fill_(0.9)
+    model.reset_parameters()
+    assert model.acts[0].weight.item() == 0.25

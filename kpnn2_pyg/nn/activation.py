@@ -97,13 +97,19 @@ def make_activations(act: Any, count: int) -> list[nn.Module]:
     return [first, *(stateless_copy(first) for _ in range(count - 1))]
 
 
-def activate(act: nn.Module, sums: Tensor) -> Tensor:
-    """``act(sums)``, on a tensor of its own.
+def reset_modules(*modules: nn.Module | None) -> None:
+    """Reset the parameters of these modules and their parts."""
+    for part in (part for module in modules if module is not None for part in module.modules()):
+        getattr(part, "reset_parameters", lambda: None)()
 
-    A user's module may work in place, and DeepLift overwrites the gradient of what it gets.
+
+def activate(act: nn.Module, sums: Tensor) -> Tensor:
+    """``act(sums)``, which leaves ``sums`` and their gradient as they are.
+
+    A user's module or hook may work in place, and DeepLift overwrites the gradient of what it gets.
     """
     is_stock = type(act).__module__ == nn.ReLU.__module__ and not getattr(act, "inplace", False)
-    return act(sums.view_as(sums) if is_stock else sums.clone())
+    return act(sums if is_stock and is_unobserved(act) else sums.clone())
 
 
 def is_unobserved(act: nn.Module) -> bool:

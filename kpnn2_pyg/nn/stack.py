@@ -20,7 +20,14 @@ from kpnn2_pyg.kernels.dropout import dropout_gate
 from kpnn2_pyg.kernels.norms import Normed
 from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.kernels.walk import Walk
-from kpnn2_pyg.nn.activation import Activation, activate, gated, is_unobserved, make_activations
+from kpnn2_pyg.nn.activation import (
+    Activation,
+    activate,
+    gated,
+    is_unobserved,
+    make_activations,
+    reset_modules,
+)
 from kpnn2_pyg.nn.distributed import depending_on
 from kpnn2_pyg.nn.fusing import are_hops_plain, dense_hop, joined_parameters, whole_walk
 from kpnn2_pyg.nn.guard import check_guards
@@ -107,12 +114,7 @@ class HopStack(nn.Module):
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         for hop in self.hops.children():
             hop.reset_parameters(generator)  # type: ignore[operator]
-        for module in [
-            self.mix,
-            *self.acts.modules(),
-            *(self.norms.modules() if self.norms else ()),
-        ]:
-            getattr(module, "reset_parameters", lambda: None)()
+        reset_modules(self.mix, self.acts, self.norms)
 
     def forward(
         self,
@@ -269,13 +271,14 @@ class HopStack(nn.Module):
         unread = len(acts) - 1 if probe is None and taps.shape[0] == 0 else None
         for i, act in enumerate(acts):
             value = sums[i + 1] = next_sums(i, values)
+            is_output = i + 1 in self._output_layers
             if norms is not None:
-                value = norms[i](value)
+                value = norms[i](value.clone() if is_output else value)
             is_bare = is_unobserved(act)
             if is_bare and i == unread and not act._buffers:
                 break
-            is_spare = is_bare and i + 1 not in self._output_layers
-            value = act.forward(value) if is_spare else activate(act, value)
+            may_overwrite = is_bare and norms is None and not is_output
+            value = act(value) if may_overwrite else activate(act, value)
             if value.dtype != x.dtype:
                 value = value.to(x.dtype)
             if probe is not None:

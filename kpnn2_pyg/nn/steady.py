@@ -20,7 +20,14 @@ from kpnn2_pyg.kernels.activations import IDENTITY, MICHAELIS_MENTEN, fused_form
 from kpnn2_pyg.kernels.autograd import has_walk_kernel
 from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.resident import recent, resident
-from kpnn2_pyg.nn.activation import Activation, MichaelisMenten, activate, gated, make_activation
+from kpnn2_pyg.nn.activation import (
+    Activation,
+    MichaelisMenten,
+    activate,
+    gated,
+    make_activation,
+    reset_modules,
+)
 from kpnn2_pyg.nn.linear import check_input
 from kpnn2_pyg.nn.named import Probe
 from kpnn2_pyg.nn.packed import PackedLinear
@@ -121,6 +128,7 @@ class SteadyState(nn.Module):
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self.layer.reset_parameters(generator)
+        reset_modules(self.acts)
 
     def forward(
         self,
@@ -163,7 +171,7 @@ class SteadyState(nn.Module):
             leading = state.shape[:-1]
             state = state.view(-1, layer.in_features)
             sums = layer(state).to(torch.promote_types(state.dtype, torch.float32))
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), autocast_off(sums):
             sums = sums.clone().requires_grad_()
             act = cast_copy(self.acts[-1], sums.dtype)
             (slope,) = torch.autograd.grad(activate(act, sums).sum(), sums)
@@ -334,6 +342,6 @@ class _FixedPoint(torch.autograd.Function):
         returned, _ = model._iterate(step, torch.zeros_like(given), "gradient", kernel)
         total = given + gated(returned, sent)
         for_act = ctx.trained and torch.autograd.grad(
-            activated, ctx.trained, total, retain_graph=True
+            activated, ctx.trained, total, retain_graph=True, allow_unused=True
         )
         return None, None, slope * total, *for_act
