@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.kernels import pool
-from kpnn2_pyg.kernels.lanes import LANES, advance, compiled, inlined, pointer
-from kpnn2_pyg.kernels.launch import Kernel, record
+from kpnn2_pyg.kernels import pool, reorder
+from kpnn2_pyg.kernels.lanes import LANES, advance, inlined, pointer
 from kpnn2_pyg.kernels.resident import derived
 from kpnn2_pyg.kernels.walk import Walk
 
@@ -19,8 +18,6 @@ _LEAST_WIDTH, _MOST_BLOCKS = 128, 256
 _UNCACHED, _WIDE, _LEAST_SAMPLES = 2**17, 2**13, 128
 # Going forward, each edge of a longer run into one row would wait for the one before.
 _LONGEST_RUN = 4
-
-_JOB, _pack_job = record("places count length copies parts blocked plain spreads")
 
 
 class Blocks(NamedTuple):
@@ -40,21 +37,12 @@ class Blocks(NamedTuple):
     def spread(self, weight: Tensor, parts: int) -> Tensor:
         """Contiguous weights in the order of the blocks, valid until this thread's next call."""
         blocked = pool.scratch(self.length * weight.element_size(), "parameters")
-        self._reorder(blocked, weight, 1, parts, True)
+        reorder.spread(weight, self.places, blocked, parts)
         return blocked
 
     def collect(self, blocked: Tensor, plain: Tensor, parts: int) -> None:
         """Sum one gradient per part into the walk's order."""
-        self._reorder(blocked, plain, parts, parts, False)
-
-    def _reorder(
-        self, blocked: Tensor, plain: Tensor, copies: int, parts: int, spreads: bool
-    ) -> None:
-        job = _pack_job(
-            self.places.data_ptr(), plain.numel(), self.length, copies, parts,
-            blocked.data_ptr(), plain.data_ptr(), spreads,
-        )  # fmt: skip
-        _REORDER.run(plain.element_size(), parts, job)
+        reorder.collect(blocked, self.places, plain, parts, parts, self.length)
 
 
 def forward_blocks(walk: Walk) -> Blocks | None:
@@ -99,22 +87,3 @@ def block_sections(job: Any) -> Any:
     sources = pointer(job.blocks, np.uint32(0))
     bounds = advance(sources, 2 * job.length)
     return sources, advance(sources, job.length), bounds, advance(bounds, 2 * job.n_blocks + 2)
-
-
-@compiled
-def _reorder(job: Any, part: int, zero: Any) -> None:
-    places, plain = pointer(job.places, np.uint32(0)), pointer(job.plain, zero)
-    blocked, copies, length = pointer(job.blocked, zero), job.copies, job.length
-    entries = range(job.count * part // job.parts, job.count * (part + 1) // job.parts)
-    if job.spreads:
-        for entry in entries:
-            blocked[places[entry]] = plain[entry]
-        return
-    for entry in entries:
-        plain[entry] = blocked[places[entry]]
-    for copy in range(1, copies):
-        for entry in entries:
-            plain[entry] += blocked[copy * length + places[entry]]
-
-
-_REORDER = Kernel(_reorder, _JOB)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from kpnn2_pyg.kernels.autograd import direct_apply, is_plain
+from kpnn2_pyg.kernels import reorder
+from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel, is_plain
+from kpnn2_pyg.kernels.walk import index_tensor
 
 # From this share of the possible edges, and this many samples, spreading the weights out pays.
 _DENSE_SHARE = 0.7
-_SAMPLES = 192
+_SAMPLES = 128
 # Up to this many possible edges, calling a kernel costs more than the whole product.
 _TINY = 128
 # From this many bytes, NumPy asks for huge pages.
@@ -41,14 +43,14 @@ def dense_places(sources: np.ndarray, targets: np.ndarray, size: tuple[int, int]
     if edges < possible <= _TINY:
         return torch.from_numpy(sources * size[1] + targets)
     if _DENSE_SHARE * possible <= edges < possible:
-        return torch.from_numpy(targets * size[0] + sources)
+        return index_tensor(targets * size[0] + sources)
     return None
 
 
 def dense_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, places: Tensor | None, size: tuple[int, int]
 ) -> Tensor | None:
-    """None if the result has a NaN, which an absent edge's 0 may have made or spread."""
+    """None for unfit weights, or a result with a NaN: an absent edge's 0 may have spread it."""
     sources, targets = size
     if places is None:
         if 1 in size and sources * targets <= _TINY:
@@ -58,9 +60,32 @@ def dense_product(
         # Each operation counts here, so the weights go straight into the transposed matrix.
         out = _product(x, weight.new_zeros(size).put_(places, weight, True), bias)
         return out if out.equal(out) else None
-    matrix = weight.new_zeros(sources * targets).index_copy_(0, places, weight)
-    out = linear(x, matrix.view(targets, sources), bias)
+    if weight.shape != places.shape or not has_kernel(weight):
+        return None
+    out = linear(x, _apply_spread(weight, places, (targets, sources)), bias)
     return None if math.isnan(out.detach().sum()) else out
+
+
+class _Spread(torch.autograd.Function):
+    """A matrix of zeros with a weight at each of ``places``. PyTorch's indexing is much slower."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
+        ctx.places, matrix = places, weight.new_zeros(shape)
+        reorder.spread(weight.contiguous(), places, matrix, torch.get_num_threads())
+        return matrix
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> Any:
+        (matrix,) = given
+        if torch.is_grad_enabled() or not is_plain(matrix):
+            return matrix.reshape(-1).index_select(0, ctx.places), None, None
+        found = matrix.new_empty(ctx.places.shape)
+        reorder.collect(matrix.contiguous(), ctx.places, found, torch.get_num_threads())
+        return found, None, None
+
+
+_apply_spread = direct_apply(_Spread)
 
 
 def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
