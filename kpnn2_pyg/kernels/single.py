@@ -12,7 +12,6 @@ from numba import njit
 from kpnn2_pyg.kernels.activations import SILU, activate, recall
 from kpnn2_pyg.kernels.lanes import (
     LANES,
-    NEARBY,
     advance,
     compiled,
     first_lane,
@@ -20,17 +19,17 @@ from kpnn2_pyg.kernels.lanes import (
     inlined,
     lane_sum,
     load,
-    load_nearby,
     pointer,
     splat,
     store,
 )
+from kpnn2_pyg.kernels.shuffles import load_nearby, nearby
 from kpnn2_pyg.kernels.sweeps import gated, pass_back, sections
 
 
 @inlined
-def _are_nearby(sources: Any, edge: int, end: int) -> bool:
-    return edge + LANES <= end and sources[edge + LANES - 1] - sources[edge] < NEARBY
+def _are_nearby(state: Any, sources: Any, edge: int, end: int) -> bool:
+    return edge + LANES <= end and sources[edge + LANES - 1] - sources[edge] < nearby(state)
 
 
 @inlined
@@ -53,9 +52,9 @@ def _pull(state: Any, sums: Any, job: Any, low: int, zero: Any) -> int:
         if edge < end and sources[end - 1] >= known:
             return row
         a, b, c, d = bias[row] if has_bias else zero, zero, zero, zero
-        if _are_nearby(sources, edge, end):
+        if _are_nearby(state, sources, edge, end):
             total = splat(zero)
-            while _are_nearby(sources, edge, end):
+            while _are_nearby(state, sources, edge, end):
                 values = load_nearby(state, advance(sources, edge))
                 total = fma(values, load(advance(weight, edge), 0), total)
                 edge += LANES

@@ -18,8 +18,6 @@ from kpnn2_pyg.kernels.lanes import (
     advance,
     compiled,
     copysign,
-    dots,
-    dots_with,
     fma,
     if_at_most,
     inlined,
@@ -31,6 +29,7 @@ from kpnn2_pyg.kernels.lanes import (
     store,
 )
 from kpnn2_pyg.kernels.launch import record
+from kpnn2_pyg.kernels.shuffles import dots, dots_with
 from kpnn2_pyg.kernels.tiles import (
     add_to_units,
     fill_tile,
@@ -283,7 +282,7 @@ def _add_gradients(
                 for ahead in range(_AHEAD, _AHEAD + LANES):
                     prefetch(state, left[ahead])
             if right[0] == right[LANES - 1] and edge + LANES <= ascending:
-                products = dots_with(state, left, load(sums, right[0]))
+                products = dots_with(state, left, advance(sums, np.int64(right[0]) * LANES))
             else:
                 products = dots(state, left, sums, right)
             place = advance(found, edge)

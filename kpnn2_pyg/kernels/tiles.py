@@ -7,12 +7,12 @@ from kpnn2_pyg.kernels.lanes import (
     advance,
     compiled,
     inlined,
+    keep,
     load,
     pointer,
-    read_block,
     store,
-    write_block,
 )
+from kpnn2_pyg.kernels.shuffles import read_block, write_block
 
 
 @inlined
@@ -36,6 +36,8 @@ def read_tile(rows: Any, stride: int, step: int, count: int, width: int, tile: A
         done = width - width % LANES
         for column in range(0, done, LANES):
             read_block(advance(rows, column), stride, count, advance(tile, column * LANES))
+        for column in range(done if count < LANES else 0):
+            store(tile, column, keep(load(tile, column), count))
     elif stride == 1 and count == LANES:
         done = width
         for column in range(width):
