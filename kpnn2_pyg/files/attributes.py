@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,7 @@ def typed(grid: Grid, start: int, columns: dict[int, Any], decimal: str | None) 
         for column, cells in columns.items()
         if (known := _numerals(cells.dictionary)) is not None
     }
-    numbers = {column: _cast(cells) for column, cells in numerals.items()}
-    is_plain = all(values is not None for values in numbers.values())
-    # Spreadsheets and Parquet have their numbers typed, in no notation.
-    if grid.separator and (grid.separator == ";" or decimal == "," or not is_plain):
-        numbers = _in_notation(grid, start, numerals, decimal)
+    numbers = _numbers(grid, start, numerals, decimal)
     found = {}
     for column, cells in columns.items():
         values = numbers.get(column)
@@ -66,19 +63,36 @@ def _numerals(cells: Any) -> Any:
     return pc.if_else(is_missing(cells), None, cells)
 
 
+def _numbers(
+    grid: Grid, start: int, numerals: dict[int, Any], decimal: str | None
+) -> dict[int, Any]:
+    """Spreadsheets and Parquet have their numbers typed, in no notation."""
+    if grid.separator and (grid.separator == ";" or decimal == ","):
+        return _in_notation(grid, start, numerals, decimal)
+    plain = {column: _cast(cells) for column, cells in numerals.items()}
+    if grid.separator and any(values is None for values in plain.values()):
+        return _in_notation(grid, start, numerals, decimal)
+    return plain
+
+
 def _in_notation(
     grid: Grid, start: int, numerals: dict[int, Any], decimal: str | None
 ) -> dict[int, Any]:
-    """Each column by the decimal mark that it shows, or else by the file's; None for text."""
-    readings = {
-        column: {mark: _cast(respelled(cells, mark)) for mark in ".,"}
+    """Each column by the decimal mark that it shows, or else by the file's, unless it is text."""
+
+    @cache
+    def reading(column: int, mark: str) -> NDArray[Any] | None:
+        return _cast(respelled(numerals[column], mark))
+
+    columns = [
+        column
         for column, cells in numerals.items()
         if ord(",") not in letters(cells) or not _are_all(cells, _LIST_OF_IDS)
-    }
+    ]
     own = {
         column: mark
-        for column, reading in readings.items()
-        if (mark := shown_mark(numerals[column])) and reading[mark] is not None
+        for column in columns
+        if (mark := shown_mark(numerals[column])) and reading(column, mark) is not None
     }
     shown = {mark for column, mark in own.items() if not _are_all(numerals[column], _COUNTED_LIST)}
     usual = decimal or (shown.pop() if len(shown) == 1 else None)
@@ -99,12 +113,12 @@ def _in_notation(
         has_points = ord(".") in letters(cells)
         if usual and (has_thousands or ord(usual) in letters(cells)):
             return usual
-        is_either = all(values is not None for values in readings[column].values())
+        is_either = all(reading(column, either) is not None for either in ".,")
         if is_either and (usual == "," or (has_semicolons and not usual)):
             refuse_doubtful(grid, column, start, "." if has_points else ",")
         return "." if has_points else None
 
-    return {column: reading.get(mark_of(column) or "") for column, reading in readings.items()}
+    return {column: reading(column, mark) for column in columns if (mark := mark_of(column))}
 
 
 def _are_all(cells: Any, pattern: str) -> bool:
