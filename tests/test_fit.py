@@ -46,7 +46,10 @@ EDGES = pd.DataFrame(
 
 
 def run(command):
-    return main(shlex.split(command))
+    """A flag that recurs replaces its first use, so that tests can vary `FIT`."""
+    name, *parts = re.split(r" (?=--)", command)
+    flags = {part.split()[0]: part for part in parts}
+    return main(shlex.split(" ".join([name, *flags.values()])))
 
 
 def contents(folder):

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from argparse import Namespace
+from argparse import Action, ArgumentError, ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +25,23 @@ _FUNCTIONS = {
 _FUNCTION = re.compile(rf"(?<!\S)({'|'.join(map(re.escape, _FUNCTIONS))})(?=[.,:;]?(\s|$))")
 # `name=value` or `name`; without backticks, name='value' or name=3.
 _KEYWORD = re.compile(r"`(\w+)(?:=([^`]*))?`|(?<= )(\w+)=('\w+'|\d+)")
+
+
+class Parser(ArgumentParser):
+    """Refuses a second value for a flag, where argparse would drop the first."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _Once)
+
+
+class _Once(Action):
+    def __call__(self, parser: Any, namespace: Namespace, value: Any, flag: Any = None) -> None:
+        seen = vars(namespace).setdefault("flags_seen", set())
+        if self.dest in seen:
+            raise ArgumentError(self, "it is given twice, but takes one value. Give it once.")
+        seen.add(self.dest)
+        setattr(namespace, self.dest, value)
 
 
 class Flags:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from kpnn2_pyg.cli import check, demo, fit, predict
+from kpnn2_pyg.cli.flags import Parser
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.version import __version__
 
@@ -21,7 +22,7 @@ _COMMANDS = (demo, check, fit, predict)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="kpnn2-pyg", description="Knowledge-primed networks.")
+    parser = Parser(prog="kpnn2-pyg", description="Knowledge-primed networks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for command in _COMMANDS:
@@ -42,11 +43,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Kpnn2Error, OSError) as error:
-        print(f"kpnn2-pyg: {error}", file=sys.stderr)
+        is_named = isinstance(error, OSError) and error.filename
+        print(f"kpnn2-pyg: {_disk_message(error) if is_named else error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nkpnn2-pyg: interrupted", file=sys.stderr)
         return 130
+
+
+def _disk_message(error: Any) -> str:
+    return f"'{error.filename}': {error.strerror}."
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags, switch
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.files.source import Source
-from kpnn2_pyg.files.writing import check_file, replacing_file, write_csv
+from kpnn2_pyg.files.writing import check_file, naming, replacing_file, write_csv
 
 PREDICTING = Flags(
     fill_missing=switch("--fill-missing", "read inputs that the data lack as their training mean"),
@@ -53,7 +53,9 @@ def run(options: Namespace) -> int:
     with inputs.DATA.in_errors():
         table = PREDICTING.call(predict, options, model, inputs.read_data(options, model.spec))
     if options.out is None:
-        write_csv(table, sys.stdout)
+        with naming("standard output"):
+            write_csv(table, sys.stdout)
+            sys.stdout.flush()
         return 0
     with replacing_file(options.out) as draft:
         write_csv(table, draft)

@@ -9,6 +9,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -20,7 +21,17 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.files.grid import Grid, are_empty, flags, is_comment, letters, ragged_error
+from kpnn2_pyg.files.grid import (
+    COMMENTS,
+    Grid,
+    are_empty,
+    flags,
+    is_comment,
+    letters,
+    ragged_error,
+    start_with,
+    trimmed,
+)
 from kpnn2_pyg.files.numbers import MISSING
 from kpnn2_pyg.files.source import Source
 
@@ -30,12 +41,24 @@ TOP_ROWS = 100
 _TOP_BYTES = 20_000
 _FEWEST_TOP_ROWS = 8
 _CELLS_AT_ONCE = 2**20
+_LONGEST_CELL = 2**31 - 1
 # Names and notes stand at the sides of a matrix, so these many columns there stay text.
 _MARGIN = 8
 _QUOTED = re.compile(r'"(?<![^\s,;|]")(?:[^"]|"")*+"')
 _NOT_A_ROW = re.compile(r'```.*|"?sep=.?"?')
 
 
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """Lift the limit of ``csv`` on a cell's length, which Arrow does not have either."""
+    before = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+@_long_cells()
 def read_delimited(source: Source, sep: str | None, spaces: bool, matrix: bool) -> Grid:
     """With ``spaces``, a file without any other separator is split at spaces.
 
@@ -76,7 +99,7 @@ class _Lines:
 def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
     stripped = (line.strip(" \r\n") + "\n" for line in lines) if sep == " " else lines
     reader = csv.reader(stripped, delimiter=sep, skipinitialspace=True)
-    line, in_table = 1, False
+    line, in_text, in_table = 1, False, False
     try:
         for cells in reader:
             if lines.count > line and _unclosed(lines, cells):
@@ -84,8 +107,10 @@ def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
             cells = list(map(str.strip, cells))
             is_row = any(cells[1:]) or (any(cells) and not _NOT_A_ROW.fullmatch(cells[0]))
             # A comment at the top may be the header.
-            if is_row and not (in_table and is_comment(cells)):
-                in_table = in_table or (any(cells[1:]) and not is_comment(cells))
+            if is_row and not is_comment(cells):
+                in_text, in_table = True, in_table or any(cells[1:])
+                yield line, cells
+            elif is_row and not (in_table if any(cells[1:]) else in_text):
                 yield line, cells
             line = lines.count + 1
     except csv.Error as cause:
@@ -201,8 +226,10 @@ def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: s
         if len(blank):
             cells = column if len(blank) == len(lines) else column.take(blank)
             blank = blank[_are_blank(cells)]
-    if sep is not None and any(ord("#") in letters(chunk) for chunk in body[0].chunks):
-        blank = np.r_[blank, np.flatnonzero(flags(pc.starts_with(body[0], "# ")))]
+    marks = {ord(prefix[0]) for prefix in COMMENTS}
+    if sep is not None and any(m in letters(chunk) for chunk in body[0].chunks for m in marks):
+        firsts = pa.chunked_array(map(trimmed, body[0].chunks))
+        blank = np.r_[blank, np.flatnonzero(start_with(firsts, COMMENTS))]
     if len(blank):
         keep = np.delete(np.arange(len(lines)), blank)
         body, lines = [column.take(keep) for column in body], lines[keep]

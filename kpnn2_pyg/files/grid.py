@@ -15,6 +15,7 @@ from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import ReadError, brief, preview
 from kpnn2_pyg.files.source import Source
 
+COMMENTS = ("# ", "##", "!")
 _PANDAS_TEXT = pd.Series([""]).dtype
 _SPACING = re.compile(r"[\s._-]+")
 
@@ -53,7 +54,11 @@ def trimmed(cells: Any) -> Any:
 
 
 def is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith(("# ", "##", "!"))
+    return cells[0].startswith(COMMENTS)
+
+
+def start_with(cells: Any, prefixes: Sequence[str]) -> NDArray[np.bool_]:
+    return np.logical_or.reduce([flags(pc.starts_with(cells, prefix)) for prefix in prefixes])
 
 
 def header_key(name: str) -> str:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kpnn2_pyg.files.grid import are_empty, flags
+from kpnn2_pyg.files.grid import COMMENTS, are_empty, start_with
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,11 @@ class Fields:
     lines: NDArray[np.int64]
 
     @classmethod
-    def split(cls, text: str, comment: str, tabs: bool = True) -> "Fields":
+    def split(cls, text: str, tabs: bool = True) -> "Fields":
         """Split at tabs, or else at spaces. Blank lines, comments and empty last fields go."""
         lines = pc.split_pattern(pa.array([text], pa.large_string()), "\n").values
         lines = pc.utf8_rtrim_whitespace(lines) if tabs else pc.utf8_trim_whitespace(lines)
-        keep = flags(pc.not_equal(lines, ""))
-        for prefix in (comment, "```"):
-            keep &= ~flags(pc.starts_with(lines, prefix))
+        keep = ~(are_empty(lines) | start_with(lines, [*COMMENTS, "```"]))
         lines = lines.filter(keep)
         rows = pc.split_pattern(lines, "\t") if tabs else pc.utf8_split_whitespace(lines)
         values = pc.utf8_trim_whitespace(rows.values)

@@ -4,44 +4,88 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from filelock import FileLock
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.files.source import FilePath, as_path
 
+_DRAFT = ".kpnn2-pyg-"
+_LOCK = "lock"
+# On Windows, files keep the restrictions of a private folder when they leave it.
+_SCRATCH_MODE = 0o777 if os.name == "nt" else 0o700
 _FORMULA = re.compile(r"[\t\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """An empty folder, whose files then move into ``folder``: all of them, or on failure none."""
-    with tempfile.TemporaryDirectory(prefix=".kpnn2-pyg-", dir=folder) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        old.mkdir()
+def replacing(folder: Path, first: str = "", last: str = "") -> Iterator[Path]:
+    """An empty folder, whose files then move into ``folder``: all of them, or on failure none.
+
+    Even a kill never mixes old files with new ones. It may leave only a part of either set, but
+    then that part has the file ``first`` and lacks the file ``last``.
+    """
+    with _scratch(folder) as scratch:
+        new, old = scratch / "new", scratch / "old"
+        with naming(folder):
+            new.mkdir()
+            old.mkdir()
         yield new
-        names = sorted(os.listdir(new))
+        names = sorted(os.listdir(new), key=lambda name: (name != first, name == last, name))
         for name in names:
-            _finish(new / name, folder / name)
+            with naming(folder / name):
+                _finish(new / name, folder / name)
+        moves = [(folder / n, old / n) for n in reversed(names) if (folder / n).is_file()]
+        moves += [(new / name, folder / name) for name in names]
+        begun = []
         try:
-            for name in names:
-                if (folder / name).is_file():
-                    os.replace(folder / name, old / name)
-                os.replace(new / name, folder / name)
+            for source, target in moves:
+                begun.append((source, target))
+                with naming(folder / source.name):
+                    os.replace(source, target)
         except BaseException:
-            for name in names:
-                if os.path.lexists(old / name):
-                    os.replace(old / name, folder / name)
-                elif not (new / name).exists():
-                    (folder / name).unlink()
+            for source, target in reversed(begun):
+                if not os.path.lexists(source):
+                    os.replace(target, source)
             raise
+    # Only now, as they may hold the last copy of earlier results.
+    for leftover in leftovers(folder):
+        with suppress(OSError, NotImplementedError):
+            with FileLock(leftover / _LOCK, timeout=0):
+                pass
+            shutil.rmtree(leftover)
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """A hidden folder that is locked for as long as this process uses it."""
+    scratch = _unused_path(folder)
+    lock = FileLock(scratch / _LOCK, timeout=0)
+    with naming(folder):
+        scratch.mkdir(_SCRATCH_MODE)
+    try:
+        # Some network drives have no locks. Nothing is cleared away there.
+        with suppress(OSError, NotImplementedError):
+            lock.acquire()
+        yield scratch
+    finally:
+        lock.release()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """The scratch folders of runs that were killed, or that are still writing."""
+    return [
+        path
+        for path in folder.glob(_DRAFT + "*")
+        # One that holds nothing yet may be about to be locked.
+        if not path.is_symlink() and any(entry.name != _LOCK for entry in path.glob("*"))
+    ]
 
 
 def _finish(draft: Path, target: Path) -> None:
@@ -56,15 +100,29 @@ def _finish(draft: Path, target: Path) -> None:
 def replacing_file(path: FilePath) -> Iterator[Path]:
     """A path to write to, whose file then takes the place of ``path``."""
     path = check_file(path)
-    draft = path.with_name(f".kpnn2-pyg-{secrets.token_hex(8)}{path.suffix}")
-    draft.touch(0o600 if path.is_file() else 0o666, exist_ok=False)
+    draft = _unused_path(path.parent, path.suffix)
+    with naming(path):
+        draft.touch(0o600 if path.is_file() else 0o666, exist_ok=False)
+        try:
+            yield draft
+            _finish(draft, path)
+            os.replace(draft, path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+
+
+@contextmanager
+def naming(path: FilePath) -> Iterator[None]:
+    """Make errors from the disk name this file, in place of its draft or of none."""
     try:
-        yield draft
-        _finish(draft, path)
-        os.replace(draft, path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+
+
+def _unused_path(folder: Path, suffix: str = "") -> Path:
+    return folder / f"{_DRAFT}{secrets.token_hex(8)}{suffix}"
 
 
 def check_file(path: FilePath) -> Path:
@@ -77,8 +135,11 @@ def check_file(path: FilePath) -> Path:
 
 
 def check_writable(folder: Path) -> None:
+    # One attempt: on Windows, tempfile takes a refusal for a taken name, and tries on and on.
+    probe = _unused_path(folder)
     try:
-        tempfile.TemporaryFile(dir=folder).close()
+        probe.touch(exist_ok=False)
+        probe.unlink()
     except OSError as error:
         raise Kpnn2Error(
             f"Cannot write in '{folder}': {error.strerror}. Choose another folder."

@@ -1,7 +1,7 @@
 """From a study to a folder of results."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from kpnn2_pyg.analysis.workflow.study import Study
 from kpnn2_pyg.analysis.workflow.verdict import judge
 from kpnn2_pyg.checkpoint.store import save_checkpoint
 from kpnn2_pyg.errors import Kpnn2Error, preview
-from kpnn2_pyg.files.writing import check_writable, replacing, write_csv
+from kpnn2_pyg.files.writing import check_writable, naming, replacing, write_csv
 from kpnn2_pyg.nn.weights import weight_table
 
 REPORT = "report.html"
@@ -69,13 +69,19 @@ def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any)
 
     check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder) as draft:
-        (draft / REPORT).write_text(page, encoding="utf-8", errors="replace")
-        write_csv(_node_table(ranking), draft / "nodes.csv")
-        write_csv(_edge_table(model), draft / "edges.csv")
-        write_graphml(draft / "network.graphml", model, ranking)
-        ranking.to_netcdf(draft / "ranking.nc", engine="scipy")
-        save_checkpoint(draft / CHECKPOINT, model)
+    writers: dict[str, Callable[[Path], Any]] = {
+        REPORT: lambda path: path.write_text(page, encoding="utf-8", errors="replace"),
+        "nodes.csv": lambda path: write_csv(_node_table(ranking), path),
+        "edges.csv": lambda path: write_csv(_edge_table(model), path),
+        "network.graphml": lambda path: write_graphml(path, model, ranking),
+        "ranking.nc": lambda path: ranking.to_netcdf(path, engine="scipy"),
+        CHECKPOINT: lambda path: save_checkpoint(path, model),
+    }
+    # The report marks the folder as ours, and the model marks the results as whole.
+    with replacing(folder, first=REPORT, last=CHECKPOINT) as draft:
+        for name, write in writers.items():
+            with naming(folder / name):
+                write(draft / name)
     return ranking
 
 

@@ -18,7 +18,8 @@ from kpnn2_pyg.analysis.workflow.table import (
     looks_like_counts,
     negative_share,
 )
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
+from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, preview
+from kpnn2_pyg.files.writing import leftovers
 
 # In standard deviations of the training data.
 _FAR = 2.0
@@ -41,6 +42,11 @@ class StoredPredictor(Predictor):
     @classmethod
     def find(cls, path: Path) -> Self:
         """From a checkpoint, or from the folder of results that holds it."""
+        if path.is_dir() and not (path / CHECKPOINT).exists() and leftovers(path):
+            raise CheckpointError(
+                f"The results in '{path}' are incomplete: fit was stopped while it wrote them, or "
+                "is still writing. Let it finish, or run it again."
+            )
         return cls.load(path / CHECKPOINT if path.is_dir() else path)
 
     def get_extra_state(self) -> dict[str, Any]:

@@ -39,9 +39,9 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
     """
     file = Source(path)
     text = file.read_text()
-    fields = Fields.split(text, "# ")
+    fields = Fields.split(text)
     if (fields.counts == 1).any() and "\t\n" in text:
-        fields = Fields.split(_EMPTY_SET.sub("", text), "# ")
+        fields = Fields.split(_EMPTY_SET.sub("", text))
     rows = fields.below_title()
     if len(rows) == 0 or (rows.counts == 1).any():
         raise file.error(

@@ -112,7 +112,7 @@ def read_gaf(
 def _annotations(file: Source, excluded: list[str], namespace: str | None) -> Fields:
     if namespace is not None and namespace not in _ASPECTS:
         raise Kpnn2Error(f"`namespace=` must be one of {preview(list(_ASPECTS))}.")
-    rows = Fields.split(file.read_text(), "!").below_title()
+    rows = Fields.split(file.read_text()).below_title()
     broken = rows.counts < _GAF_FIELDS
     if len(rows) and not broken.any():
         broken = ~flags(pc.match_substring_regex(rows.column(_TERM), r"^\w+:\S+$"))

@@ -38,7 +38,7 @@ def read_sif(path: FilePath, *, undirected: Iterable[str] = ()) -> pd.DataFrame:
     both_ways = name_collection(both_ways, "undirected")
     file = Source(path)
     text = file.read_text()
-    rows = Fields.split(text, "# ", tabs="\t" in text).below_title()
+    rows = Fields.split(text, tabs="\t" in text).below_title()
     first = "\t".join(rows[:1].rest(0)[0].to_pylist()).lower()
     if _HEADER.fullmatch(first):
         rows = rows[1:]
