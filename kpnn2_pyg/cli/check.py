@@ -4,8 +4,16 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.analysis.workflow.table import feature_names
+from kpnn2_pyg.analysis.workflow.table import (
+    LIKE_COUNTS,
+    feature_names,
+    looks_like_counts,
+    sample_names,
+)
 from kpnn2_pyg.cli import inputs
+from kpnn2_pyg.cli.flags import Flags
+from kpnn2_pyg.data.readers.notes import notes_of
+from kpnn2_pyg.data.tables import refuse_repeated_samples
 
 
 def add_parser(commands: Any) -> ArgumentParser:
@@ -22,7 +30,7 @@ def add_parser(commands: Any) -> ArgumentParser:
 
 
 def run(options: Namespace) -> int:
-    problems, features = [], None
+    problems, notes, features = [], [], None
     try:
         edges = inputs.read_prior(options)
     except kp.PriorError as error:
@@ -34,10 +42,14 @@ def run(options: Namespace) -> int:
         problems.append(str(error))
     if options.data is not None:
         try:
-            features = feature_names(inputs.read_data(options, edges))
+            table = inputs.read_data(options, edges)
+            features, notes = feature_names(table), notes_of(table)
+            notes += [LIKE_COUNTS] * looks_like_counts(table)
+            refuse_repeated_samples(sample_names(table), "labels")
         except kp.Kpnn2Error as error:
             problems.append(str(error))
     found = kp.check_prior(edges, features, cyclic=options.cyclic)
     found.problems += problems
+    found.notes += map(Flags(counts=inputs.COUNTS).translate, notes)
     print(inputs.DATA.translate(str(found)))
     return 1 if found.problems else 0

@@ -61,7 +61,9 @@ def run(options: Namespace) -> int:
     given = options.prior, options.data, options.labels, options.groups
     fitting.check_folder(folder, filter(None, [*given, options.map_ids, options.mapping]))
     edges = inputs.read_prior(options)
-    table = inputs.read_data(options, edges, labels.columns_in_data(options))
+    table = inputs.read_data(
+        options, edges, labels.columns_in_data(options), labels.sample_names(options)
+    )
     table, y, groups = labels.read(options, table)
     with inputs.DATA.in_errors():
         study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer)

@@ -9,8 +9,12 @@ from typing import Any
 import pandas as pd
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.analysis.workflow.table import feature_names
 from kpnn2_pyg.cli.flags import Flags, column, separator, switch, valued, yes_or_no
+from kpnn2_pyg.data.readers.notes import notes_of, with_notes
+from kpnn2_pyg.errors import brief
 from kpnn2_pyg.prior.readers.formats import reader_for
+from kpnn2_pyg.prior.readers.id_table import read_id_table
 
 BUILT_IN_PRIOR = "reactome"
 
@@ -54,6 +58,9 @@ DATA = Flags(
     features_in=valued("--features-in", "where the features are", choices=["rows", "columns"]),
     index=valued("--data-index", "the column that names the rows, or of an h5ad's var", column),
     drop=valued("--drop", "a column that is no measurement; repeatable", column, action="append"),
+    keep=valued(
+        "--keep", "a column that is a sample, whatever its name; repeatable", action="append"
+    ),
     repeats=valued("--repeats-as", "merge features of one name", choices=["mean", "sum"]),
     layer=valued("--layer", "h5ad: a layer, raw, or X"),
     decimal=decimal_flag("--decimal"),
@@ -69,7 +76,9 @@ COUNTS = valued(
 def add_prior_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("reading the prior, where the file leaves a doubt")
     PRIOR.add_to(group)
-    group.add_argument("--map-ids", metavar="FILE", help="two columns: the prior's names, new ones")
+    group.add_argument(
+        "--map-ids", metavar="FILE", help="two columns: the prior's names and the data's"
+    )
     group.add_argument(
         "--separate-nodes", action="store_true", help="keep factors apart from genes of their name"
     )
@@ -90,23 +99,35 @@ def read_prior(options: Namespace) -> pd.DataFrame:
         edges = PRIOR.call(kp.datasets.reactome, options)
     else:
         reader = (
-            kp.read_reactome if options.mapping or options.species else reader_for(options.prior)
+            kp.read_reactome
+            if options.mapping or options.species
+            else reader_for(options.prior, PRIOR.given(options))
         )
         edges = PRIOR.call(reader, options, options.prior)
     if options.separate_nodes:
         edges = kp.separate_nodes(edges)
     if options.map_ids:
         with PRIOR.in_errors():
-            ids = kp.read_labels(options.map_ids, column=1, header=False, missing="NA")
-            edges = kp.map_ids(edges, ids)
+            edges = kp.map_ids(edges, read_id_table(options.map_ids, edges))
     return edges
 
 
-def read_data(options: Namespace, prior: Any, annotations: Sequence[str] = ()) -> Any:
-    """The DataFrame or AnnData that ``options.data`` names."""
-    if options.layer == "X":
-        options = Namespace(**{**vars(options), "layer": None})
+def read_data(
+    options: Namespace, prior: Any, annotations: Sequence[str] = (), samples: Sequence[str] = ()
+) -> Any:
+    """The DataFrame or AnnData that ``options.data`` names. ``samples`` are known to be such."""
+    layer = None if options.layer == "X" else options.layer
+    options = Namespace(
+        **{**vars(options), "layer": layer, "keep": [*(options.keep or ()), *samples]}
+    )
     table = DATA.call(partial(kp.read_table, annotations=annotations), options, options.data, prior)
     if options.restore_names or options.ignore_case:
+        written, notes = feature_names(table), notes_of(table)
         table = kp.restore_names(table, prior, ignore_case=options.ignore_case)
+        if (changed := written != (restored := feature_names(table))).any():
+            notes.append(
+                f"{changed.sum():,} of the data's names were spelled as in the prior, such as "
+                f"{brief(restored[changed][0])} for {brief(written[changed][0])}."
+            )
+        with_notes(table, notes)
     return table

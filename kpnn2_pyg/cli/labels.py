@@ -10,7 +10,11 @@ import pandas as pd
 import kpnn2_pyg as kp
 from kpnn2_pyg.cli.flags import Flags, column, switch, valued, yes_or_no
 from kpnn2_pyg.cli.inputs import decimal_flag, table_flags
+from kpnn2_pyg.data.readers.label_values import stored_labels
+from kpnn2_pyg.data.readers.notes import with_notes
 from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.files.source import Source
+from kpnn2_pyg.files.tables import read_grid
 
 
 def _flags(what: str, short: str) -> Flags:
@@ -18,7 +22,12 @@ def _flags(what: str, short: str) -> Flags:
         column=valued(f"--{short}column", f"the column that holds the {what}", column),
         index=valued(f"--{what}-index", "the column that names the samples", column),
         by_position=switch(f"--{short}by-position", "the rows are in the order of the samples"),
-        missing=valued(f"--{what}-missing", "a word for no value, such as NA", metavar="WORD"),
+        missing=valued(
+            f"--{what}-missing",
+            "a word for no value, such as NA; repeatable",
+            metavar="WORD",
+            action="append",
+        ),
         as_text=valued(f"--{what}-as-text", "whether 1.1 and 1.10 are two names", yes_or_no),
         header=valued(f"--{what}-header", "whether the first row names the columns", yes_or_no),
         decimal=decimal_flag(f"--{what}-decimal"),
@@ -43,6 +52,20 @@ def columns_in_data(options: Namespace) -> list[str]:
         if name is not None
     ]
     return [name for name in names if isinstance(name, str)]
+
+
+def sample_names(options: Namespace) -> list[str]:
+    """The cells of the labels' file. A column of numbers with such a name holds a sample."""
+    if not _is_file(options.labels) or _same(options.labels, options.data):
+        return []
+    if (file := Source(options.labels)).format in (".h5ad", ".cls"):
+        return []
+    with LABELS.in_errors():
+        grid = read_grid(file, options.labels_sep, options.labels_sheet)
+    rows = [row for row in grid.top[1:] if len(row) == grid.width]
+    return [cell for row in rows for cell in row] + [
+        str(cell) for column in grid.body for cell in column.unique().to_pylist()
+    ]
 
 
 def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | None]:
@@ -72,18 +95,20 @@ def _read(options: Namespace, table: Any, name: str, flags: Flags, flag: str) ->
     if _is_file(name):
         return _from_file(name, table, flags, flags.given(options))
     no_file = f"{flag} {brief(name)} is no file"
+    if "column" in flags.given(options):
+        raise kp.ReadError(f"{no_file}, so it has no {flags.flags['column'][0]}. Check its name.")
     if not isinstance(table, pd.DataFrame):
         if name not in table.obs:
             columns = preview(list(table.obs)) or "none"
             raise kp.ReadError(f"{no_file}, nor a column of the data's obs, which has {columns}.")
-        return table.obs[name]
+        return flags.call(stored_labels, options, table.obs[name])
     settings = {"sep": options.data_sep, "sheet": options.data_sheet, "decimal": options.decimal}
     settings |= {**flags.given(options), "column": name, "by_position": True}
     try:
         return _from_file(options.data, table, flags, settings)
     except kp.Kpnn2Error as error:
         if name in table.columns:  # a row, where features are in rows
-            return table[name]
+            return flags.call(stored_labels, options, with_notes(table[name], []))
         reason = str(error).replace(flags.flags["column"][0], flag)
         raise kp.ReadError(f"{no_file}, so it was sought in the data. {reason}") from None
 

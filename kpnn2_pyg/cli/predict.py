@@ -8,6 +8,7 @@ from typing import Any
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags, switch
+from kpnn2_pyg.data.readers.notes import notes_of
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.files.source import Source
 from kpnn2_pyg.files.writing import check_file, naming, replacing_file, write_csv
@@ -50,8 +51,11 @@ def run(options: Namespace) -> int:
         if options.layer not in (None, "X"):
             about = "as in training; --layer X chooses the main matrix"
             print(f"note: reading layer '{options.layer}', {about}.", file=sys.stderr)
+    data = inputs.read_data(options, model.spec)
+    for note in notes_of(data):
+        print(f"note: {inputs.DATA.translate(note)}", file=sys.stderr)
     with inputs.DATA.in_errors():
-        table = PREDICTING.call(predict, options, model, inputs.read_data(options, model.spec))
+        table = PREDICTING.call(predict, options, model, data)
     if options.out is None:
         with naming("standard output"):
             write_csv(table, sys.stdout)

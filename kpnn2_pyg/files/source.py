@@ -70,17 +70,22 @@ _DAMAGE: tuple[Any, ...] = (
 class Source:
     """``format`` is the extension in lower case, without that of the compression."""
 
+    # What the numbers in errors count.
+    unit = "line"
+
     def __init__(self, path: FilePath) -> None:
         self.path = as_path(path)
         self.name = brief(self.path.name)
-        if not os.path.exists(self.path) or self.path.is_dir():
+        if os.path.isdir(self.path):
+            raise ReadError(f"There is no file {brief(str(path))}: it is a folder. Name one file.")
+        if not os.path.exists(self.path):
             raise ReadError(f"There is no file {brief(str(path))}. Check its name and folder.")
         suffix = self.path.suffix.lower()
         self._open = _OPENERS.get(suffix, open)
         self.format = Path(self.path.stem).suffix.lower() if suffix in _OPENERS else suffix
 
     def error(self, message: str, line: Any = None, offenders: Iterable[Any] = ()) -> ReadError:
-        place = self.name if line is None else f"{self.name}, line {line}"
+        place = self.name if line is None else f"{self.name}, {self.unit} {line}"
         return ReadError(f"{place}: {message}", offenders)
 
     def damaged(self, cause: BaseException, expected: str) -> ReadError:

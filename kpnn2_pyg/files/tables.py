@@ -19,6 +19,10 @@ _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PARQUET = (".parquet", ".pq")
 
 
+def is_text(source: Source) -> bool:
+    return source.format not in (*_SPREADSHEETS, *_PARQUET)
+
+
 def read_grid(
     source: Source,
     sep: str | None = None,

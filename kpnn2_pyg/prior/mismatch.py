@@ -22,6 +22,7 @@ _ID_KINDS = {
         r"([OPQ]\d[A-Z0-9]{3}\d|[A-NR-Z]\d([A-Z][A-Z0-9]{2}\d){1,2})(-\d+)?"
     ),
     "numbers, such as Entrez IDs": re.compile(r"\d+"),
+    "probe IDs": re.compile(r"\S+_[as]t|ILMN_\d+|A_\d\d_P\d+|cg\d{8}|TC\d+\.\w+\.\d"),
     "RefSeq IDs": re.compile(r"[NX][MRP]_\d+(\.\d+)?"),
 }
 _SAMPLED = 200

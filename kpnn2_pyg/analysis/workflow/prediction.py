@@ -10,6 +10,7 @@ import torch
 
 from kpnn2_pyg.analysis.predictor import Predictor
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
+from kpnn2_pyg.analysis.workflow.gaps import gap_notes, lacking_inputs
 from kpnn2_pyg.analysis.workflow.study import Origin
 from kpnn2_pyg.analysis.workflow.table import (
     blocks,
@@ -88,7 +89,10 @@ def predict(
             f"{difference} Check that the data are normalised and scaled as in training.",
             stacklevel=2,
         )
-    return pd.concat([model.predict(block) for block in blocks(table, inputs)]).reset_index()
+    found = pd.concat([model.predict(block) for block in blocks(table, inputs)]).reset_index()
+    for note in gap_notes(lacking_inputs(table, inputs), len(inputs)):
+        warnings.warn(note, stacklevel=2)
+    return found
 
 
 def _counts_as_trained(trained: str | None, table: Any) -> str | None:

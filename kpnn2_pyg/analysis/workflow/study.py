@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from kpnn2_pyg.analysis.workflow.gaps import empty_features, gap_notes, lacking_inputs
 from kpnn2_pyg.analysis.workflow.table import (
+    LIKE_COUNTS,
     blocks,
     copies_of,
     drop_features,
@@ -17,6 +19,7 @@ from kpnn2_pyg.analysis.workflow.table import (
     sample_names,
     take_samples,
 )
+from kpnn2_pyg.data.readers.notes import left_out, notes_of
 from kpnn2_pyg.data.tables import refuse_repeated_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.prior.adjacency import parse_adjacency
@@ -69,7 +72,7 @@ def prepare(
     ``layer`` is the h5ad layer that ``table`` was read from.
     """
     everyone = len(table)
-    notes: list[str] = []
+    notes = [*notes_of(table), *notes_of(labels)]
     table, labels, groups = _labelled(table, labels, groups, notes)
     if copies := copies_of(table, labels) + ([] if groups is None else copies_of(table, groups)):
         table = drop_features(table, copies)
@@ -78,16 +81,16 @@ def prepare(
         )
     features = feature_names(table)
     if counts is None and looks_like_counts(table):
-        raise Kpnn2Error(
-            "The data look like raw counts, in which a sample's depth raises every pathway at "
-            "once. Pass `counts=log` to use log(1 + counts per 10,000), or `counts=keep` if these "
-            "whole numbers are meant as they are."
-        )
+        raise Kpnn2Error(LIKE_COUNTS)
     if counts == "log":
         table = log_normalised(table)
         notes.append("Counts were normalised to log(1 + counts per 10,000).")
 
-    measured, report = prune(edges, inputs=features)
+    empty = empty_features(table)
+    if len(empty) == len(features):
+        raise Kpnn2Error("The labelled samples have no value at all. Check the data.")
+    notes += left_out(empty, "features without any value")
+    measured, report = prune(edges, inputs=features[~features.isin(empty)])
     notes += report.hints
     spec = _parsed(measured, report, min_size, max_size, depth, cyclic)
     computed = set(spec.registry.names).difference(spec.input_nodes)
@@ -97,6 +100,12 @@ def prepare(
             f"The data have {preview(unread)}, which the model computes and does not read. To "
             "read them too, use separate_nodes."
         )
+    lacking = lacking_inputs(table, spec.input_nodes)
+    if (blank := lacking.to_numpy() == len(spec.input_nodes)).any():
+        notes += left_out(lacking.index[blank].tolist(), "samples without a value for any input")
+        table, labels = take_samples(table, np.flatnonzero(~blank)), labels[~blank]
+        groups, lacking = None if groups is None else groups[~blank], lacking[~blank]
+    notes += gap_notes(lacking, len(spec.input_nodes), labels)
     inputs = len(report.kept_inputs) + len(report.unmeasured_inputs)
     nodes = len({*edges["source"].unique(), *edges["target"].unique()}) - inputs
     coverage = {

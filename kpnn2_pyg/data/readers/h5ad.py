@@ -3,8 +3,11 @@
 import warnings
 from typing import Any
 
-from kpnn2_pyg.arguments import name_list
+from kpnn2_pyg.arguments import name_list, repeated
+from kpnn2_pyg.data.readers.notes import left_out, with_notes
 from kpnn2_pyg.data.readers.orientation import Known
+from kpnn2_pyg.data.readers.repeats import MERGE_ADVICE, merge_columns, merge_note, numbered_apart
+from kpnn2_pyg.data.readers.summaries import SUMMARIES, are_uncounted
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.source import Source
 
@@ -18,12 +21,24 @@ def open_h5ad(file: Source, backed: bool = False) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of old layouts, which it converts
             return anndata.read_h5ad(file.path, backed="r" if backed else None)
-    except (OSError, KeyError, TypeError, ValueError) as cause:
+    except MemoryError:
+        raise
+    except Exception as cause:  # anndata's own errors have no public base class
+        if type(cause).__name__ == "IORegistryError":
+            raise file.error(
+                f"This anndata cannot read a part of it ({' '.join(str(cause).split())[:200]}). A "
+                "newer one may have written it: pip install --upgrade anndata"
+            ) from None
         raise file.damaged(cause, "h5ad") from None
 
 
 def read_h5ad(
-    file: Source, known: Known, features_in: str | None, index: Any, layer: str | None
+    file: Source,
+    known: Known,
+    features_in: str | None,
+    index: Any,
+    layer: str | None,
+    repeats: str | None,
 ) -> Any:
     """An AnnData with cells in rows and the chosen matrix as ``X``."""
     adata = open_h5ad(file)
@@ -56,4 +71,33 @@ def read_h5ad(
                 f"column of var are. Pass `index={brief(best)}`."
             )
         features_in = "rows" if known.features_in_rows(file, *axes) else "columns"
-    return adata.T if features_in == "rows" else adata
+    return _measured(file, adata.T if features_in == "rows" else adata, known, repeats)
+
+
+def _measured(file: Source, adata: Any, known: Known, how: str | None) -> Any:
+    """Without a counter's summaries, and with one feature per name."""
+    summaries = are_uncounted(name_list(adata.var_names, "var_names"), known.names)
+    notes = left_out(list(adata.var_names[summaries]), SUMMARIES)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* names are not unique")
+        adata = adata[:, ~summaries].copy() if notes else adata
+        names = name_list(adata.var_names, "var_names")
+        if how is not None and not adata.var_names.is_unique:
+            notes.append(merge_note(names, how))
+            adata = _merged(adata, names, how)
+    if known.names and not adata.var_names.is_unique:
+        if twice := [name for name in repeated(names) if name in known.names]:
+            raise file.error(
+                f"The feature {preview(twice)} is repeated. {MERGE_ADVICE}", None, twice
+            )
+        adata.var_names = numbered_apart(names)
+    return with_notes(adata, notes)
+
+
+def _merged(adata: Any, names: list[str], how: str) -> Any:
+    merged = adata[:, ~adata.var_names.duplicated()].copy()
+    if adata.X is not None:
+        merged.X = merge_columns(adata.X, names, how)
+    for layer in filter(None, adata.layers):
+        merged.layers[layer] = merge_columns(adata.layers[layer], names, how)
+    return merged

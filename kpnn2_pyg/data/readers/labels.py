@@ -1,31 +1,31 @@
 """Tables with a value per name: classes, outcomes, groups, display labels, other IDs."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.arguments import name_collection, name_list, optional, require
+from kpnn2_pyg.arguments import name_list, optional, require
+from kpnn2_pyg.data.readers.gsea_classes import read_cls
 from kpnn2_pyg.data.readers.h5ad import open_h5ad
 from kpnn2_pyg.data.readers.header import heads_names
+from kpnn2_pyg.data.readers.label_values import label_values, stored_labels
 from kpnn2_pyg.data.readers.layout import numbered
+from kpnn2_pyg.data.readers.notes import left_out, with_notes
+from kpnn2_pyg.data.readers.summaries import is_total
 from kpnn2_pyg.data.tables import is_anndata, join_samples
-from kpnn2_pyg.errors import AlignmentError, brief, preview
-from kpnn2_pyg.files.codes import CODE, merging_names
+from kpnn2_pyg.errors import AlignmentError, preview
 from kpnn2_pyg.files.grid import Grid, header_key
-from kpnn2_pyg.files.numbers import as_text_array, is_missing, like_numbers, read_numbers
+from kpnn2_pyg.files.numbers import as_text_array, like_numbers
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
 from kpnn2_pyg.prior.mismatch import near_misses
 
 _BY_POSITION = "If its rows are in the order of the samples, pass `by_position=True`."
-# With more distinct values than this, words among numbers are mistakes and not classes.
-_FEW_CLASSES = 10
-_MAYBE_MISSING = ["NA", "N/A", "n/a", "NaN", "nan", "#N/A", "<NA>"]
 _CLASSES = {"label", "class", "group", "type", "cell_type", "condition", "value", "y"}
+_REMARK = re.compile(r"#\D")
 _TITLES = {*_CLASSES, "from", "to"}
 
 
@@ -44,7 +44,7 @@ def read_labels(
     sep: str | None = None,
     sheet: str | int | None = None,
 ) -> pd.Series:
-    """Read one value per name from a table, or from the ``obs`` of an h5ad file.
+    """Read one value per name from a table, a CLS file, or the ``obs`` of an h5ad file.
 
     Parameters
     ----------
@@ -58,7 +58,8 @@ def read_labels(
     skip_absent
         Leave out the samples that the file lacks, if it has any and the others are no respellings.
     missing
-        The words that stand for no value among text: ``"NA"``, or ``""`` if that is a class.
+        The words that stand for no value, such as ``"NA"`` or ``"-999"``. Add ``""`` if other
+        words of this kind, such as ``unknown``, are classes.
     as_text
         True keeps values as written, for classes such as ``1.1`` and ``1.10``. False lets those
         be one number.
@@ -70,17 +71,27 @@ def read_labels(
     Returns
     -------
     Series
-        Numbers if all values are; otherwise text. Blank cells are missing.
+        Numbers if all values are; otherwise text. Blank cells are missing, and so are words
+        such as ``[Not Available]`` among numbers.
     """
     file, names = Source(path), _sample_names(samples)
     if require(by_position, bool, "by_position") and names is None:
         raise file.error("`by_position=True` needs `samples`.")
+    if file.format in (".h5ad", ".cls") and (header, decimal, sep, sheet) != (None,) * 4:
+        raise file.error(
+            "`header=`, `decimal=`, `sep=` and `sheet=` are for tables. Leave them out."
+        )
+    if file.format == ".cls":
+        if (column, index) != (None, None):
+            raise file.error("A CLS file has no columns. Leave out `column=` and `index=`.")
+        return stored_labels(read_cls(file, names), missing, as_text)
     if file.format == ".h5ad":
-        labels = _obs_column(file, column)
+        labels = _obs_column(file, column, index)
         own = name_list(labels.index, "obs_names")
         names = _present(names, own) if skip_absent and not by_position else names
         rows = _rows(file, own, names, by_position)
-        return labels if names is None else labels.iloc[rows].set_axis(names)
+        labels = labels if names is None else labels.iloc[rows].set_axis(names)
+        return with_notes(stored_labels(labels, missing, as_text), _unused(file, own, rows))
 
     grid = read_grid(file, sep, sheet, spaces=not by_position)
     if grid.width == 1 and isinstance(column, str) and not _rows_with(grid, column):
@@ -91,9 +102,11 @@ def read_labels(
     grid.check_rows(start)
     titles = None if row is None else grid.header(row)
     namer = _name_column(grid, start, titles, index, joined)
+    grid, notes = _without_remarks(grid, start, namer, set(names or ()))
+    grid.check_rows(start)
     if column is None:
         column = _only_other_column(grid, titles, namer)
-    chosen = grid.position(column, titles, "column")
+    chosen = grid.position(_described(grid, row, column), titles, "column")
     if grid.width > 1 and not by_position:
         own = grid.names(namer, start, "name").to_pylist()
     elif joined:
@@ -102,12 +115,42 @@ def read_labels(
         own = grid.text(namer, start).to_pylist() if grid.width > 1 else numbered(len(grid) - start)
     names = _present(names, own) if skip_absent and not by_position else names
     rows = _rows(file, own, names, by_position)
-    values = _values(grid, chosen, start, rows, decimal, optional(as_text, bool, "as_text"))
-    if values.dtype == object:
-        values = _without_missing(grid, start + rows, values, missing, names is not None)
-        if names is not None or 2 * len(set(values)) <= len(values):
-            _refuse_two_spellings(grid, start + rows, values)
-    return pd.Series(values, own if names is None else names, name=titles and titles[chosen])
+    values = label_values(
+        grid,
+        chosen,
+        start,
+        rows,
+        are_classes=names is not None,
+        missing=missing,
+        as_text=as_text,
+        decimal=decimal,
+    )
+    labels = pd.Series(values, own if names is None else names, name=titles and titles[chosen])
+    return with_notes(labels, notes + _unused(file, own, rows))
+
+
+def _unused(file: Source, own: list[str], rows: Any) -> list[str]:
+    names = np.delete(np.array(own, dtype=object), rows).tolist()
+    return left_out(names, f"samples that only {file.name} has")
+
+
+def _without_remarks(
+    grid: Grid, start: int, namer: int, samples: set[str]
+) -> tuple[Grid, list[str]]:
+    """Without further header rows that start with #, and without totals at either end."""
+    if grid.width == 1:
+        return grid, []
+    names, firsts = (grid.text(column, start).to_pylist() for column in (namer, 0))
+    keep, totals = np.ones(len(names), dtype=bool), []
+    for rows in (range(len(names)), range(len(names))[::-1]):
+        for row in rows:
+            total = next(filter(is_total, (names[row], "" if names[row] else firsts[row])), None)
+            is_remark = rows.step == 1 and bool(_REMARK.match(firsts[row]))
+            if names[row] in samples or not (total or is_remark):
+                break
+            keep[row] = False
+            totals += [total] if total else []
+    return grid if keep.all() else grid.select(start, keep), left_out(totals, "totals, not labels")
 
 
 def _sample_names(samples: Any) -> list[str] | None:
@@ -118,12 +161,14 @@ def _sample_names(samples: Any) -> list[str] | None:
     return None if samples is None else name_list(samples, "samples")
 
 
-def _obs_column(file: Source, column: Any) -> pd.Series:
+def _obs_column(file: Source, column: Any, index: Any) -> pd.Series:
     adata = open_h5ad(file, backed=True)
     adata.file.close()
-    if column not in adata.obs:
-        raise file.error(f"Give `column=` one of the columns of obs: {preview(list(adata.obs))}.")
-    return adata.obs[column]
+    obs = adata.obs
+    for argument, name in (("column", column), ("index", column if index is None else index)):
+        if name not in obs:
+            raise file.error(f"Give `{argument}=` one of the columns of obs: {preview(list(obs))}.")
+    return obs[column] if index is None else obs[column].set_axis(name_list(obs[index], "index"))
 
 
 def _rows_with(grid: Grid, title: str) -> list[int]:
@@ -134,6 +179,8 @@ def _header_row(grid: Grid, samples: set[str], column: Any, header: bool | None)
     first = grid.first_row(min(2, grid.width))
     if header is False:
         return None
+    if (below := _header_below_remarks(grid, first, samples)) is not None:
+        return below
     if isinstance(column, str):
         rows = _rows_with(grid, column)
         return min(rows, key=lambda row: grid.top[row][0].startswith("#"), default=first)
@@ -148,12 +195,14 @@ def _header_row(grid: Grid, samples: set[str], column: Any, header: bool | None)
     cells = grid.top[first]
     if header or len(cells) != grid.width or not cells[0]:
         return first
-    below = [row for row in grid.top[first + 1 :] if len(row) == grid.width]
+    if _REMARK.match(cells[0]):
+        return first
+    rows_below = [row for row in grid.top[first + 1 :] if len(row) == grid.width]
     if like_numbers(as_text_array(cells)).any() or any(
-        cell == row[i] for row in below for i, cell in enumerate(cells) if cell
+        cell == row[i] for row in rows_below for i, cell in enumerate(cells) if cell
     ):
         return None
-    above_numbers = below and like_numbers(as_text_array(below[0])).any()
+    above_numbers = rows_below and like_numbers(as_text_array(rows_below[0])).any()
     if samples or above_numbers or any(heads_names(c) or header_key(c) in _TITLES for c in cells):
         return first
     raise grid.error(
@@ -161,6 +210,18 @@ def _header_row(grid: Grid, samples: set[str], column: Any, header: bool | None)
         "or `header=False`.",
         first,
     )
+
+
+def _header_below_remarks(grid: Grid, first: int, samples: set[str]) -> int | None:
+    """cBioPortal describes the columns in rows that start with #, and then names them."""
+    rows = range(first, len(grid.top) - 1)
+    row = next((row for row in rows if not grid.top[row][0].startswith("#")), first)
+    cells = grid.top[row]
+    if row == first or not samples.isdisjoint(cells):
+        return None
+    are_numbered = [bool(re.search(r"\d", cells[0])) for cells in grid.top[row:]]
+    is_header = heads_names(cells[0]) or (not are_numbered[0] and all(are_numbered[1:]))
+    return row if is_header else None
 
 
 def _name_column(grid: Grid, start: int, titles: Any, index: Any, samples: set[str]) -> int:
@@ -188,6 +249,14 @@ def _are_classes_first(grid: Grid, start: int, titles: list[str]) -> bool:
         return False
     classes, names = (len(grid.text(column, start).unique()) for column in range(2))
     return classes < names == len(grid) - start
+
+
+def _described(grid: Grid, row: int | None, column: Any) -> Any:
+    """A column may also go by its name in a row above the header."""
+    if row is None or not isinstance(column, str) or row in (rows := _rows_with(grid, column)):
+        return column
+    above = [grid.top[r] for r in rows if r < row and len(grid.top[r]) == grid.width]
+    return grid.position(column, above[0], "column") if above else column
 
 
 def _only_other_column(grid: Grid, titles: list[str] | None, namer: int) -> int:
@@ -242,55 +311,3 @@ def _are_row_numbers(names: list[str]) -> bool:
 def _misplaced(names: list[str], samples: list[str]) -> bool:
     known = set(samples)
     return any(name != sample for name, sample in zip(names, samples, strict=True) if name in known)
-
-
-def _without_missing(grid: Grid, rows: Any, texts: Any, missing: Any, are_classes: bool) -> Any:
-    """Among text, NA may be R's missing value. It is surely a name only if it is there once."""
-    if missing is not None:
-        words = [missing] if isinstance(missing, str) else name_collection(missing, "missing")
-        return np.where(pd.Series(texts).isin(words), None, texts)
-    doubtful = np.flatnonzero(pd.Series(texts).isin(_MAYBE_MISSING))
-    if len(doubtful) > (0 if are_classes else 1):
-        word = brief(texts[doubtful[0]])
-        raise grid.error(
-            f"{word} could be a value or stand for none. Pass `missing={word}` if it stands for "
-            "none, and `missing=''` if it is a value.",
-            rows[doubtful[0]],
-        )
-    return texts
-
-
-def _values(
-    grid: Grid, column: int, start: int, rows: Any, decimal: str | None, as_text: bool | None
-) -> Any:
-    cells = grid.text(column, start)
-    texts = cells.to_numpy()[rows]
-    distinct = as_text_array(list(dict.fromkeys(texts)))
-    known = distinct.filter(~is_missing(distinct).to_numpy(zero_copy_only=False))
-    words = known.to_pylist()
-    numbers = [word for word, like in zip(words, like_numbers(known), strict=True) if like]
-    are_codes = any(map(re.compile(CODE).match, numbers)) if as_text is None else as_text
-    are_measures = len(numbers) > _FEW_CLASSES or any("." in w or "," in w for w in numbers)
-    if not are_codes and 0 < len(words) <= 2 * len(numbers) and (numbers == words or are_measures):
-        values = read_numbers(grid, [column], start, decimal, np.float64)[0][rows]
-        if as_text is None and (pair := merging_names(numbers)):
-            raise grid.error(
-                f"{brief(pair[1])} and {brief(pair[0])} could be two names or one number. Pass "
-                "`as_text=True` if they are names, and `as_text=False` if they are numbers.",
-                start + rows[(texts == pair[1]).argmax()],
-            )
-        are_whole = all(word.lstrip("+-").isalnum() for word in words)
-        return values.astype(np.int64) if are_whole and np.isfinite(values).all() else values
-    return np.where(texts == "", None, texts)
-
-
-def _refuse_two_spellings(grid: Grid, rows: Any, texts: Any) -> None:
-    seen: dict[str, str] = {}
-    for text in filter(None, dict.fromkeys(texts)):
-        key = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-        if (first := seen.setdefault(key, text)) != text:
-            raise grid.error(
-                f"{brief(text)} is nearly {brief(first)}, and would be a class of its own. Spell "
-                "them alike, or tell them apart by more than letter case.",
-                rows[(texts == text).argmax()],
-            )

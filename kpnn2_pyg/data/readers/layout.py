@@ -1,25 +1,21 @@
 """Where the names and the numbers are in a table of measurements."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
+from kpnn2_pyg.data.readers.annotations import sample_columns
 from kpnn2_pyg.data.readers.header import announces_names, find_header
+from kpnn2_pyg.data.readers.long import refuse_long_table
+from kpnn2_pyg.data.readers.notes import left_out
 from kpnn2_pyg.data.readers.orientation import Known
+from kpnn2_pyg.data.readers.summaries import is_total
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.codes import merging_names
 from kpnn2_pyg.files.grid import Grid, header_key
 from kpnn2_pyg.files.numbers import holds_text, is_word
 
-_TOTALS = ("total", "totals", "sum", "grand_total")
-# What featureCounts puts between a gene's name and its numbers.
-_ABOUT_GENES = {"chr", "start", "end", "strand", "length"}
-# Some of MaxQuant's numbers about a protein group, and the columns that it means for comparing.
-_ABOUT_PROTEINS = re.compile(
-    r"(razor\W+)?(unique\W)?peptides|number.of.proteins|mol\W+weight\W+kda\W|sequence.coverage\W+",
-    re.IGNORECASE,
-)
-_LFQ = re.compile(r"LFQ.intensity.", re.IGNORECASE)
+_KEEP = " If one holds a sample's numbers, name it with `keep=`."
 
 
 @dataclass(frozen=True)
@@ -31,10 +27,17 @@ class Layout:
     row_names: list[str]
     column_names: list[str]
     features_in_rows: bool
+    notes: list[str] = field(default_factory=list)
 
 
 def named_layout(
-    grid: Grid, known: Known, features_in: str | None, index: Any, drop: list[Any], about: list[str]
+    grid: Grid,
+    known: Known,
+    features_in: str | None,
+    index: Any,
+    drop: list[Any],
+    about: list[str],
+    keep: Collection[str],
 ) -> Layout:
     """A header names the columns, and mostly one column names the rows."""
     row, header = find_header(grid, known)
@@ -61,36 +64,27 @@ def named_layout(
     else:
         in_rows = features_in == "rows"
 
-    notes = {namer, *texts, *ids, 0 if announces_names(header[0], known) else None}
+    notes = []
     if in_rows:
-        notes.update(c for c in columns if header_key(header[c]) in _ABOUT_GENES)
+        columns = [c for c in columns if c != namer and c not in aside]
+        refuse_long_table(grid, row, header, columns, set(texts), row_names)
+        numeric = sorted(set(columns).difference(texts))
+        kept = {c for c in numeric if header[c] in keep}
+        samples = sample_columns(grid, row, header, numeric, namer or 0, kept)
+        unused = [header[c] for c in sorted(set(columns).difference(samples)) if header[c]]
+        notes = left_out(unused, "columns that describe the features", _KEEP)
+        columns = samples
     else:
         # A feature of the prior is never taken for a note: reading it names the faulty cell.
-        notes -= {c for c in texts if c != namer and header[c] in known.names}
+        words = {c for c in texts if header[c] not in known.names}
+        skipped = {namer, *words, *ids, *aside, 0 if announces_names(header[0], known) else None}
         if namer is not None:
             grid.names(namer, start, "sample's name")
-    columns = [c for c in columns if c not in notes and c not in aside]
-    if in_rows:
-        columns = _without_maxquant_notes(grid, row, header, columns)
+        columns = [c for c in columns if c not in skipped]
     columns = [c for c in columns if header[c] or any(grid.text(c, start).unique().to_pylist())]
-    _check(grid, row, header, columns, row_names)
-    return Layout(start, columns, row_names, [header[column] for column in columns], in_rows)
-
-
-def _without_maxquant_notes(
-    grid: Grid, row: int, header: list[str], columns: list[int]
-) -> list[int]:
-    """MaxQuant writes many numbers per protein, and several kinds of them per sample."""
-    if samples := [column for column in columns if _LFQ.match(header[column])]:
-        return samples
-    if notes := [header[c] for c in columns if _ABOUT_PROTEINS.fullmatch(header[c])]:
-        raise grid.error(
-            f"{preview(notes)} describe proteins, and no 'LFQ intensity' columns tell which are "
-            "the samples. Keep the names and one column per sample: delete the others, or name "
-            "them with `drop=`.",
-            row,
-        )
-    return columns
+    _check(grid, row, header, columns, row_names, in_rows)
+    names = [header[column] for column in columns]
+    return Layout(start, columns, row_names, names, in_rows, notes)
 
 
 def _name_column(
@@ -135,7 +129,9 @@ def _are_numeric_ids(title: str, cells: list[str], known: Known) -> bool:
     return not title or all(map(str.isdigit, cells)) or merging_names(cells) is not None
 
 
-def _check(grid: Grid, row: int, header: list[str], columns: list[int], names: list[str]) -> None:
+def _check(
+    grid: Grid, row: int, header: list[str], columns: list[int], names: list[str], in_rows: bool
+) -> None:
     if not columns:
         raise grid.error(
             f"No column holds numbers below the header {preview(header)}. If the cells are not "
@@ -150,7 +146,7 @@ def _check(grid: Grid, row: int, header: list[str], columns: list[int], names: l
         )
     last = len(grid) - 1
     is_footnote = " " in names[-1] and not any(grid.text(c, last)[0].as_py() for c in columns)
-    if is_footnote or header_key(names[-1]) in _TOTALS:
+    if is_footnote or (is_total(names[-1]) and not in_rows):
         raise grid.error(f"{brief(names[-1])} is not a measurement. Delete this row.", last)
 
 

@@ -1,6 +1,5 @@
 """Tables of measurements."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.arguments import name_list, repeated
+from kpnn2_pyg.arguments import name_collection, name_list, repeated
 from kpnn2_pyg.data.readers.h5ad import read_h5ad
 from kpnn2_pyg.data.readers.layout import Layout, gct_layout, headerless_layout, named_layout
+from kpnn2_pyg.data.readers.notes import left_out, with_notes
 from kpnn2_pyg.data.readers.orientation import Known, check_axis
+from kpnn2_pyg.data.readers.repeats import MERGE_ADVICE, merge_columns, merge_note, numbered_apart
+from kpnn2_pyg.data.readers.summaries import SUMMARIES, are_derived, are_uncounted
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.files.numbers import read_numbers
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
+
+_CELL_RANGER = (".mtx", ".h5", ".loom")
 
 
 def read_table(
@@ -25,6 +29,7 @@ def read_table(
     features_in: str | None = None,
     index: str | int | None = None,
     drop: Iterable[str | int] = (),
+    keep: Iterable[str] = (),
     annotations: Iterable[str] = (),
     repeats: str | None = None,
     features: Iterable[Any] | None = None,
@@ -46,6 +51,8 @@ def read_table(
         The column that names the rows, if not the obvious one. In h5ad, a column of ``var``.
     drop
         Columns that are not measurements. Those of text are left out in any case.
+    keep
+        Names of samples. A column of such a name is one, even if it looks like an annotation.
     annotations
         Columns about the samples, such as labels, to leave out if the table has them.
     repeats
@@ -61,16 +68,25 @@ def read_table(
     -------
     DataFrame or AnnData
         float32 with NaN for missing cells. An h5ad file gives an AnnData, and so stays sparse.
+        ``attrs["reading_notes"]`` (of an AnnData: ``uns``) says what was left out, if anything.
     """
     file, known = Source(path), Known(prior)
     check_axis(features_in)
     if repeats not in (None, "mean", "sum"):
         raise Kpnn2Error(f"`repeats=` must be 'mean' or 'sum', not {brief(repeats)}.")
     dropped = [drop] if isinstance(drop, str | int) else list(drop)
+    kept = {keep} if isinstance(keep, str) else set(name_collection(keep, "keep"))
     if file.format == ".h5ad":
-        if dropped or any(v is not None for v in (repeats, features, samples, decimal, sep, sheet)):
-            raise file.error("For h5ad, the options are `features_in=`, `index=` and `layer=`.")
-        return read_h5ad(file, known, features_in, index, layer)
+        if dropped or any(v is not None for v in (features, samples, decimal, sep, sheet)):
+            raise file.error(
+                "For h5ad, the options are `features_in=`, `index=`, `layer=` and `repeats=`."
+            )
+        return read_h5ad(file, known, features_in, index, layer, repeats)
+    if file.format in _CELL_RANGER:
+        raise file.error(
+            "Cell Ranger's files and other matrices of this format are not read. Convert it to "
+            "h5ad, for example with scanpy's read_10x_mtx or read_10x_h5 and then write_h5ad."
+        )
     if layer is not None:
         raise file.error("Only an h5ad file has layers. Leave out `layer=`.")
     grid = read_grid(file, sep, sheet, matrix=index is None)
@@ -82,7 +98,7 @@ def read_table(
         layout = gct_layout(grid, known, index, dropped)
     else:
         about = [annotations] if isinstance(annotations, str) else list(annotations)
-        layout = named_layout(grid, known, features_in, index, dropped, about)
+        layout = named_layout(grid, known, features_in, index, dropped, about, kept)
 
     values = read_numbers(grid, layout.columns, layout.start, decimal)
     rows = _Axis(layout.row_names, "line", grid.lines[layout.start :])
@@ -92,7 +108,9 @@ def read_table(
     table = pd.DataFrame(
         values if layout.features_in_rows else values.T, other.names, own.names, copy=False
     )
-    return _distinct_features(file, table, own, known, repeats, layout)
+    notes = list(layout.notes)
+    table = _measured(table, known, kept, layout, notes)
+    return with_notes(_distinct_features(file, table, own, known, repeats, notes), notes)
 
 
 @dataclass(frozen=True)
@@ -114,23 +132,30 @@ class _Axis:
             )
 
 
+def _measured(
+    table: pd.DataFrame, known: Known, kept: set[str], layout: Layout, notes: list[str]
+) -> pd.DataFrame:
+    """Without the features that have no name, and without summaries on either axis."""
+    samples, features, values = list(table.index), list(table.columns), table.to_numpy()
+    rows = are_derived(samples, values, kept)
+    columns = are_uncounted(features, known.names) | are_derived(features, values.T, known.names)
+    notes += left_out([*table.columns[columns], *table.index[rows]], SUMMARIES)
+    if layout.features_in_rows and (nameless := table.columns == "").any():
+        notes.append(f"Left out for want of a name: {nameless.sum():,} of {len(features):,} rows.")
+        columns |= nameless
+    return table.loc[~rows, ~columns] if rows.any() or columns.any() else table
+
+
 def _distinct_features(
-    file: Source, table: pd.DataFrame, axis: _Axis, known: Known, how: str | None, layout: Layout
+    file: Source, table: pd.DataFrame, axis: _Axis, known: Known, how: str | None, notes: list[str]
 ) -> pd.DataFrame:
     """Repeated names that the prior lacks are numbered, as they do no harm."""
-    if layout.features_in_rows and "" in axis.names:
-        table = table.drop(columns="")
     if table.columns.is_unique:
         return table
+    names = list(table.columns)
     if how is not None:
-        groups = table.T.groupby(level=0, sort=False)
-        return (groups.mean() if how == "mean" else groups.sum(min_count=1)).T
-    twice = [name for name in repeated(table.columns) if name in known.names or not known.names]
-    fix = "Keep one, or merge them with `repeats='mean'` or `repeats='sum'`."
-    axis.refuse_repeats(file, twice, "feature", fix)
-    seen: Counter[str] = Counter()
-    names = []
-    for name in table.columns:
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return table.set_axis(names, axis=1)
+        notes.append(merge_note(names, how))
+        return pd.DataFrame(merge_columns(table, names, how), table.index, table.columns.unique())
+    twice = [name for name in repeated(names) if name in known.names or not known.names]
+    axis.refuse_repeats(file, twice, "feature", MERGE_ADVICE)
+    return table.set_axis(numbered_apart(names), axis=1)

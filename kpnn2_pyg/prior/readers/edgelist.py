@@ -10,29 +10,22 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import optional, repeated, require
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, ReadError, brief, preview
 from kpnn2_pyg.files.attributes import typed
 from kpnn2_pyg.files.grid import Grid, coded, flags, header_key, letters
 from kpnn2_pyg.files.source import FilePath, Source
-from kpnn2_pyg.files.tables import read_grid
+from kpnn2_pyg.files.tables import is_text, read_grid
 from kpnn2_pyg.prior.edges import ENDS
 from kpnn2_pyg.prior.mismatch import alike_names
+from kpnn2_pyg.prior.readers.membership import membership_header, read_membership
+from kpnn2_pyg.prior.readers.recognition import DIRECTED_HEADERS, recognised_format
 from kpnn2_pyg.prior.readers.result import edge_table
+from kpnn2_pyg.prior.readers.sif import is_interaction
 from kpnn2_pyg.prior.readers.sign_columns import find_signs
 from kpnn2_pyg.prior.signs import SIGN
 
 Column = str | int
 
-# Pairs of headers that tell which way data flows.
-_DIRECTED_HEADERS = [
-    ("source", "target"),
-    ("from", "to"),
-    ("src", "dst"),
-    ("child", "parent"),
-    ("gene", "pathway"),
-    ("tf", "target"),
-    ("regulator", "target"),
-]
 _LABEL_SUFFIXES = ("_label", "_genesymbol")
 _SKIP = " `skip_incomplete=True` leaves out all such rows."
 _REACTOME_ID = re.compile(r"R-(?!ALL|NUL)[A-Z]{3}-\d")
@@ -52,6 +45,8 @@ def read_edgelist(
     sheet: str | int | None = None,
 ) -> pd.DataFrame:
     """Read a table of edges: CSV, TSV, Excel or Parquet, compressed or not.
+
+    A matrix of 0 and 1, with ``gene`` or ``pathway`` in its first cell, gives an edge for each 1.
 
     Parameters
     ----------
@@ -75,8 +70,17 @@ def read_edgelist(
     """
     if (source is None) != (target is None):
         raise Kpnn2Error("Give both `source=` and `target=`, or neither.")
-    grid = read_grid(Source(path), sep, sheet)
-    row, ends = _layout(grid, (source, target), optional(header, bool, "header"))
+    file = Source(path)
+    try:
+        grid = read_grid(file, sep, sheet)
+        if source is None and header is not False and (top := membership_header(grid)) is not None:
+            return read_membership(grid, top)
+        row, ends = _layout(grid, (source, target), optional(header, bool, "header"))
+    except ReadError:
+        if not is_text(file) or (found := recognised_format(file.read_text())) is None:
+            raise
+        reader = "read_" + found[1:].replace("gmx", "gmt")
+        raise file.error(f"It is {found[1:].upper()}, not an edge list. Use {reader}.") from None
     start = grid.first_data_row(2) if row is None else row + 1
     grid.check_rows(start)
     names = None if row is None else _header(grid, row)
@@ -145,7 +149,7 @@ def _layout(grid: Grid, ends: tuple[Any, Any], header: bool | None) -> tuple[int
         )
     named = [end for end in ends if isinstance(end, str)]
     if header is not False:
-        wanted: list[Any] = [named] if named else _DIRECTED_HEADERS
+        wanted: list[Any] = [named] if named else DIRECTED_HEADERS
         for row, cells in enumerate(grid.top):
             keys = set(map(header_key, cells))
             fitting = [pair for pair in wanted if keys.issuperset(map(header_key, pair))]
@@ -161,12 +165,24 @@ def _layout(grid: Grid, ends: tuple[Any, Any], header: bool | None) -> tuple[int
         return first if header or (named and header is None) else None, ends
     if grid.width == 3 and {cells[-1].lower() for cells in grid.top[first:]} <= _DRUGCELL_KINDS:
         return None, (1, 0)
+    if _has_interactions(grid, first):
+        raise grid.error(
+            f"No header says which way data flows, and the first row is {preview(grid.top[first])}"
+            ". If the middle column holds kinds of interaction, give the file the extension .sif, "
+            "or pass `source=0` with `target=2`.",
+            first,
+        )
     raise grid.error(
         f"No header says which way data flows; the first row is {preview(grid.top[first])}. Name "
         "the columns 'source' and 'target', or choose them by name or number: `source=0` with "
-        "`target=1` if genes come first, `source=1` with `target=0` if parents do.",
+        "`target=1` if genes come first, `source=1` with `target=0` if parents do. If a row is not "
+        "one edge, give the file its own extension, such as .gmt, .gmx or .sif.",
         first,
     )
+
+
+def _has_interactions(grid: Grid, first: int) -> bool:
+    return all(len(cells) > 2 and is_interaction(cells[1]) for cells in grid.top[first:])
 
 
 def _header(grid: Grid, row: int) -> list[str]:

@@ -1,22 +1,25 @@
-"""The reader for a file, by its extension."""
+"""The reader for a file, by its extension or else by its contents."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import pandas as pd
 
 from kpnn2_pyg.files.source import FilePath, Source
+from kpnn2_pyg.files.tables import is_text
 from kpnn2_pyg.prior.readers.edgelist import read_edgelist
 from kpnn2_pyg.prior.readers.gmt import read_gmt
 from kpnn2_pyg.prior.readers.graphml import read_graphml
 from kpnn2_pyg.prior.readers.ontology import read_gaf, read_obo
 from kpnn2_pyg.prior.readers.reactome import read_reactome
-from kpnn2_pyg.prior.readers.sif import read_sif
+from kpnn2_pyg.prior.readers.recognition import recognised_format
+from kpnn2_pyg.prior.readers.sif import is_table, read_sif
 
 _REACTOME = re.compile(r"2_?reactome|reactome_?pathways_?relation", re.IGNORECASE)
 _READERS: dict[str, Callable[..., pd.DataFrame]] = {
     ".gaf": read_gaf,
     ".gmt": read_gmt,
+    ".gmx": read_gmt,
     ".graphml": read_graphml,
     ".obo": read_obo,
     ".sif": read_sif,
@@ -24,8 +27,17 @@ _READERS: dict[str, Callable[..., pd.DataFrame]] = {
 }
 
 
-def reader_for(path: FilePath) -> Callable[..., pd.DataFrame]:
-    """Reactome's files go by their names. Any other file is taken for an edge list."""
+def reader_for(path: FilePath, options: Collection[str] = ()) -> Callable[..., pd.DataFrame]:
+    """``options`` are the reader's arguments. Reactome's files go by their names."""
     file = Source(path)
-    is_reactome = _REACTOME.search(file.path.name)
-    return _READERS.get(file.format, read_reactome if is_reactome else read_edgelist)
+    if file.format == ".sif" and ("source" in options or is_table(file.read_text())):
+        return read_edgelist
+    if file.format in _READERS:
+        return _READERS[file.format]
+    if _REACTOME.search(file.path.name):
+        return read_reactome
+    if "first_member" in options:
+        return read_gmt
+    if is_text(file) and "source" not in options:
+        return _READERS.get(recognised_format(file.read_text()) or "", read_edgelist)
+    return read_edgelist

@@ -1,8 +1,11 @@
-"""Gene sets in GMT: per line a name, a description and the members, separated by tabs."""
+"""Gene sets in GMT: per line a name, a description and the members, separated by tabs.
+
+GMX has the same in columns.
+"""
 
 import re
 from collections import Counter
-from itertools import compress
+from itertools import compress, dropwhile, zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,9 +15,10 @@ import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import brief, preview
-from kpnn2_pyg.files.grid import coded, flags
+from kpnn2_pyg.files.grid import COMMENTS, coded, flags
 from kpnn2_pyg.files.ragged import Fields
 from kpnn2_pyg.files.source import FilePath, Source
+from kpnn2_pyg.prior.readers.recognition import first_rows, has_sets_in_columns
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _DATABASE_ID = re.compile(r"R-[A-Z]{3}-\d+|(GO|HP|MP|KEGG|WP|REAC|CORUM):\S+|WP\d+|[a-z]{3}\d{5}")
@@ -27,7 +31,7 @@ _MANY_SETS = 10
 
 
 def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame:
-    """Read gene sets as edges from each member to its set.
+    """Read gene sets from GMT or GMX, as edges from each member to its set.
 
     If one of the first two fields holds database IDs, as in Reactome's file, sets are named by
     those and labelled by the other. A set named like a member becomes ``"NAME (set)"``.
@@ -39,6 +43,8 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
     """
     file = Source(path)
     text = file.read_text()
+    if file.format == ".gmx" or has_sets_in_columns(first_rows(text)):
+        text, file.unit = _transposed(file, text), "column"
     fields = Fields.split(text)
     if (fields.counts == 1).any() and "\t\n" in text:
         fields = Fields.split(_EMPTY_SET.sub("", text))
@@ -73,6 +79,17 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
     sizes = np.bincount(owners, minlength=len(names))
     sets = coded(list(compress(names, sizes))).take(np.repeat((sizes > 0).cumsum() - 1, sizes))
     return edge_table(file, members, sets, labels=labels)
+
+
+def _transposed(file: Source, text: str) -> str:
+    """GMX as GMT, with a line for each column."""
+    lines = [line for line in text.split("\n") if not line.startswith(COMMENTS)]
+    if "\t" in text:
+        lines = list(dropwhile(lambda line: "\t" not in line.strip(), lines)) or lines
+    elif re.search("[,;]", "".join(lines[-3:])):
+        raise file.error("The columns of GMX are separated by tabs. Save it as tab-separated text.")
+    rows = [line.split("\t") for line in dropwhile(lambda line: not line.strip(), lines)]
+    return "\n".join(map("\t".join, zip_longest(*rows, fillvalue="")))
 
 
 def _members(rows: Fields, first: int) -> tuple[Any, np.ndarray]:
@@ -126,7 +143,8 @@ def _check_names(
             line, known = seen.setdefault(name, (rows.lines[row], found))
             if known != found:
                 raise file.error(
-                    f"Line {line} has another set named {brief(name)}. Rename or delete one.",
+                    f"{file.unit.title()} {line} has another set named {brief(name)}. Rename or "
+                    "delete one.",
                     rows.lines[row],
                     [name],
                 )

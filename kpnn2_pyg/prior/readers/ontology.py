@@ -17,6 +17,7 @@ from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.files.grid import flags
 from kpnn2_pyg.files.ragged import Fields
 from kpnn2_pyg.files.source import FilePath, Source
+from kpnn2_pyg.prior.readers.obo_relations import RelationNames
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _RELATIONS = ("is_a", "part_of")
@@ -27,6 +28,8 @@ _USED_LINE = re.compile(
     r"replaced_by):.*)",
     re.MULTILINE,
 )
+# After an ID, with or without a space: a comment, or modifiers in braces.
+_REMARK = re.compile(r"^((?!name:)[^!{\n]*[^!{\s])[ \t]*[!{].*", re.MULTILINE)
 _ASPECTS = {"biological_process": "P", "molecular_function": "F", "cellular_component": "C"}
 _ID, _SYMBOL, _QUALIFIER, _TERM, _EVIDENCE, _ASPECT = 1, 2, 3, 4, 6, 8
 _GAF_FIELDS = 15
@@ -42,7 +45,8 @@ def read_obo(
     Parameters
     ----------
     relations
-        The relations to follow. ``has_part`` is turned around, to go from the part to the whole.
+        The relations to follow, by name or ID. ``has_part`` is turned around, to go from the part
+        to the whole.
     namespace
         The one branch to keep, such as ``"biological_process"``.
     """
@@ -140,7 +144,9 @@ class _Ontology:
         import obonet
 
         self.file = Source(path)
-        lines = "\n".join(line.rstrip() for line in _USED_LINE.findall(self.file.read_text()))
+        written = self.file.read_text()
+        self._name_of = RelationNames(written)
+        lines = _REMARK.sub(r"\1", "\n".join(map(str.rstrip, _USED_LINE.findall(written))))
         text = re.sub(r"[ \t]+", " ", "ontology: prior\n" + lines).replace("\n[", "\n\n[")
         if "\n[Term]" not in text:
             raise self.file.error("It has no [Term], so it is not an OBO file. OWL is not read.")
@@ -179,8 +185,9 @@ class _Ontology:
 
     def links(self, relations: Iterable[str], namespace: str | None) -> list[tuple[str, str, str]]:
         """(child, parent, relation), by current IDs."""
-        wanted = set(name_collection(relations, "relations"))
-        found = {kind for _, _, kind in self.graph.edges}
+        wanted = set(map(self._name_of, name_collection(relations, "relations")))
+        kinds = {kind: self._name_of(kind) for kind in {kind for _, _, kind in self.graph.edges}}
+        found = set(kinds.values())
         if unknown := sorted(wanted - found - set(_RELATIONS)):
             raise self.file.error(
                 f"It has no relation {preview(unknown)}. Give `relations=` some of "
@@ -193,8 +200,8 @@ class _Ontology:
             raise self.file.error(f"`namespace=` must be one of its own: {preview(known)}.")
         current = {term: self.current(term) for term in self.graph}
         links = []
-        for term, other, kind in self.graph.edges:
-            child, parent = current[term], current[other]
+        for term, other, written in self.graph.edges:
+            child, parent, kind = current[term], current[other], kinds[written]
             if kind in wanted and child and parent and child != parent:
                 inside = namespace is None or spaces.get(child) == spaces.get(parent) == namespace
                 if inside and not self._is_obsolete(term):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,10 @@ import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import name_collection
 from kpnn2_pyg.errors import preview
-from kpnn2_pyg.files.grid import flags
+from kpnn2_pyg.files.grid import flags, header_key
 from kpnn2_pyg.files.ragged import Fields
 from kpnn2_pyg.files.source import FilePath, Source
+from kpnn2_pyg.prior.readers.recognition import EXTENDED_SIF, first_rows
 from kpnn2_pyg.prior.readers.result import edge_table
 from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
 
@@ -21,13 +23,16 @@ _HEADER = re.compile(
     rf"{_FIRST}\w*\t(?!target|to\t)[^\t]+\t(target|to|participant_b|node_?[2b])\w*"
 )
 _TABLE_HEADER = re.compile(rf"(.*\t)?({_FIRST}\t.*|(source|target)\w*\t(.*\t)?(source|target).*)")
+_INNER_TAB = re.compile(r"\S *\t[ \t]*\S")
+_USUAL_KIND = re.compile(r"pp|pd|pr|rc|cr|gl|pm|mp|binds|[a-z]+(-[a-z]+)*-(of|with|by|to)")
+_SYMBOL = re.compile(r"[A-Z][A-Z0-9-]+")
 
 
 def read_sif(path: FilePath, *, undirected: Iterable[str] = ()) -> pd.DataFrame:
     """Read a SIF file as ``source``, ``target`` and ``interaction``, each edge as it is written.
 
     Interactions such as ``1``, ``-1`` and ``inhibits`` also give a column ``sign``. Nodes without
-    an edge are left out.
+    an edge are left out. Of Pathway Commons' extended SIF, the first three columns are read.
 
     Parameters
     ----------
@@ -37,22 +42,7 @@ def read_sif(path: FilePath, *, undirected: Iterable[str] = ()) -> pd.DataFrame:
     both_ways = [undirected] if isinstance(undirected, str) else undirected
     both_ways = name_collection(both_ways, "undirected")
     file = Source(path)
-    text = file.read_text()
-    rows = Fields.split(text, tabs="\t" in text).below_title()
-    first = "\t".join(rows[:1].rest(0)[0].to_pylist()).lower()
-    if _HEADER.fullmatch(first):
-        rows = rows[1:]
-    elif _TABLE_HEADER.fullmatch(first):
-        raise file.error("This is a table with a header. Use read_edgelist.", rows.lines[0])
-    incomplete = (rows.counts == 2) | flags(pc.equal(rows.column(0), ""))
-    unsplit = (rows.counts == 1) & flags(pc.match_substring_regex(rows.column(0), r"\S+ +\S+ +\S"))
-    if len(rows) == 0 or (incomplete | unsplit).any():
-        raise file.error(
-            "A SIF line holds a source, an interaction and targets, separated by tabs or, if the "
-            "file has no tab, by spaces. Correct the line, or use read_edgelist for a table.",
-            next(iter(rows.lines[incomplete | unsplit]), 1),
-        )
-    rows = rows[rows.counts > 2]
+    rows = _edge_rows(file)
     targets, owners = rows.rest(2)
     sources = rows.column(0).take(owners)
     codes, kinds = pd.factorize(rows.column(1).to_numpy(zero_copy_only=False))
@@ -71,3 +61,88 @@ def read_sif(path: FilePath, *, undirected: Iterable[str] = ()) -> pd.DataFrame:
     if (signs := np.where(signs == UNREADABLE, 0, signs)).any():
         attributes[SIGN] = signs[codes[owners]]
     return edge_table(file, ends[0], ends[1], attributes, lines=rows.lines[owners])
+
+
+def is_interaction(word: str) -> bool:
+    """Whether this is a usual kind of interaction, such as ``pp`` or ``inhibits``."""
+    return bool(_USUAL_KIND.fullmatch(word)) or (word.isalpha() and sign_of(word) in (-1, 1))
+
+
+def is_table(text: str) -> bool:
+    """Whether the first row is a header that does not fit SIF's columns."""
+    first = next(iter(first_rows(text)), [])
+    line = "\t".join(first).lower()
+    is_extended = list(map(header_key, first[:3])) == EXTENDED_SIF
+    return bool(_TABLE_HEADER.fullmatch(line) and not (_HEADER.fullmatch(line) or is_extended))
+
+
+def _edge_rows(file: Source) -> Fields:
+    """The lines that hold a source, an interaction and targets."""
+    text = file.read_text()
+    tabs = bool(_INNER_TAB.search(re.sub(r"(?m)^(# |!).*", "", text)))
+    lines = Fields.split(text, tabs)
+    rows = lines.below_title()
+    first = rows[:1].rest(0)[0].to_pylist()
+    if list(map(header_key, first[:3])) == EXTENDED_SIF:
+        # A table of the nodes may follow.
+        is_below = flags(pc.equal(pc.utf8_lower(rows.column(0)), "participant")).cumsum() > 0
+        lines = rows = replace(rows, counts=rows.counts.clip(max=3))[~is_below][1:]
+    elif _HEADER.fullmatch("\t".join(first).lower()):
+        rows = rows[1:]
+    elif _TABLE_HEADER.fullmatch("\t".join(first).lower()):
+        raise file.error("This is a table with a header. Use read_edgelist.", rows.lines[0])
+    if tabs and " " in text:
+        _refuse_mixed_separators(file, lines)
+    incomplete = (rows.counts == 2) | flags(pc.equal(rows.column(0), ""))
+    if len(rows) == 0 or incomplete.any():
+        raise file.error(
+            "A SIF line holds a source, an interaction and targets, separated by tabs or, if the "
+            "file has no tab, by spaces. Correct the line, or use read_edgelist for a table.",
+            next(iter(rows.lines[incomplete]), 1),
+        )
+    return rows[rows.counts > 2]
+
+
+def _refuse_mixed_separators(file: Source, rows: Fields) -> None:
+    """Between tabs a name may hold spaces, unless its words are the parts of an edge."""
+    values, owners = rows.rest(0)
+    spaced = np.unique(owners[flags(pc.match_substring(values, " "))])
+    if not len(spaced):
+        return
+    plain = np.delete(np.arange(len(rows)), spaced)
+    edges = rows[plain][rows.counts[plain] > 2]
+    kinds = set(edges.column(1).unique().to_pylist())
+    nodes = set(values.unique().to_pylist()) - kinds
+
+    def is_kind(word: str) -> bool:
+        return word in kinds or is_interaction(word)
+
+    def is_node(word: str) -> bool:
+        return word in nodes or bool(_SYMBOL.fullmatch(word))
+
+    cells = rows.values.to_pylist()
+    for start, count, line in zip(
+        rows.starts[spaced], rows.counts[spaced], rows.lines[spaced], strict=True
+    ):
+        source, *rest = (cell.split() or [""] for cell in cells[start : start + count])
+        words = [word for part in (source, *rest) for word in part]
+        if not rest:
+            is_mixed = len(words) > 2 and (
+                is_kind(words[1]) or (is_node(words[0]) and is_node(words[2]))
+            )
+        else:
+            kind, *targets = rest
+            is_mixed = (
+                (any(map(is_kind, source[1:])) and not is_kind(" ".join(kind)))
+                or (len(kind) > 1 and is_kind(kind[0]) and all(map(is_node, kind[1:])))
+                or any(
+                    len(t) > 1 and all(map(is_node, t)) and not nodes.isdisjoint(t) for t in targets
+                )
+            )
+        if is_mixed:
+            raise file.error(
+                "This line mixes its separators: it has a space where the other lines have a tab. "
+                "Put tabs between the source, the interaction and each target. If the words are "
+                "one name, join them with an underscore.",
+                line,
+            )

@@ -1,0 +1,50 @@
+"""A matrix of 0 and 1 that says which gene is in which set."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kpnn2_pyg.arguments import repeated
+from kpnn2_pyg.errors import preview
+from kpnn2_pyg.files.grid import Grid, flags, header_key
+from kpnn2_pyg.prior.readers.result import edge_table
+
+_YES = ["1", "1.0", "1,0", "TRUE", "True", "true"]
+_MARKS = {*_YES, "", "0", "0.0", "0,0", "FALSE", "False", "false"}
+_SUFFIX = r"s?(_?(id|name|symbol)s?)?"
+_MEMBERS = re.compile(rf"(gene|protein|feature|symbol|hugo|source|child|member){_SUFFIX}")
+_SETS = re.compile(rf"(pathway|(gene_?)?set|term|module|signature|target|parent){_SUFFIX}")
+
+
+def membership_header(grid: Grid) -> int | None:
+    """The header's row, if names stand above and beside several columns of only 0 and 1."""
+    row = grid.first_row(max(2, grid.width - 1))
+    header, rows = grid.header(row), grid.top[row + 1 :]
+    if len(header) != grid.width or grid.width < 3 or not _MARKS.isdisjoint(header[1:]):
+        return None
+    if row + 1 == len(grid) or not all(len(r) == grid.width and {*r[1:]} <= _MARKS for r in rows):
+        return None
+    cells = (grid.text(column, row + 1).unique().to_pylist() for column in range(1, grid.width))
+    return row if all(map(_MARKS.issuperset, cells)) else None
+
+
+def read_membership(grid: Grid, row: int) -> pd.DataFrame:
+    """An edge for each 1. The first cell says whether the rows are the members or the sets."""
+    header = grid.header(row)
+    corner = header_key(header[0])
+    if not (_MEMBERS.fullmatch(corner) or _SETS.fullmatch(corner)):
+        raise grid.error(
+            "This matrix of 0 and 1 does not say which way data flows. Write 'gene' in its first "
+            "cell if the rows are the members, or 'pathway' if they are the sets.",
+            row,
+        )
+    if twice := repeated(header[1:]):
+        raise grid.error(f"Several columns are named {preview(twice)}. Keep one.", row)
+    names, yes = grid.names(0, row + 1, "name"), pa.array(_YES)
+    marks = [flags(pc.is_in(grid.text(column, row + 1), yes)) for column in range(1, grid.width)]
+    columns, rows = np.nonzero(marks)
+    ends = names.take(rows), pa.array(header[1:]).take(columns)
+    return edge_table(grid.source, *(ends if _MEMBERS.fullmatch(corner) else ends[::-1]))
