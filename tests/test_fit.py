@@ -277,7 +277,7 @@ def test_bad_input_gets_one_message_before_training(here, capsys, command, messa
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, None])
-def test_a_stopped_run_leaves_earlier_results(here, monkeypatch, stop, request):
+def test_a_stopped_run_leaves_earlier_results(here, monkeypatch, capsys, stop, request):
     # A process that was started in the background ignores SIGINT.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
@@ -291,6 +291,7 @@ def test_a_stopped_run_leaves_earlier_results(here, monkeypatch, stop, request):
     monkeypatch.setattr(fitting, "save_checkpoint", fail)
     before = contents(".")
     assert run(FIT + "--seed 1 --steps 2") == (1 if stop is None else 130)
+    assert stop or "model.safetensors': No space left on device." in capsys.readouterr().err
     assert contents(".") == before
 
 

@@ -12,8 +12,8 @@ from kpnn2_pyg.analysis.workflow.table import (
 )
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags
-from kpnn2_pyg.data.readers.notes import notes_of
 from kpnn2_pyg.data.tables import refuse_repeated_samples
+from kpnn2_pyg.files.notes import notes_of
 
 
 def add_parser(commands: Any) -> ArgumentParser:
@@ -50,6 +50,6 @@ def run(options: Namespace) -> int:
             problems.append(str(error))
     found = kp.check_prior(edges, features, cyclic=options.cyclic)
     found.problems += problems
-    found.notes += map(Flags(counts=inputs.COUNTS).translate, notes)
+    found.notes += map(Flags(counts=inputs.COUNTS).translate, notes_of(edges) + notes)
     print(inputs.DATA.translate(str(found)))
     return 1 if found.problems else 0

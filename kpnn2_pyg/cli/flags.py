@@ -13,6 +13,7 @@ from kpnn2_pyg.errors import Kpnn2Error
 # Functions and arguments that messages name, and the flags that stand for them.
 _FUNCTIONS = {
     "restore_names with `ignore_case=True`": "--ignore-case",
+    "`restore_names=True`": "--restore-names",
     "restore_names": "--restore-names",
     "separate_nodes": "--separate-nodes",
     "map_ids": "--map-ids",

@@ -1,5 +1,6 @@
 """The flags for a prior and a table of data, and reading what they name."""
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
@@ -11,8 +12,8 @@ import pandas as pd
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis.workflow.table import feature_names
 from kpnn2_pyg.cli.flags import Flags, column, separator, switch, valued, yes_or_no
-from kpnn2_pyg.data.readers.notes import notes_of, with_notes
 from kpnn2_pyg.errors import brief
+from kpnn2_pyg.files.notes import notes_of, with_notes
 from kpnn2_pyg.prior.readers.formats import reader_for
 from kpnn2_pyg.prior.readers.id_table import read_id_table
 
@@ -88,13 +89,15 @@ def add_data_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("reading the data, where the file leaves a doubt")
     DATA.add_to(group)
     group.add_argument(
-        "--restore-names", action="store_true", help="undo R's punctuation and version numbers"
+        "--restore-names",
+        action="store_true",
+        help="undo R's punctuation, version numbers and the samples' paths",
     )
     group.add_argument("--ignore-case", action="store_true", help="and letter case too")
 
 
 def read_prior(options: Namespace) -> pd.DataFrame:
-    """The edges that ``options.prior`` names."""
+    """The edges that ``options.prior`` names. The reader's warnings become their notes."""
     if options.prior.lower() == BUILT_IN_PRIOR and not Path(options.prior).is_file():
         edges = PRIOR.call(kp.datasets.reactome, options)
     else:
@@ -103,13 +106,17 @@ def read_prior(options: Namespace) -> pd.DataFrame:
             if options.mapping or options.species
             else reader_for(options.prior, PRIOR.given(options))
         )
-        edges = PRIOR.call(reader, options, options.prior)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            edges = PRIOR.call(reader, options, options.prior)
+        with_notes(edges, notes_of(edges) + [str(warning.message) for warning in caught])
+    notes = notes_of(edges)
     if options.separate_nodes:
         edges = kp.separate_nodes(edges)
     if options.map_ids:
         with PRIOR.in_errors():
             edges = kp.map_ids(edges, read_id_table(options.map_ids, edges))
-    return edges
+    return with_notes(edges, notes)
 
 
 def read_data(

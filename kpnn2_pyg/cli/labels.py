@@ -11,8 +11,8 @@ import kpnn2_pyg as kp
 from kpnn2_pyg.cli.flags import Flags, column, switch, valued, yes_or_no
 from kpnn2_pyg.cli.inputs import decimal_flag, table_flags
 from kpnn2_pyg.data.readers.label_values import stored_labels
-from kpnn2_pyg.data.readers.notes import with_notes
 from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.files.notes import with_notes
 from kpnn2_pyg.files.source import Source
 from kpnn2_pyg.files.tables import read_grid
 
@@ -79,7 +79,7 @@ def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | No
                 raise
             settings = {**LABELS.given(options), **GROUPS.given(options), "column": options.groups}
             try:
-                groups = _from_file(options.labels, table, GROUPS, settings)
+                groups = _from_file(options, options.labels, table, GROUPS, settings)
             except kp.ReadError as second:
                 reason = str(second).replace("--groups-column", "--groups")
                 raise kp.ReadError(f"{str(error)[:450]} In the labels: {reason}") from None
@@ -93,7 +93,7 @@ def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | No
 def _read(options: Namespace, table: Any, name: str, flags: Flags, flag: str) -> pd.Series:
     """From the file of this name, or else from this column of the data."""
     if _is_file(name):
-        return _from_file(name, table, flags, flags.given(options))
+        return _from_file(options, name, table, flags, flags.given(options))
     no_file = f"{flag} {brief(name)} is no file"
     if "column" in flags.given(options):
         raise kp.ReadError(f"{no_file}, so it has no {flags.flags['column'][0]}. Check its name.")
@@ -105,7 +105,7 @@ def _read(options: Namespace, table: Any, name: str, flags: Flags, flag: str) ->
     settings = {"sep": options.data_sep, "sheet": options.data_sheet, "decimal": options.decimal}
     settings |= {**flags.given(options), "column": name, "by_position": True}
     try:
-        return _from_file(options.data, table, flags, settings)
+        return _from_file(options, options.data, table, flags, settings)
     except kp.Kpnn2Error as error:
         if name in table.columns:  # a row, where features are in rows
             return flags.call(stored_labels, options, with_notes(table[name], []))
@@ -113,10 +113,13 @@ def _read(options: Namespace, table: Any, name: str, flags: Flags, flag: str) ->
         raise kp.ReadError(f"{no_file}, so it was sought in the data. {reason}") from None
 
 
-def _from_file(path: str, table: Any, flags: Flags, settings: dict[str, Any]) -> pd.Series:
+def _from_file(
+    options: Namespace, path: str, table: Any, flags: Flags, settings: dict[str, Any]
+) -> pd.Series:
     """The values of those samples that the file has."""
     with flags.in_errors():
-        return kp.read_labels(path, table, skip_absent=True, **settings)
+        restore = options.restore_names or options.ignore_case
+        return kp.read_labels(path, table, skip_absent=True, restore_names=restore, **settings)
 
 
 def _is_file(name: str) -> bool:

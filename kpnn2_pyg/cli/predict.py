@@ -8,9 +8,9 @@ from typing import Any
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags, switch
-from kpnn2_pyg.data.readers.notes import notes_of
+from kpnn2_pyg.data.readers.cell_ranger import data_source
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.files.source import Source
+from kpnn2_pyg.files.notes import notes_of
 from kpnn2_pyg.files.writing import check_file, naming, replacing_file, write_csv
 
 PREDICTING = Flags(
@@ -46,7 +46,7 @@ def run(options: Namespace) -> int:
     if options.out is not None and check_file(options.out) in map(Path.resolve, read):
         raise Kpnn2Error(f"--out would replace '{options.out}', which is read. Name another file.")
     model = StoredPredictor.find(checkpoint)
-    if options.layer is None and Source(options.data).format == ".h5ad":
+    if options.layer is None and data_source(options.data).format == ".h5ad":
         options.layer = model.origin.layer
         if options.layer not in (None, "X"):
             about = "as in training; --layer X chooses the main matrix"

@@ -19,9 +19,9 @@ from kpnn2_pyg.analysis.workflow.table import (
     sample_names,
     take_samples,
 )
-from kpnn2_pyg.data.readers.notes import left_out, notes_of
 from kpnn2_pyg.data.tables import refuse_repeated_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
+from kpnn2_pyg.files.notes import left_out, notes_of
 from kpnn2_pyg.prior.adjacency import parse_adjacency
 from kpnn2_pyg.prior.inspection import check_prior
 from kpnn2_pyg.prior.layered import parse_layered
@@ -72,7 +72,7 @@ def prepare(
     ``layer`` is the h5ad layer that ``table`` was read from.
     """
     everyone = len(table)
-    notes = [*notes_of(table), *notes_of(labels)]
+    notes = [*notes_of(edges), *notes_of(table), *notes_of(labels)]
     table, labels, groups = _labelled(table, labels, groups, notes)
     if copies := copies_of(table, labels) + ([] if groups is None else copies_of(table, groups)):
         table = drop_features(table, copies)

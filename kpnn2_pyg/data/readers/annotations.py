@@ -55,6 +55,11 @@ def _squeezed(title: str) -> str:
     return re.sub(r"[\W_]+", "", title).lower()
 
 
+def is_annotation(title: str) -> bool:
+    """Whether this names a length, a position or the like, given that it names no sample."""
+    return any(kind.fullmatch(_squeezed(title)) for kind in (_SURE, _START, _END, _POSITION))
+
+
 def sample_columns(
     grid: Grid, row: int, header: list[str], columns: list[int], namer: int, kept: Collection[int]
 ) -> list[int]:

@@ -4,23 +4,28 @@ import warnings
 from typing import Any
 
 from kpnn2_pyg.arguments import name_list, repeated
-from kpnn2_pyg.data.readers.notes import left_out, with_notes
 from kpnn2_pyg.data.readers.orientation import Known
 from kpnn2_pyg.data.readers.repeats import MERGE_ADVICE, merge_columns, merge_note, numbered_apart
 from kpnn2_pyg.data.readers.summaries import SUMMARIES, are_uncounted
 from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.files.notes import left_out, notes_of, with_notes
 from kpnn2_pyg.files.source import Source
 
 
-def open_h5ad(file: Source, backed: bool = False) -> Any:
+def import_anndata(file: Source) -> Any:
     try:
         import anndata
     except ImportError:
-        raise file.error("Reading h5ad needs anndata: pip install anndata") from None
+        raise file.error("Reading this format needs anndata: pip install anndata") from None
+    return anndata
+
+
+def open_h5ad(file: Source, backed: bool = False) -> Any:
+    anndata = import_anndata(file)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of old layouts, which it converts
-            return anndata.read_h5ad(file.path, backed="r" if backed else None)
+            return with_notes(anndata.read_h5ad(file.path, backed="r" if backed else None), [])
     except MemoryError:
         raise
     except Exception as cause:  # anndata's own errors have no public base class
@@ -32,17 +37,17 @@ def open_h5ad(file: Source, backed: bool = False) -> Any:
         raise file.damaged(cause, "h5ad") from None
 
 
-def read_h5ad(
+def arranged(
     file: Source,
+    adata: Any,
     known: Known,
     features_in: str | None,
     index: Any,
     layer: str | None,
     repeats: str | None,
 ) -> Any:
-    """An AnnData with cells in rows and the chosen matrix as ``X``."""
-    adata = open_h5ad(file)
-    layers = [name for name in adata.layers if name is not None]
+    """The AnnData with cells in rows and the chosen matrix as ``X``."""
+    notes, layers = notes_of(adata), [name for name in adata.layers if name is not None]
     if layer in layers:
         adata.X = adata.layers[layer]
     elif layer == "raw" and adata.raw is not None:
@@ -71,16 +76,16 @@ def read_h5ad(
                 f"column of var are. Pass `index={brief(best)}`."
             )
         features_in = "rows" if known.features_in_rows(file, *axes) else "columns"
-    return _measured(file, adata.T if features_in == "rows" else adata, known, repeats)
+    return _measured(file, adata.T if features_in == "rows" else adata, known, repeats, notes)
 
 
-def _measured(file: Source, adata: Any, known: Known, how: str | None) -> Any:
+def _measured(file: Source, adata: Any, known: Known, how: str | None, notes: list[str]) -> Any:
     """Without a counter's summaries, and with one feature per name."""
     summaries = are_uncounted(name_list(adata.var_names, "var_names"), known.names)
-    notes = left_out(list(adata.var_names[summaries]), SUMMARIES)
+    notes += left_out(list(adata.var_names[summaries]), SUMMARIES)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* names are not unique")
-        adata = adata[:, ~summaries].copy() if notes else adata
+        adata = adata[:, ~summaries].copy() if summaries.any() else adata
         names = name_list(adata.var_names, "var_names")
         if how is not None and not adata.var_names.is_unique:
             notes.append(merge_note(names, how))

@@ -8,22 +8,22 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import name_list, optional, require
+from kpnn2_pyg.data.readers.geo import sample_descriptions
 from kpnn2_pyg.data.readers.gsea_classes import read_cls
 from kpnn2_pyg.data.readers.h5ad import open_h5ad
 from kpnn2_pyg.data.readers.header import heads_names
 from kpnn2_pyg.data.readers.label_values import label_values, stored_labels
 from kpnn2_pyg.data.readers.layout import numbered
-from kpnn2_pyg.data.readers.notes import left_out, with_notes
+from kpnn2_pyg.data.readers.sample_matching import BY_POSITION, Matching
 from kpnn2_pyg.data.readers.summaries import is_total
-from kpnn2_pyg.data.tables import is_anndata, join_samples
-from kpnn2_pyg.errors import AlignmentError, preview
+from kpnn2_pyg.data.tables import is_anndata
+from kpnn2_pyg.errors import preview
 from kpnn2_pyg.files.grid import Grid, header_key
+from kpnn2_pyg.files.notes import left_out, with_notes
 from kpnn2_pyg.files.numbers import as_text_array, like_numbers
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
-from kpnn2_pyg.prior.mismatch import near_misses
 
-_BY_POSITION = "If its rows are in the order of the samples, pass `by_position=True`."
 _CLASSES = {"label", "class", "group", "type", "cell_type", "condition", "value", "y"}
 _REMARK = re.compile(r"#\D")
 _TITLES = {*_CLASSES, "from", "to"}
@@ -37,6 +37,7 @@ def read_labels(
     index: str | int | None = None,
     by_position: bool = False,
     skip_absent: bool = False,
+    restore_names: bool = False,
     missing: Iterable[str] | None = None,
     as_text: bool | None = None,
     header: bool | None = None,
@@ -44,7 +45,7 @@ def read_labels(
     sep: str | None = None,
     sheet: str | int | None = None,
 ) -> pd.Series:
-    """Read one value per name from a table, a CLS file, or the ``obs`` of an h5ad file.
+    """Read one value per name from a table, CLS, a GEO series matrix or an h5ad's ``obs``.
 
     Parameters
     ----------
@@ -57,6 +58,8 @@ def read_labels(
         Take the rows in the order of ``samples``, for a file that does not name them.
     skip_absent
         Leave out the samples that the file lacks, if it has any and the others are no respellings.
+    restore_names
+        Also match samples whose names gained a path or an ending, or went through R.
     missing
         The words that stand for no value, such as ``"NA"`` or ``"-999"``. Add ``""`` if other
         words of this kind, such as ``unknown``, are classes.
@@ -77,6 +80,9 @@ def read_labels(
     file, names = Source(path), _sample_names(samples)
     if require(by_position, bool, "by_position") and names is None:
         raise file.error("`by_position=True` needs `samples`.")
+    matching = Matching(
+        file, by_position, skip_absent, require(restore_names, bool, "restore_names")
+    )
     if file.format in (".h5ad", ".cls") and (header, decimal, sep, sheet) != (None,) * 4:
         raise file.error(
             "`header=`, `decimal=`, `sep=` and `sheet=` are for tables. Leave them out."
@@ -87,15 +93,15 @@ def read_labels(
         return stored_labels(read_cls(file, names), missing, as_text)
     if file.format == ".h5ad":
         labels = _obs_column(file, column, index)
-        own = name_list(labels.index, "obs_names")
-        names = _present(names, own) if skip_absent and not by_position else names
-        rows = _rows(file, own, names, by_position)
+        names, rows, notes = matching.match(name_list(labels.index, "obs_names"), names)
         labels = labels if names is None else labels.iloc[rows].set_axis(names)
-        return with_notes(stored_labels(labels, missing, as_text), _unused(file, own, rows))
+        return with_notes(stored_labels(labels, missing, as_text), notes)
 
     grid = read_grid(file, sep, sheet, spaces=not by_position)
     if grid.width == 1 and isinstance(column, str) and not _rows_with(grid, column):
         grid = read_grid(file, sep, sheet)  # not one column, so spaces may separate several
+    if described := sample_descriptions(grid):
+        grid, header = described, True
     joined = set() if by_position else set(names or ())
     row = _header_row(grid, set(names or ()), column, optional(header, bool, "header"))
     start = grid.first_data_row(min(2, grid.width)) if row is None else row + 1
@@ -110,11 +116,10 @@ def read_labels(
     if grid.width > 1 and not by_position:
         own = grid.names(namer, start, "name").to_pylist()
     elif joined:
-        raise file.error(f"It has one column, so it names no samples. {_BY_POSITION}")
+        raise file.error(f"It has one column, so it names no samples. {BY_POSITION}")
     else:
         own = grid.text(namer, start).to_pylist() if grid.width > 1 else numbered(len(grid) - start)
-    names = _present(names, own) if skip_absent and not by_position else names
-    rows = _rows(file, own, names, by_position)
+    names, rows, unmatched = matching.match(own, names)
     values = label_values(
         grid,
         chosen,
@@ -126,12 +131,7 @@ def read_labels(
         decimal=decimal,
     )
     labels = pd.Series(values, own if names is None else names, name=titles and titles[chosen])
-    return with_notes(labels, notes + _unused(file, own, rows))
-
-
-def _unused(file: Source, own: list[str], rows: Any) -> list[str]:
-    names = np.delete(np.array(own, dtype=object), rows).tolist()
-    return left_out(names, f"samples that only {file.name} has")
+    return with_notes(labels, notes + unmatched)
 
 
 def _without_remarks(
@@ -269,45 +269,3 @@ def _only_other_column(grid: Grid, titles: list[str] | None, namer: int) -> int:
             f"Several columns could hold the labels: {choices}. Choose one with `column=`."
         )
     return others[0]
-
-
-def _present(samples: list[str] | None, own: list[str]) -> list[str] | None:
-    shared = set(own).intersection(samples or ())
-    if not samples or not shared or _looks_positional(own, samples):
-        return samples
-    if near_misses(set(samples) - shared, set(own) - shared):
-        return samples
-    return [name for name in samples if name in shared]
-
-
-def _rows(file: Source, own: list[str], samples: list[str] | None, by_position: bool) -> Any:
-    """The file's row for each sample."""
-    if samples is not None and not by_position:
-        positional = _looks_positional(own, samples)
-        fix = _BY_POSITION if positional else "Add them, or drop them from the data."
-        return join_samples(samples, own, file.name, fix)
-    if samples is not None and len(own) != len(samples):
-        raise AlignmentError(
-            f"{file.name} has {len(own):,} rows for {len(samples):,} samples, so they cannot be "
-            "matched by position. Name the samples in it, or say with `header=` whether its "
-            "first row is a header."
-        )
-    if samples is not None and not _are_row_numbers(own) and _misplaced(own, samples):
-        raise AlignmentError(
-            f"{file.name} names samples, in another order. Leave out `by_position=True`."
-        )
-    return np.arange(len(own))
-
-
-def _looks_positional(own: list[str], samples: list[str]) -> bool:
-    return len(own) == len(samples) and _are_row_numbers(own)
-
-
-def _are_row_numbers(names: list[str]) -> bool:
-    counted = numbered(len(names) + 1)
-    return names in (counted[:-1], counted[1:])
-
-
-def _misplaced(names: list[str], samples: list[str]) -> bool:
-    known = set(samples)
-    return any(name != sample for name, sample in zip(names, samples, strict=True) if name in known)

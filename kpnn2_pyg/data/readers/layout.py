@@ -6,13 +6,13 @@ from typing import Any
 
 from kpnn2_pyg.data.readers.annotations import sample_columns
 from kpnn2_pyg.data.readers.header import announces_names, find_header
-from kpnn2_pyg.data.readers.long import refuse_long_table
-from kpnn2_pyg.data.readers.notes import left_out
+from kpnn2_pyg.data.readers.long import sample_column, value_column
 from kpnn2_pyg.data.readers.orientation import Known
 from kpnn2_pyg.data.readers.summaries import is_total
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.codes import merging_names
 from kpnn2_pyg.files.grid import Grid, header_key
+from kpnn2_pyg.files.notes import left_out
 from kpnn2_pyg.files.numbers import holds_text, is_word
 
 _KEEP = " If one holds a sample's numbers, name it with `keep=`."
@@ -28,6 +28,8 @@ class Layout:
     column_names: list[str]
     features_in_rows: bool
     notes: list[str] = field(default_factory=list)
+    # In a long table, the sample of each row.
+    row_samples: list[str] | None = None
 
 
 def named_layout(
@@ -67,8 +69,16 @@ def named_layout(
     notes = []
     if in_rows:
         columns = [c for c in columns if c != namer and c not in aside]
-        refuse_long_table(grid, row, header, columns, set(texts), row_names)
         numeric = sorted(set(columns).difference(texts))
+        if (long := sample_column(grid, row, header, columns, set(texts), row_names)) is not None:
+            numeric = [c for c in numeric if c != long]
+            value = value_column(grid, row, header, numeric, long, row_names)
+            note = (
+                f"Each row was read as one value, {brief(header[value])}, of the sample in "
+                f"{brief(header[long])}."
+            )
+            owners = grid.names(long, start, "sample's name").to_pylist()
+            return Layout(start, [value], row_names, [header[value]], True, [note], owners)
         kept = {c for c in numeric if header[c] in keep}
         samples = sample_columns(grid, row, header, numeric, namer or 0, kept)
         unused = [header[c] for c in sorted(set(columns).difference(samples)) if header[c]]

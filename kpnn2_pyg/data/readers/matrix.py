@@ -8,18 +8,21 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, name_list, repeated
-from kpnn2_pyg.data.readers.h5ad import read_h5ad
+from kpnn2_pyg.data.readers.cell_ranger import FORMATS, data_source, read_cell_ranger
+from kpnn2_pyg.data.readers.h5ad import arranged, open_h5ad
 from kpnn2_pyg.data.readers.layout import Layout, gct_layout, headerless_layout, named_layout
-from kpnn2_pyg.data.readers.notes import left_out, with_notes
+from kpnn2_pyg.data.readers.long import widened
+from kpnn2_pyg.data.readers.mutations import maf_header, read_maf
 from kpnn2_pyg.data.readers.orientation import Known, check_axis
 from kpnn2_pyg.data.readers.repeats import MERGE_ADVICE, merge_columns, merge_note, numbered_apart
 from kpnn2_pyg.data.readers.summaries import SUMMARIES, are_derived, are_uncounted
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.files.grid import Grid
+from kpnn2_pyg.files.notes import left_out, with_notes
 from kpnn2_pyg.files.numbers import read_numbers
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
-
-_CELL_RANGER = (".mtx", ".h5", ".loom")
+from kpnn2_pyg.prior.spec import Spec
 
 
 def read_table(
@@ -39,7 +42,7 @@ def read_table(
     sep: str | None = None,
     sheet: str | int | None = None,
 ) -> Any:
-    """Read measurements as samples x features: CSV, TSV, Excel, Parquet, GCT or h5ad.
+    """Read samples x features from CSV, TSV, Excel, Parquet, GCT, MAF, h5ad or 10x files.
 
     Parameters
     ----------
@@ -67,26 +70,20 @@ def read_table(
     Returns
     -------
     DataFrame or AnnData
-        float32 with NaN for missing cells. An h5ad file gives an AnnData, and so stays sparse.
+        float32 with NaN for missing cells. h5ad and 10x give an AnnData, and so stay sparse.
         ``attrs["reading_notes"]`` (of an AnnData: ``uns``) says what was left out, if anything.
     """
-    file, known = Source(path), Known(prior)
+    file, known = data_source(path), Known(prior)
     check_axis(features_in)
     if repeats not in (None, "mean", "sum"):
         raise Kpnn2Error(f"`repeats=` must be 'mean' or 'sum', not {brief(repeats)}.")
     dropped = [drop] if isinstance(drop, str | int) else list(drop)
     kept = {keep} if isinstance(keep, str) else set(name_collection(keep, "keep"))
-    if file.format == ".h5ad":
+    if file.format in (".h5ad", *FORMATS):
         if dropped or any(v is not None for v in (features, samples, decimal, sep, sheet)):
-            raise file.error(
-                "For h5ad, the options are `features_in=`, `index=`, `layer=` and `repeats=`."
-            )
-        return read_h5ad(file, known, features_in, index, layer, repeats)
-    if file.format in _CELL_RANGER:
-        raise file.error(
-            "Cell Ranger's files and other matrices of this format are not read. Convert it to "
-            "h5ad, for example with scanpy's read_10x_mtx or read_10x_h5 and then write_h5ad."
-        )
+            raise file.error("Its options are `features_in=`, `index=`, `layer=` and `repeats=`.")
+        adata = open_h5ad(file) if file.format == ".h5ad" else read_cell_ranger(file, known)
+        return arranged(file, adata, known, features_in, index, layer, repeats)
     if layer is not None:
         raise file.error("Only an h5ad file has layers. Leave out `layer=`.")
     grid = read_grid(file, sep, sheet, matrix=index is None)
@@ -96,18 +93,13 @@ def read_table(
         layout = headerless_layout(grid, features_in == "rows", *given)
     elif file.format == ".gct" or grid.top[0][0] in ("#1.2", "#1.3"):
         layout = gct_layout(grid, known, index, dropped)
+    elif (top := maf_header(grid)) is not None:
+        return read_maf(grid, top, index, prior.input_nodes if isinstance(prior, Spec) else ())
     else:
         about = [annotations] if isinstance(annotations, str) else list(annotations)
         layout = named_layout(grid, known, features_in, index, dropped, about, kept)
 
-    values = read_numbers(grid, layout.columns, layout.start, decimal)
-    rows = _Axis(layout.row_names, "line", grid.lines[layout.start :])
-    columns = _Axis(layout.column_names, "column", np.add(layout.columns, 1))
-    own, other = (rows, columns) if layout.features_in_rows else (columns, rows)
-    other.refuse_repeats(file, repeated(other.names), "sample", "Give each its own name.")
-    table = pd.DataFrame(
-        values if layout.features_in_rows else values.T, other.names, own.names, copy=False
-    )
+    table, own = _table(grid, layout, decimal)
     notes = list(layout.notes)
     table = _measured(table, known, kept, layout, notes)
     return with_notes(_distinct_features(file, table, own, known, repeats, notes), notes)
@@ -130,6 +122,20 @@ class _Axis:
                 None,
                 twice,
             )
+
+
+def _table(grid: Grid, layout: Layout, decimal: str | None) -> tuple[pd.DataFrame, _Axis]:
+    """Samples x features, and where the features stand in the file."""
+    values = read_numbers(grid, layout.columns, layout.start, decimal)
+    rows = _Axis(layout.row_names, "line", grid.lines[layout.start :])
+    if layout.row_samples is not None:
+        table, firsts = widened(values[0], layout.row_samples, layout.row_names)
+        return table, _Axis(list(table.columns), "line", rows.places[firsts])
+    columns = _Axis(layout.column_names, "column", np.add(layout.columns, 1))
+    own, other = (rows, columns) if layout.features_in_rows else (columns, rows)
+    other.refuse_repeats(grid.source, repeated(other.names), "sample", "Give each its own name.")
+    values = values if layout.features_in_rows else values.T
+    return pd.DataFrame(values, other.names, own.names, copy=False), own
 
 
 def _measured(

@@ -13,6 +13,7 @@ from kpnn2_pyg.arguments import optional, repeated, require
 from kpnn2_pyg.errors import Kpnn2Error, ReadError, brief, preview
 from kpnn2_pyg.files.attributes import typed
 from kpnn2_pyg.files.grid import Grid, coded, flags, header_key, letters
+from kpnn2_pyg.files.notes import left_out, with_notes
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import is_text, read_grid
 from kpnn2_pyg.prior.edges import ENDS
@@ -87,9 +88,12 @@ def read_edgelist(
     first, second = (grid.position(end, names, what) for end, what in zip(ends, ENDS, strict=True))
     if first == second:
         raise Kpnn2Error("`source=` and `target=` are the same column. Name two different ones.")
+    notes = []
     if require(skip_incomplete, bool, "skip_incomplete"):
         filled = (flags(pc.not_equal(grid.text(end, start), "")) for end in (first, second))
-        grid = grid.select(start, np.logical_and(*filled))
+        complete = np.logical_and(*filled)
+        notes = left_out(grid.lines[start:][~complete].tolist(), "the prior's incomplete lines")
+        grid = grid.select(start, complete)
         grid.check_rows(start)
     sources, targets = (
         grid.names(first, start, "source", _SKIP),
@@ -117,7 +121,8 @@ def read_edgelist(
     if signs is not None:
         attributes[SIGN] = signs
     _check_targets(grid.source, targets.dictionary)
-    return edge_table(grid.source, sources, targets, attributes, labels, grid.lines[start:])
+    edges = edge_table(grid.source, sources, targets, attributes, labels, grid.lines[start:])
+    return with_notes(edges, notes)
 
 
 def _check_targets(file: Source, names: Any) -> None:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import preview
 from kpnn2_pyg.files.grid import Grid, flags, header_key
+from kpnn2_pyg.prior.readers.recognition import names_direction
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _YES = ["1", "1.0", "1,0", "TRUE", "True", "true"]
@@ -26,6 +27,8 @@ def membership_header(grid: Grid) -> int | None:
     if len(header) != grid.width or grid.width < 3 or not _MARKS.isdisjoint(header[1:]):
         return None
     if row + 1 == len(grid) or not all(len(r) == grid.width and {*r[1:]} <= _MARKS for r in rows):
+        return None
+    if any(map(names_direction, grid.top[: row + 1])):
         return None
     cells = (grid.text(column, row + 1).unique().to_pylist() for column in range(1, grid.width))
     return row if all(map(_MARKS.issuperset, cells)) else None

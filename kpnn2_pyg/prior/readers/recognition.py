@@ -34,14 +34,17 @@ def first_rows(text: str) -> list[list[str]]:
     return [[cell.strip(' "') for cell in line.split("\t")] for line in kept if "\t" in line]
 
 
+def names_direction(cells: list[str]) -> bool:
+    return any(map(set(map(header_key, cells)).issuperset, DIRECTED_HEADERS))
+
+
 def recognised_format(text: str) -> str | None:
     """The usual extension for this text, unless it may be an edge list."""
     top = text[: 2**16]
     if found := [name for name, signature in _SIGNATURES.items() if signature.search(top)]:
         return found[0]
     rows = first_rows(text)
-    titles = [set(map(header_key, row)) for row in rows[:10]]
-    if not rows or any(row >= set(pair) for row in titles for pair in DIRECTED_HEADERS):
+    if not rows or any(map(names_direction, rows[:10])):
         return None
     if list(map(header_key, rows[0][:3])) == EXTENDED_SIF:
         return ".sif"

@@ -1,0 +1,95 @@
+"""Counts from 10x Genomics' Cell Ranger: a folder with a matrix and its names, or an HDF5 file."""
+
+import io
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kpnn2_pyg.data.readers.h5ad import import_anndata
+from kpnn2_pyg.data.readers.orientation import Known
+from kpnn2_pyg.errors import ReadError, preview
+from kpnn2_pyg.files.notes import left_out, with_notes
+from kpnn2_pyg.files.source import FilePath, Source, as_path
+
+FORMATS = (".mtx", ".h5")
+_GENES = "Gene Expression"
+
+
+def data_source(path: FilePath) -> Source:
+    """The file itself, or the one matrix in a folder."""
+    if not os.path.isdir(folder := as_path(path)):
+        return Source(path)
+    matrices = sorted(folder.glob("*matrix.mtx*"))
+    if len(matrices) != 1:
+        found = preview([matrix.name for matrix in matrices]) or "no matrix.mtx from Cell Ranger"
+        raise ReadError(f"'{path}' is a folder with {found}. Name one file of measurements.")
+    return Source(matrices[0])
+
+
+def read_cell_ranger(file: Source, known: Known) -> Any:
+    """An AnnData of barcodes x genes, named by symbol unless the prior has more of their IDs."""
+    anndata = import_anndata(file)
+    counts, barcodes, var = (_read_h5 if file.format == ".h5" else _read_mtx)(file)
+    if counts.shape != (len(var), len(barcodes)):
+        raise file.error(
+            f"It has {counts.shape[0]:,} rows and {counts.shape[1]:,} columns, for {len(var):,} "
+            f"features and {len(barcodes):,} barcodes. Keep the files of one run together."
+        )
+    kinds = var.get("feature_type", pd.Series(_GENES, var.index))
+    kept = (kinds == _GENES).to_numpy() | (_GENES not in kinds.to_numpy())
+    choices = [var[name][kept].tolist() for name in ("symbol", "id") if name in var]
+    matches = known.count(choices)
+    var = var[kept].set_axis(choices[matches.index(max(matches))])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* names are not unique")
+        matrix = counts.T.tocsr()[:, kept].astype(np.float32)
+        adata = anndata.AnnData(matrix, pd.DataFrame(index=barcodes), var)
+    return with_notes(adata, left_out(kinds[~kept].unique().tolist(), "features that are no genes"))
+
+
+def _read_mtx(file: Source) -> tuple[Any, list[str], pd.DataFrame]:
+    from scipy import sparse
+    from scipy.io import mmread
+
+    contents = file.read_bytes()
+    try:
+        counts = sparse.coo_matrix(mmread(io.BytesIO(contents)))
+    except (ValueError, OverflowError) as cause:
+        raise file.damaged(cause, "a Matrix Market file") from None
+    barcodes, features = _beside(file, "barcodes"), _beside(file, "features", "genes")
+    var = pd.DataFrame([row[:3] for row in features]).fillna("")
+    var.columns = ["id", "symbol", "feature_type"][: var.shape[1]]
+    return counts, [row[0] for row in barcodes], var
+
+
+def _beside(file: Source, *names: str) -> list[list[str]]:
+    """The rows of the matrix's companion, which has the same prefix."""
+    prefix = file.path.name.rpartition("matrix")[0]
+    for name in (f"{prefix}{name}.tsv{ending}" for name in names for ending in ("", ".gz")):
+        if (path := file.path.with_name(name)).is_file():
+            return [line.split("\t") for line in Source(path).read_text().split("\n") if line]
+    raise file.error(f"Its names are in '{prefix}{names[0]}.tsv'. Put that file beside it.")
+
+
+def _read_h5(file: Source) -> tuple[Any, list[str], pd.DataFrame]:
+    import h5py
+    from scipy import sparse
+
+    try:
+        with h5py.File(file.path, "r") as root:
+            # Before version 3, the one group was named after the genome.
+            (group,) = [root["matrix"]] if "matrix" in root else root.values()
+            fields = {"id": "genes", "symbol": "gene_names"}
+            if "features" in group:
+                fields = {"id": "id", "symbol": "name", "feature_type": "feature_type"}
+            about = group.get("features", group)
+            var = pd.DataFrame({key: about[name].asstr("utf-8")[:] for key, name in fields.items()})
+            parts = tuple(group[name][:] for name in ("data", "indices", "indptr"))
+            counts = sparse.csc_matrix(parts, tuple(group["shape"][:]))
+            counts.check_format()
+            return counts, group["barcodes"].asstr("utf-8")[:].tolist(), var
+    except (OSError, KeyError, TypeError, ValueError, AttributeError) as cause:
+        raise file.damaged(cause, "Cell Ranger's counts") from None
