@@ -48,7 +48,7 @@ def label_values(
         is_stray = len(numbers) > 2 * len(others) and not re.search(r"\d", "".join(others))
         if not others:
             # Other samples' numbers help to show the decimal mark.
-            cells[~like_numbers(as_text_array(cells))] = ""
+            cells[~like_numbers(as_text_array(cells.tolist()))] = ""
             values = _numbers(grid, column, start, cells, decimal)[rows]
             return _checked_numbers(values, texts, numbers, as_text, error)
         if (are_measures and len(others) <= len(numbers)) or (is_stray and not words.is_final):

@@ -69,6 +69,6 @@ def split_words(texts: Any) -> tuple[list[str], list[str], list[str]]:
     gaps: list[str] = []
     others: list[str] = []
     for text, is_number in zip(distinct, like_numbers(as_text_array(distinct)), strict=True):
-        is_gap = text in MISSING or _NO_VALUE.fullmatch(text)
+        is_gap = not is_number and (text in MISSING or _NO_VALUE.fullmatch(text))
         (gaps if is_gap else numbers if is_number else others).append(text)
     return numbers, gaps, others

@@ -13,6 +13,8 @@ _BOUNDARY = re.compile(r"(?<![^\W_])|(?![^\W_])|(?<=[a-z\d])(?=[A-Z])")
 def respelled_samples(samples: list[str], own: list[str]) -> tuple[dict[str, str], str]:
     """The samples' names by the names that stand for them in ``own``, and how the two differ."""
     shared = set(samples).intersection(own)
+    if len(shared) == len(samples):
+        return {}, ""
     absent, unused = (
         [n for n in dict.fromkeys(names) if n not in shared] for names in (samples, own)
     )

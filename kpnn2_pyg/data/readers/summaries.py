@@ -33,7 +33,7 @@ def is_total(name: str) -> bool:
 def are_uncounted(features: Sequence[str], known: Collection[str]) -> NDArray[np.bool_]:
     """Per feature, whether it is a counter's own row. No node of the prior is."""
     found = np.fromiter(map(bool, map(_UNCOUNTED.fullmatch, features)), bool, len(features))
-    found[found] = [features[i] not in known for i in np.flatnonzero(found)]
+    found[found] = [features[i] not in known for i in np.flatnonzero(found).tolist()]
     return found
 
 

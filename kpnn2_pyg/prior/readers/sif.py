@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -106,43 +107,40 @@ def _edge_rows(file: Source) -> Fields:
 def _refuse_mixed_separators(file: Source, rows: Fields) -> None:
     """Between tabs a name may hold spaces, unless its words are the parts of an edge."""
     values, owners = rows.rest(0)
-    spaced = np.unique(owners[flags(pc.match_substring(values, " "))])
-    if not len(spaced):
-        return
-    plain = np.delete(np.arange(len(rows)), spaced)
-    edges = rows[plain][rows.counts[plain] > 2]
-    kinds = set(edges.column(1).unique().to_pylist())
-    nodes = set(values.unique().to_pylist()) - kinds
+    names = values.unique().to_pylist()
+    written = rows[rows.counts > 2].column(1)
+    # In a line whose source swallowed the interaction, the second field is a target.
+    is_sure = ~flags(pc.match_substring(rows[rows.counts > 2].column(0), " "))
+    kinds = set(written.filter(is_sure).unique().to_pylist())
+    nodes = set(names) - kinds
 
+    @cache
     def is_kind(word: str) -> bool:
         return word in kinds or is_interaction(word)
 
+    @cache
     def is_node(word: str) -> bool:
         return word in nodes or bool(_SYMBOL.fullmatch(word))
 
-    cells = rows.values.to_pylist()
-    for start, count, line in zip(
-        rows.starts[spaced], rows.counts[spaced], rows.lines[spaced], strict=True
-    ):
-        source, *rest = (cell.split() or [""] for cell in cells[start : start + count])
-        words = [word for part in (source, *rest) for word in part]
+    def is_mixed(source: list[str], *rest: list[str]) -> bool:
         if not rest:
-            is_mixed = len(words) > 2 and (
-                is_kind(words[1]) or (is_node(words[0]) and is_node(words[2]))
-            )
-        else:
-            kind, *targets = rest
-            is_mixed = (
-                (any(map(is_kind, source[1:])) and not is_kind(" ".join(kind)))
-                or (len(kind) > 1 and is_kind(kind[0]) and all(map(is_node, kind[1:])))
-                or any(
-                    len(t) > 1 and all(map(is_node, t)) and not nodes.isdisjoint(t) for t in targets
-                )
-            )
-        if is_mixed:
+            return len(source) > 2 and (is_kind(source[1]) or all(map(is_node, source[:3:2])))
+        kind, *targets = rest
+        return (
+            (any(map(is_kind, source[1:])) and not is_kind(" ".join(kind)))
+            or (len(kind) > 1 and is_kind(kind[0]) and all(map(is_node, kind[1:])))
+            or any(t[1:] and all(map(is_node, t)) and not nodes.isdisjoint(t) for t in targets)
+        )
+
+    doubtful = [
+        name for name in names if any(is_kind(word) or is_node(word) for word in name.split()[1:])
+    ]
+    for row in np.unique(owners[flags(pc.is_in(values, pa.array(doubtful, values.type)))]):
+        cells = rows.values.slice(rows.starts[row], rows.counts[row]).to_pylist()
+        if is_mixed(*(cell.split() for cell in cells)):
             raise file.error(
                 "This line mixes its separators: it has a space where the other lines have a tab. "
                 "Put tabs between the source, the interaction and each target. If the words are "
                 "one name, join them with an underscore.",
-                line,
+                rows.lines[row],
             )
