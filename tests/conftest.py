@@ -15,6 +15,15 @@ def kpnn2():
     return pytest.importorskip("kpnn2", reason="oracle: pip install --no-deps kpnn2==0.3.0")
 
 
+@pytest.fixture
+def write(tmp_path):
+    def run(name, text):
+        (tmp_path / name).write_bytes(text.encode())
+        return tmp_path / name
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def real():
     """The folder of published priors and data sets."""

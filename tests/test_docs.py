@@ -27,7 +27,8 @@ def test_page(page, tmp_path, monkeypatch):
     assert namespace["kp"] is kp
 
 
-def test_docstrings():
+def test_docstrings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     modules = pkgutil.walk_packages(kp.__path__, "kpnn2_pyg.")
     names = {"kp": kp, "pd": pd, "torch": torch}
     results = [doctest.testmod(importlib.import_module(m.name), extraglobs=names) for m in modules]

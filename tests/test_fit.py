@@ -132,7 +132,8 @@ def test_predict_matches_by_name_and_scales_as_in_training(here, capsys, new):
     new.to_csv("new.csv")
     found, warned = predicted(capsys, "--data new.csv")
     expected = kp.Predictor.load("out/model.safetensors").predict(TABLE).loc[found.index]
-    assert len(found) in (1, 90) and not warned
+    assert len(found) in (1, 90) and "warning" not in warned
+    assert ("Left out" in warned) == ("note" in new)
     np.testing.assert_allclose(found.probability_ill, expected.probability_ill, atol=1e-5)
     assert (found.prediction.str.lstrip("'") == STATE[found.index]).mean() > 0.85
 

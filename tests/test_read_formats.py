@@ -7,15 +7,6 @@ import pytest
 import kpnn2_pyg as kp
 
 
-@pytest.fixture
-def write(tmp_path):
-    def run(name, text):
-        (tmp_path / name).write_bytes(text.encode())
-        return tmp_path / name
-
-    return run
-
-
 def pairs(edges):
     return set(zip(edges.source, edges.target, strict=True))
 

@@ -9,6 +9,7 @@ from kpnn2_pyg.files.notes import notes_of
 
 SAMPLES = [f"S{i}" for i in range(1, 6)]
 WORDS = ["[Not Available]", "[Discrepancy]", "not reported", "Unknown", "'--", ".", "?", "n.a."]
+WORDS += ["n.d.", "Data not available", "unknown/not reported", "missing: not collected"]
 
 
 @pytest.fixture
@@ -22,12 +23,13 @@ def read(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("word", WORDS)
+@pytest.mark.parametrize("word", [*WORDS, "-Inf"])
 @pytest.mark.parametrize("first", [61, 12.5])
 def test_a_word_for_no_value_among_numbers(read, word, first):
     for missing in (None, word):
         found = read([str(first), word, "45", word, "45"], missing=missing)
         np.testing.assert_array_equal(found, [first, np.nan, 45, np.nan, 45])
+        assert (repr(word) in "".join(notes_of(found))) == (missing is None)
 
 
 def test_another_word_or_a_code_among_numbers(read):

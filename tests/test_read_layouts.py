@@ -105,7 +105,38 @@ def test_sums_and_means_of_the_samples_are_no_samples(read):
 def test_a_comment_is_one_on_any_line(read, comment, place):
     rows = [f"g{i}\t1\t2" for i in range(150)]
     rows.insert(place, comment)
-    assert read("\n".join(["gene\tS\tT", *rows]), None, features_in="rows").shape == (2, 150)
+    found = read("\n".join(["gene\tS\tT", *rows]), None, features_in="rows")
+    assert found.shape == (2, 150)
+    noted = [f"Left out as comments, the lines of 'data.txt': {place + 2}."]
+    assert notes_of(found) == noted * ("\t" in comment)
+
+
+@pytest.mark.parametrize(
+    "about",
+    [
+        {"Sum PEP Score": WHOLE},
+        {"GC": 0.4, "TSS": WHOLE},
+        {"highly_variable": [True, False, False, True]},
+        {"S1.Detection Pval": 0.01, "S2.Detection Pval": 0.2},
+    ],
+    ids=lambda about: next(iter(about)),
+)
+def test_columns_that_are_unlike_numbered_samples(read, about):
+    table = COUNTS.set_axis(["S1", "S2", "S3"])
+    same(read(table.T.assign(**about)), table)
+
+
+def test_text_about_the_samples_is_named_as_left_out(read):
+    found = read(COUNTS.assign(batch=list("aab"), group="x"), annotations="group")
+    assert notes_of(found) == ["Left out as columns that describe the samples: 'batch'."]
+
+
+def test_points_between_thousands_are_not_taken_for_decimals(read):
+    table = (COUNTS + 100).astype(str).replace("430", "1.041")
+    with pytest.raises(kp.ReadError, match="line 4: The mark in '1.041'"):
+        read(table.T)
+    assert read(table.T, decimal=",").ATM["S"] == 1041
+    assert read(table.T.replace("401", "0.5")).ATM["S"] == pytest.approx(1.041)
 
 
 def test_a_very_long_cell(read):
@@ -137,6 +168,8 @@ def test_doubts_about_a_long_table(read):
     same(read(rows.to_csv(index=False), drop="scaled"), COUNTS)
     with pytest.raises(kp.ReadError, match="'sample_id'"):
         read(long_form().assign(who=[0, 6, 24] * 4).to_csv(index=False), repeats="mean")
+    with pytest.raises(kp.ReadError, match="'Total' is not a measurement"):
+        read(long_form().rename(columns={"who": "sample"}).to_csv(index=False) + "Total,,1122\n")
     with pytest.raises(kp.ReadError, match="no column of numbers"):
         read("gene,sample,position\nTP53,S,100\nATM,T,200\n")
 
@@ -203,7 +236,7 @@ def test_cell_ranger(tmp_path):
     )
     with pytest.raises(kp.ReadError, match="'run_barcodes.tsv'"):
         kp.read_table(tmp_path)
-    (tmp_path / "run_barcodes.tsv").write_text("S\nT\nU\n")
+    (tmp_path / "run_barcodes.tsv").write_text('"S"\nT \n \nU\n')
     with h5py.File(tmp_path / "run.h5", "w") as file:
         for name in ("data", "indices", "indptr", "shape"):
             file[f"matrix/{name}"] = getattr(counts.tocsc(), name)

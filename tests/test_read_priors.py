@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.files.notes import notes_of
 from kpnn2_pyg.prior.readers.formats import reader_for
 from kpnn2_pyg.prior.readers.id_table import read_id_table
 
@@ -12,15 +13,6 @@ EXTENDED = (
     "PARTICIPANT_A\tINTERACTION_TYPE\tPARTICIPANT_B\tPUBMED\nATM\tcontrols-state-change-of\tTP53\t1\n"
     "\nPARTICIPANT\tPARTICIPANT_TYPE\tNAME\nATM\tProteinReference\tATM_HUMAN\n"
 )
-
-
-@pytest.fixture
-def write(tmp_path):
-    def run(name, text):
-        (tmp_path / name).write_bytes(text.encode())
-        return tmp_path / name
-
-    return run
 
 
 def arrows(edges):
@@ -36,6 +28,7 @@ def arrows(edges):
         ("a.gmx", "A\tB\r\n\t\r\nTP53\tKRAS\r\nATM\r\nBAX\t\r\n", SETS),
         ("a.gmt", "A\tB\nna\tna\nTP53\tKRAS\nATM\t\nBAX\t\n", SETS),
         ("a.txt", "A\tB\nna\tna\nTP53\tKRAS\nATM\t\nBAX\t\n", SETS),
+        ("a.gmx", "```\nA\nna\nTP53\n```\n", {"TP53>A"}),
         ("a.gmx", "A\nna\nTP53\n", {"TP53>A"}),
         ("a.csv", "Gene,A,B\nTP53,1,0\nATM,1,\nBAX,1,0\nKRAS,0,1\nACTB,0,0\n", SETS),
         ("a.csv", "pathway,TP53,ATM,BAX,KRAS\nA,TRUE,TRUE,TRUE,FALSE\nB,0,0,0,1\n", SETS),
@@ -60,6 +53,7 @@ def test_a_prior_is_read_by_its_contents(write, name, text, expected):
     [
         ("A\t\tTP53\tATM\nB\t\tKRAS\n", "Use read_gmt"),
         ("ATM\tpp\tTP53\nTP53\tpd\tBAX\n", "extension .sif"),
+        ("gene,A,B,C\nTP53,1,0,0\nATM,0,2,1\nBAX,0,1,1\n", "line 3: '2' under 'B'"),
         (",A,B\nTP53,1,0\nATM,0,1\n", "'gene' in its first cell"),
     ],
 )
@@ -112,6 +106,7 @@ def test_obo_relations_by_any_of_their_names(write, part_of, has_part, definitio
     )
     found = kp.read_obo(path)
     assert found.to_numpy().tolist() == [["X:1", "X:2", "is_a"], ["X:1", "X:3", "part_of"]]
+    assert notes_of(found) == ["Left out as relations that are not followed: 'has_part'."]
     for name in ("has_part", has_part):
         assert arrows(kp.read_obo(path, relations=[name])) == {"X:4>X:1"}
 
@@ -120,6 +115,7 @@ def test_obo_relations_by_any_of_their_names(write, part_of, has_part, definitio
     "text",
     [
         "Probe Set ID\tGene Symbol\tTitle\n1_at\tTP53\tx\n2_at\tTP53 /// ATM\tx\n3_at\t---\t---\n",
+        "Title,Symbol,Probe\ntumour protein,TP53,1_at\na kinase,TP53 /// ATM,2_at\n",
         "TP53,1_at\nTP53,2_at\nATM,2_at\nATM,NA\nATM,\n",
     ],
 )
@@ -129,3 +125,10 @@ def test_a_table_of_ids_leads_from_the_column_with_the_priors_names(write, text)
     assert arrows(kp.map_ids(prior, pairs)) == {"1_at>A", "2_at>A", "2_at>B"}
     with pytest.raises(kp.ReadError, match="None of its columns.*letter case"):
         read_id_table(write("a.chip", text.lower()), prior)
+
+
+def test_extended_sif_with_its_columns_in_another_order_is_a_table(write):
+    path = write("a.sif", "PARTICIPANT_B\tINTERACTION_TYPE\tPARTICIPANT_A\nTP53\tpp\tATM\n")
+    with pytest.raises(kp.ReadError, match="table with a header"):
+        kp.read_sif(path)
+    assert reader_for(path) is kp.read_edgelist

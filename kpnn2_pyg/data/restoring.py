@@ -19,12 +19,16 @@ def restore_names(data: Any, prior: Any, *, ignore_case: bool = False) -> Any:
     Parameters
     ----------
     data
-        A DataFrame (its columns), an AnnData (its ``var_names``) or a list of names. The result
-        is a renamed copy of the same kind.
+        A DataFrame (its columns), an AnnData (its ``var_names``) or a list of names.
     prior
         An edge table, a graph, a spec, or a list of names.
     ignore_case
         Also match ``Stat1`` to ``STAT1``. Equal spelling does not prove orthology.
+
+    Returns
+    -------
+    DataFrame, AnnData or list
+        A renamed copy of ``data``.
 
     Examples
     --------

@@ -79,6 +79,7 @@ def read_delimited(source: Source, sep: str | None, spaces: bool, matrix: bool) 
         or columns_of(rows, width, source)
     )
     grid = assemble(source, top, body, numbers, sep)
+    grid = replace(grid, commented=[*lines.commented, *grid.commented])
     as_written = cache(lambda: read_delimited(source, sep, spaces, matrix=False))
     return replace(grid, as_written=as_written) if inner else grid
 
@@ -88,6 +89,7 @@ class _Lines:
 
     def __init__(self, text: bytes) -> None:
         self.text, self.offset, self.count = text, 0, 0
+        self.commented: list[int] = []
 
     def __iter__(self) -> Iterator[str]:
         for line in io.BytesIO(self.text):
@@ -112,6 +114,8 @@ def _rows(source: Source, lines: _Lines, sep: str) -> Iterator[Row]:
                 yield line, cells
             elif is_row and not (in_table if any(cells[1:]) else in_text):
                 yield line, cells
+            elif any(cells[1:]):
+                lines.commented.append(line)
             line = lines.count + 1
     except csv.Error as cause:
         raise source.error(
@@ -179,7 +183,8 @@ def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[
         return None
     # GEO ends a matrix with a comment, which should not cost the fast path.
     last = text.rfind(b"\n", start, len(text) - 1) + 1
-    end = last if last and text.startswith(b"!", last) else len(text)
+    is_comment_last = last and text.startswith(b"!", last) and sep.encode() not in text[last:]
+    end = last if is_comment_last else len(text)
     if quoted and text.find(b" ", start) >= 0 and text.find(sep.encode() + b' "', start) >= 0:
         return None
     kinds = {str(i): pa.float32() if i in numeric else pa.string() for i in range(width)}
@@ -227,9 +232,11 @@ def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: s
             cells = column if len(blank) == len(lines) else column.take(blank)
             blank = blank[_are_blank(cells)]
     marks = {ord(prefix[0]) for prefix in COMMENTS}
+    commented = np.zeros(0, np.intp)
     if sep is not None and any(m in letters(chunk) for chunk in body[0].chunks for m in marks):
         firsts = pa.chunked_array(map(trimmed, body[0].chunks))
-        blank = np.r_[blank, np.flatnonzero(start_with(firsts, COMMENTS))]
+        commented = np.flatnonzero(start_with(firsts, COMMENTS))
+    blank, skipped = np.r_[blank, commented], lines[commented].tolist()
     if len(blank):
         keep = np.delete(np.arange(len(lines)), blank)
         body, lines = [column.take(keep) for column in body], lines[keep]
@@ -248,4 +255,4 @@ def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: s
         rows = [row if any(row[:first]) or any(row[last:]) else row[first:last] for row in rows]
     short = frozenset(row for row, (_, cells) in enumerate(top) if len(cells) == last < len(body))
     lines = np.concatenate([[line for line, _ in top], lines])
-    return Grid(source, rows, body[first:last], lines, sep, short)
+    return Grid(source, rows, body[first:last], lines, sep, short, skipped)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import ReadError, brief, preview
+from kpnn2_pyg.files.notes import left_out
 from kpnn2_pyg.files.source import Source
 
 COMMENTS = ("# ", "##", "!")
@@ -80,6 +81,8 @@ class Grid:
         The line in the file of each row.
     cut_short
         The top rows that lacked a cell for a blank last column, which is not in the grid.
+    commented
+        The lines of comments that stand within the table, with cells as its rows have.
     as_written
         Reads the file again as text, where columns were read as numbers: 7 may have been 007.
     """
@@ -90,6 +93,7 @@ class Grid:
     lines: NDArray[np.int64]
     separator: str | None = None
     cut_short: frozenset[int] = frozenset()
+    commented: Sequence[int] = ()
     as_written: Callable[[], "Grid"] | None = None
 
     @property
@@ -98,6 +102,10 @@ class Grid:
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    @property
+    def notes(self) -> list[str]:
+        return left_out(self.commented, f"comments, the lines of {self.source.name}")
 
     def error(self, message: str, row: Any, offenders: Sequence[Any] = ()) -> ReadError:
         return self.source.error(message, self.lines[row], offenders)

@@ -27,6 +27,6 @@ def with_notes(result: Any, notes: Sequence[str]) -> Any:
     return result
 
 
-def left_out(names: Sequence[str], what: str, advice: str = "") -> list[str]:
+def left_out(names: Sequence[Any], what: str, advice: str = "") -> list[str]:
     """A note on these names, if there are any."""
     return [f"Left out as {what}: {preview(names)}.{advice}"] if len(names) else []

@@ -21,6 +21,7 @@ _LIKE_A_NUMBER = (
     r"^[(<>+\-\x{2212}\p{Sc} ]*[.,]?\p{Nd}[\p{Nd}.,'\p{Zs}]*([eE][+-]?\d+)?[)%\-]?$|^#[A-Z/0]+[!?]$"
 )
 _THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+$"
+_MANY_HUNDREDS = 10
 
 
 def as_text_array(texts: Sequence[str]) -> Any:
@@ -47,9 +48,12 @@ def holds_text(grid: Grid, column: int, start: int) -> bool:
         return False
     if any(cells[column].replace(".", "", 1).isdigit() for cells in grid.top[start:]):
         return False
-    cells = grid.text(column, start).unique()
-    words = cells.filter(pc.invert(pc.or_(is_missing(cells), matches(cells, _NUMBER))))
-    return len(words) > 0 and not like_numbers(cells).any()
+    cells = grid.text(column, start)
+    return (_has_words(cells[:1]) or _has_words(cells)) and not like_numbers(cells).any()
+
+
+def _has_words(cells: Any) -> bool:
+    return not flags(pc.or_(is_missing(cells), matches(cells, _NUMBER))).all()
 
 
 def check_decimal(decimal: Any) -> None:
@@ -67,11 +71,24 @@ def read_numbers(
     if decimal is None and grid.separator == ";":
         decimal = decimal_mark(grid, columns, start)
     if decimal != "," and _fill_plain(out, grid, columns, start, kind):
+        if decimal is None and grid.separator and _may_be_grouped(out, grid, columns, start):
+            for column in columns:
+                refuse_doubtful(grid, column, start, ".")
         return out
     decimal = decimal or decimal_mark(grid, columns, start)
     for values, column in zip(out, columns, strict=True):
         values[:] = _spelled_numbers(grid, column, start, decimal).cast(kind).to_numpy()
     return out
+
+
+def _may_be_grouped(values: Any, grid: Grid, columns: Sequence[int], start: int) -> bool:
+    """Whether whole numbers run up to 999, and then seem to go on with 1.000."""
+    top = values[:, : max(0, len(grid.top) - start)]
+    if (top >= 1000).any() or ((top >= 100) & (top == top.round())).sum() < _MANY_HUNDREDS:
+        return False
+    if (values >= 1000).any() or not (values % 1 > 0).any():
+        return False
+    return not any(shown_mark(grid.text(column, start)) for column in columns)
 
 
 def _fill_plain(out: Any, grid: Grid, columns: Sequence[int], start: int, kind: Any) -> bool:

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from kpnn2_pyg.files.grid import COMMENTS, are_empty, start_with
 
+# How the lines start that are skipped.
+NO_FIELDS = (*COMMENTS, "```")
+
 
 @dataclass(frozen=True)
 class Fields:
@@ -25,7 +28,7 @@ class Fields:
         """Split at tabs, or else at spaces. Blank lines, comments and empty last fields go."""
         lines = pc.split_pattern(pa.array([text], pa.large_string()), "\n").values
         lines = pc.utf8_rtrim_whitespace(lines) if tabs else pc.utf8_trim_whitespace(lines)
-        keep = ~(are_empty(lines) | start_with(lines, [*COMMENTS, "```"]))
+        keep = ~(are_empty(lines) | start_with(lines, NO_FIELDS))
         lines = lines.filter(keep)
         rows = pc.split_pattern(lines, "\t") if tabs else pc.utf8_split_whitespace(lines)
         values = pc.utf8_trim_whitespace(rows.values)

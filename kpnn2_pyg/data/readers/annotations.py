@@ -23,7 +23,7 @@ def _title(nouns: str) -> re.Pattern[str]:
         "transcript|tx|cds|exon|exonic|feature|probe|protein|region|peak|genomic|sequence|seq|"
         "eff|effective|merged|union|unique|razor|shared|proteotypic|stripped|combined|identified|"
         "first|calc|adj|adjusted|global|pg|sum|percent|percentage|pct|content|count|name|bp|kb|"
-        "aa|da|kda|hg19|hg38"
+        "aa|da|kda|hg19|hg38|exp|molecular|sequest|ht|mascot|confidence|anova|reference"
     )
     return re.compile(rf"({qualifiers})*({nouns})({qualifiers}|{nouns})*")
 
@@ -33,11 +33,14 @@ _PLACED = _title(_CHROMOSOME)
 _SURE = _title(
     f"{_CHROMOSOME}|length|(gene|tx|eff)len|width|description|desc|title|annotation|comments?|notes?|biotype|"
     "sequences|peptides|psms|spectra|aas|exons|transcripts|isoforms|proteins|proteingroups|"
+    "precursors|peptidecount|numberpsm|ncells|empai|dispersions?|variance|anovap|geneversion|"
     "coverage|probability|molweight|molecularweight|mwkda|calcpi|gccontent|genegc|percentgc|"
     "gcpercent|basemean|aveexpr|logcpm|log2?fc|log2?foldchange|lfcse|[pq]val(ue)?|padj|fdr|"
     "taxid|taxonomyid|(start|end|stop)(pos|position)"
 )
-_DOUBTFUL = _title("gc|mw|mass|pi|score|size|stat|pep|len")
+_DOUBTFUL = _title("gc|mw|mass|pi|score|size|stat|pep|len|psm|sd|stdev|bases|intensity|ibaq")
+# Illumina's arrays have such a column beside each sample.
+_DETECTION = re.compile(r".*detection(p|pval|pvalue)?\d*")
 _POSITION = _title("pos|position|tss")
 _START, _END = _title("start|begin|from"), _title("end|stop|to")
 _IDENTIFIER = re.compile(r".*(ids?|accession|entrez|ensembl|locus|probe|symbols?|names?|genes?)")
@@ -76,13 +79,14 @@ def sample_columns(
             "them with `drop=`.",
             row,
         )
-    notes = {c for c in open_ if _SURE.fullmatch(titles[c])}
+    notes = {c for c in open_ if _SURE.fullmatch(titles[c]) or _DETECTION.fullmatch(titles[c])}
     notes |= _coordinates(grid, row + 1, titles, open_)
     # Such as GC after Length.
     for column in open_:
         if column - 1 in notes and _DOUBTFUL.fullmatch(titles[column]):
             notes.add(column)
     notes |= {c for c in open_ if _holds_ids(grid, row + 1, c, header[c], c < namer)}
+    notes |= _unlike_the_samples(grid, row + 1, titles, [c for c in open_ if c not in notes])
     for column in (column for column in open_ if column not in notes):
         if re.search(r"\d", titles[column]) or not _is_unfilled(grid, row + 1, column):
             break
@@ -95,6 +99,18 @@ def sample_columns(
             row,
         )
     return samples
+
+
+def _unlike_the_samples(grid: Grid, start: int, titles: list[str], columns: list[int]) -> set[int]:
+    """A doubtful title beside numbered samples, and true or false beside numbers."""
+    doubtful = {
+        c for c in columns if _DOUBTFUL.fullmatch(titles[c]) or _POSITION.fullmatch(titles[c])
+    }
+    first = next(iter(grid.top[start:]), [""] * grid.width)
+    truths = {c for c in columns if first[c].lower() in ("true", "false")}
+    others = [titles[c] for c in columns if c not in doubtful and c not in truths]
+    are_numbered = len(others) > 1 and all(re.search(r"\d", title) for title in others)
+    return (doubtful if are_numbered else set()) | (truths if len(others) > 1 else set())
 
 
 def _whole_numbers(grid: Grid, start: int, column: int) -> np.ndarray | None:

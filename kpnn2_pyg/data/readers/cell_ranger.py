@@ -11,11 +11,13 @@ import pandas as pd
 from kpnn2_pyg.data.readers.h5ad import import_anndata
 from kpnn2_pyg.data.readers.orientation import Known
 from kpnn2_pyg.errors import ReadError, preview
+from kpnn2_pyg.files.grid import header_key
 from kpnn2_pyg.files.notes import left_out, with_notes
+from kpnn2_pyg.files.ragged import Fields
 from kpnn2_pyg.files.source import FilePath, Source, as_path
 
 FORMATS = (".mtx", ".h5")
-_GENES = "Gene Expression"
+_GENES = "gene_expression"
 
 
 def data_source(path: FilePath) -> Source:
@@ -39,7 +41,8 @@ def read_cell_ranger(file: Source, known: Known) -> Any:
             f"features and {len(barcodes):,} barcodes. Keep the files of one run together."
         )
     kinds = var.get("feature_type", pd.Series(_GENES, var.index))
-    kept = (kinds == _GENES).to_numpy() | (_GENES not in kinds.to_numpy())
+    are_genes = (kinds.map(header_key) == _GENES).to_numpy()
+    kept = are_genes | ~are_genes.any()
     choices = [var[name][kept].tolist() for name in ("symbol", "id") if name in var]
     matches = known.count(choices)
     var = var[kept].set_axis(choices[matches.index(max(matches))])
@@ -60,17 +63,17 @@ def _read_mtx(file: Source) -> tuple[Any, list[str], pd.DataFrame]:
     except (ValueError, OverflowError) as cause:
         raise file.damaged(cause, "a Matrix Market file") from None
     barcodes, features = _beside(file, "barcodes"), _beside(file, "features", "genes")
-    var = pd.DataFrame([row[:3] for row in features]).fillna("")
-    var.columns = ["id", "symbol", "feature_type"][: var.shape[1]]
-    return counts, [row[0] for row in barcodes], var
+    titles = ["id", "symbol", "feature_type"][: min(features.counts, default=0)]
+    var = pd.DataFrame({title: features.column(i).to_pylist() for i, title in enumerate(titles)})
+    return counts, barcodes.column(0).to_pylist(), var
 
 
-def _beside(file: Source, *names: str) -> list[list[str]]:
+def _beside(file: Source, *names: str) -> Fields:
     """The rows of the matrix's companion, which has the same prefix."""
     prefix = file.path.name.rpartition("matrix")[0]
     for name in (f"{prefix}{name}.tsv{ending}" for name in names for ending in ("", ".gz")):
         if (path := file.path.with_name(name)).is_file():
-            return [line.split("\t") for line in Source(path).read_text().split("\n") if line]
+            return Fields.split(Source(path).read_text())
     raise file.error(f"Its names are in '{prefix}{names[0]}.tsv'. Put that file beside it.")
 
 

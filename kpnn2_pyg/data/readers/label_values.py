@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from kpnn2_pyg.arguments import optional
 from kpnn2_pyg.data.readers.missing import MissingWords, split_words
-from kpnn2_pyg.errors import ReadError, brief
+from kpnn2_pyg.errors import ReadError, brief, preview
 from kpnn2_pyg.files.codes import CODE, merging_names
 from kpnn2_pyg.files.grid import Grid
+from kpnn2_pyg.files.notes import with_notes
 from kpnn2_pyg.files.numbers import as_text_array, like_numbers, read_numbers
 
 # With more distinct values than this, words among numbers are mistakes and not classes.
@@ -30,8 +31,8 @@ def label_values(
     missing: Any,
     as_text: bool | None,
     decimal: str | None,
-) -> Any:
-    """The values in these ``rows``, which count from ``start``."""
+) -> tuple[Any, list[str]]:
+    """The values in these ``rows``, which count from ``start``, and notes."""
     words = MissingWords(missing)
     cells = grid.text(column, start).to_numpy()
     cells = np.where(words.named(cells), "", cells)
@@ -40,7 +41,7 @@ def label_values(
     def error(message: str, position: Any) -> ReadError:
         return grid.error(message, start + rows[position])
 
-    numbers, _, others = split_words(texts)
+    numbers, gaps, others = split_words(texts)
     are_codes = any(map(re.compile(CODE).match, numbers))
     if numbers and not (are_codes if optional(as_text, bool, "as_text") is None else as_text):
         are_measures = len(numbers) > _FEW_CLASSES or any("." in n or "," in n for n in numbers)
@@ -50,7 +51,7 @@ def label_values(
             # Other samples' numbers help to show the decimal mark.
             cells[~like_numbers(as_text_array(cells.tolist()))] = ""
             values = _numbers(grid, column, start, cells, decimal)[rows]
-            return _checked_numbers(values, texts, numbers, as_text, error)
+            return _checked_numbers(values, texts, numbers, as_text, error), _read_as_missing(gaps)
         if (are_measures and len(others) <= len(numbers)) or (is_stray and not words.is_final):
             word = brief(others[0])
             raise error(
@@ -61,7 +62,11 @@ def label_values(
     words.refuse_doubtful(texts, are_classes, error)
     if are_classes or 2 * len(set(texts)) <= len(texts):
         _refuse_two_spellings(texts, error)
-    return np.where(texts == "", None, texts)
+    return np.where(texts == "", None, texts), []
+
+
+def _read_as_missing(words: list[str]) -> list[str]:
+    return [f"Among numbers, {preview(words)} was read as no value."] if words else []
 
 
 def _numbers(grid: Grid, column: int, start: int, cells: Any, decimal: str | None) -> Any:
@@ -111,10 +116,11 @@ def stored_labels(labels: pd.Series, missing: Any = None, as_text: bool | None =
     numbers, gaps, others = split_words(texts)
     has_gaps = bool(gaps or named.any())
     if numbers and not others and (has_gaps if as_text is None else not as_text):
-        values = pd.to_numeric(pd.Series(texts, labels.index, name=labels.name), errors="coerce")
+        cells = pd.Series(texts, labels.index, name=labels.name).mask(np.isin(texts, gaps))
+        values = pd.to_numeric(cells, errors="coerce")
         is_lossless = values.nunique() == len(numbers) or as_text is False
         if is_lossless and not values[np.isin(texts, numbers)].isna().any():
-            return values
+            return with_notes(values, _read_as_missing(gaps))
     words.refuse_doubtful(
         texts, True, lambda message, _: ReadError(f"Column {brief(labels.name)}: {message}")
     )

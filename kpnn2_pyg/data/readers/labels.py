@@ -19,7 +19,7 @@ from kpnn2_pyg.data.readers.summaries import is_total
 from kpnn2_pyg.data.tables import is_anndata
 from kpnn2_pyg.errors import preview
 from kpnn2_pyg.files.grid import Grid, header_key
-from kpnn2_pyg.files.notes import left_out, with_notes
+from kpnn2_pyg.files.notes import left_out, notes_of, with_notes
 from kpnn2_pyg.files.numbers import as_text_array, like_numbers
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
@@ -45,10 +45,12 @@ def read_labels(
     sep: str | None = None,
     sheet: str | int | None = None,
 ) -> pd.Series:
-    """Read one value per name from a table, CLS, a GEO series matrix or an h5ad's ``obs``.
+    r"""Read one value per name from a table, CLS, a GEO series matrix or an h5ad's ``obs``.
 
     Parameters
     ----------
+    path
+        The file, which may be compressed.
     samples
         A table of measurements, or its sample names. The result then has these, in this order.
     column, index
@@ -76,6 +78,13 @@ def read_labels(
     Series
         Numbers if all values are; otherwise text. Blank cells are missing, and so are words
         such as ``[Not Available]`` among numbers.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("labels.csv").write_text("sample,group\nS2,ill\nS1,well\n")
+    >>> kp.read_labels("labels.csv", ["S1", "S2"]).tolist()
+    ['well', 'ill']
     """
     file, names = Source(path), _sample_names(samples)
     if require(by_position, bool, "by_position") and names is None:
@@ -95,7 +104,8 @@ def read_labels(
         labels = _obs_column(file, column, index)
         names, rows, notes = matching.match(name_list(labels.index, "obs_names"), names)
         labels = labels if names is None else labels.iloc[rows].set_axis(names)
-        return with_notes(stored_labels(labels, missing, as_text), notes)
+        labels = stored_labels(labels, missing, as_text)
+        return with_notes(labels, notes + notes_of(labels))
 
     grid = read_grid(file, sep, sheet, spaces=not by_position)
     if grid.width == 1 and isinstance(column, str) and not _rows_with(grid, column):
@@ -120,7 +130,7 @@ def read_labels(
     else:
         own = grid.text(namer, start).to_pylist() if grid.width > 1 else numbered(len(grid) - start)
     names, rows, unmatched = matching.match(own, names)
-    values = label_values(
+    values, gaps = label_values(
         grid,
         chosen,
         start,
@@ -131,7 +141,7 @@ def read_labels(
         decimal=decimal,
     )
     labels = pd.Series(values, own if names is None else names, name=titles and titles[chosen])
-    return with_notes(labels, notes + unmatched)
+    return with_notes(labels, grid.notes + notes + unmatched + gaps)
 
 
 def _without_remarks(
@@ -253,7 +263,7 @@ def _are_classes_first(grid: Grid, start: int, titles: list[str]) -> bool:
 
 def _described(grid: Grid, row: int | None, column: Any) -> Any:
     """A column may also go by its name in a row above the header."""
-    if row is None or not isinstance(column, str) or row in (rows := _rows_with(grid, column)):
+    if not row or not isinstance(column, str) or row in (rows := _rows_with(grid, column)):
         return column
     above = [grid.top[r] for r in rows if r < row and len(grid.top[r]) == grid.width]
     return grid.position(column, above[0], "column") if above else column

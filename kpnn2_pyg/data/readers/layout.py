@@ -9,7 +9,7 @@ from kpnn2_pyg.data.readers.header import announces_names, find_header
 from kpnn2_pyg.data.readers.long import sample_column, value_column
 from kpnn2_pyg.data.readers.orientation import Known
 from kpnn2_pyg.data.readers.summaries import is_total
-from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.errors import ReadError, brief, preview
 from kpnn2_pyg.files.codes import merging_names
 from kpnn2_pyg.files.grid import Grid, header_key
 from kpnn2_pyg.files.notes import left_out
@@ -66,7 +66,6 @@ def named_layout(
     else:
         in_rows = features_in == "rows"
 
-    notes = []
     if in_rows:
         columns = [c for c in columns if c != namer and c not in aside]
         numeric = sorted(set(columns).difference(texts))
@@ -78,6 +77,8 @@ def named_layout(
                 f"{brief(header[long])}."
             )
             owners = grid.names(long, start, "sample's name").to_pylist()
+            if is_total(owners[-1]) and not row_names[-1]:
+                raise _not_a_measurement(grid, owners[-1])
             return Layout(start, [value], row_names, [header[value]], True, [note], owners)
         kept = {c for c in numeric if header[c] in keep}
         samples = sample_columns(grid, row, header, numeric, namer or 0, kept)
@@ -90,6 +91,8 @@ def named_layout(
         skipped = {namer, *words, *ids, *aside, 0 if announces_names(header[0], known) else None}
         if namer is not None:
             grid.names(namer, start, "sample's name")
+        unused = [header[c] for c in columns if c in skipped and c != namer and c not in aside]
+        notes = left_out(list(filter(None, unused)), "columns that describe the samples")
         columns = [c for c in columns if c not in skipped]
     columns = [c for c in columns if header[c] or any(grid.text(c, start).unique().to_pylist())]
     _check(grid, row, header, columns, row_names, in_rows)
@@ -157,7 +160,11 @@ def _check(
     last = len(grid) - 1
     is_footnote = " " in names[-1] and not any(grid.text(c, last)[0].as_py() for c in columns)
     if is_footnote or (is_total(names[-1]) and not in_rows):
-        raise grid.error(f"{brief(names[-1])} is not a measurement. Delete this row.", last)
+        raise _not_a_measurement(grid, names[-1])
+
+
+def _not_a_measurement(grid: Grid, name: str) -> ReadError:
+    return grid.error(f"{brief(name)} is not a measurement. Delete this row.", len(grid) - 1)
 
 
 def gct_layout(grid: Grid, known: Known, index: Any, drop: list[Any]) -> Layout:

@@ -42,10 +42,12 @@ def read_table(
     sep: str | None = None,
     sheet: str | int | None = None,
 ) -> Any:
-    """Read samples x features from CSV, TSV, Excel, Parquet, GCT, MAF, h5ad or 10x files.
+    r"""Read samples x features from CSV, TSV, Excel, Parquet, GCT, MAF, h5ad or 10x files.
 
     Parameters
     ----------
+    path
+        The file, which may be compressed, or Cell Ranger's folder.
     prior
         An edge table, graph or spec. Its names tell whether features are in rows or columns.
     features_in
@@ -72,6 +74,13 @@ def read_table(
     DataFrame or AnnData
         float32 with NaN for missing cells. h5ad and 10x give an AnnData, and so stay sparse.
         ``attrs["reading_notes"]`` (of an AnnData: ``uns``) says what was left out, if anything.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("counts.csv").write_text("gene,Length,S1,S2\nTP53,2512,3,0\n")
+    >>> kp.read_table("counts.csv", features_in="rows").to_dict()
+    {'TP53': {'S1': 3.0, 'S2': 0.0}}
     """
     file, known = data_source(path), Known(prior)
     check_axis(features_in)
@@ -100,7 +109,7 @@ def read_table(
         layout = named_layout(grid, known, features_in, index, dropped, about, kept)
 
     table, own = _table(grid, layout, decimal)
-    notes = list(layout.notes)
+    notes = grid.notes + layout.notes
     table = _measured(table, known, kept, layout, notes)
     return with_notes(_distinct_features(file, table, own, known, repeats, notes), notes)
 
@@ -142,11 +151,12 @@ def _measured(
     table: pd.DataFrame, known: Known, kept: set[str], layout: Layout, notes: list[str]
 ) -> pd.DataFrame:
     """Without the features that have no name, and without summaries on either axis."""
-    samples, features, values = list(table.index), list(table.columns), table.to_numpy()
+    samples, features, values = table.index.tolist(), table.columns.tolist(), table.to_numpy()
     rows = are_derived(samples, values, kept)
     columns = are_uncounted(features, known.names) | are_derived(features, values.T, known.names)
     notes += left_out([*table.columns[columns], *table.index[rows]], SUMMARIES)
-    if layout.features_in_rows and (nameless := table.columns == "").any():
+    if layout.features_in_rows and "" in features:
+        nameless = table.columns == ""
         notes.append(f"Left out for want of a name: {nameless.sum():,} of {len(features):,} rows.")
         columns |= nameless
     return table.loc[~rows, ~columns] if rows.any() or columns.any() else table

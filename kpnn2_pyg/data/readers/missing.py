@@ -1,6 +1,5 @@
 """Words that stand for no value among labels."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +10,21 @@ from numpy.typing import NDArray
 
 from kpnn2_pyg.arguments import name_collection
 from kpnn2_pyg.errors import ReadError, brief, preview
-from kpnn2_pyg.files.numbers import MISSING, as_text_array, like_numbers
+from kpnn2_pyg.files.grid import flags
+from kpnn2_pyg.files.numbers import as_text_array, is_missing, like_numbers, matches
 
-_NO_VALUE = re.compile(
-    r"[\W_]*(n[./]?a|nan|null|unknown|unk|missing|undetermined|unspecified|unavailable|"
-    r"(not|no)[\W_]*(available|applicable|reported|evaluated|evaluable|assessed|determined|done|"
-    r"known|specified|collected|provided|recorded|measured|tested|performed|data|value|info\w*)"
-    r")[\W_]*|\[[^\W\d][^\d\[\]]+\]|'?[-\N{EN DASH}\N{EM DASH}.?]+",
-    re.IGNORECASE,
+_GAP = "[[:punct:] ]*"
+_SAYS_NONE = (
+    "n[./]?a|n[./]d|nan|null|unknown|unk|missing|undetermined|undefined|unspecified|unavailable|"
+    f"unreported|(not|no){_GAP}(available|applicable|reported|evaluated|evaluable|assessed|"
+    "determined|done|known|specified|stated|given|collected|provided|recorded|measured|tested|"
+    r"performed|data|value|info\w*)"
 )
+_NO_VALUE = (
+    rf"(?i)^({_GAP}(data{_GAP})?(({_SAYS_NONE}){_GAP})+(data|values?|supplied)?|\(blank\)|"
+    r"(?-i:NaT)|#[A-Z/0]+[!?]|\[[^\d[:punct:] ][^\d\[\]]+\]|'?[-\x{2013}\x{2014}.?]+)$"
+)
+_INFINITE = r"(?i)^[+-]?inf(inity)?$"
 
 
 class MissingWords:
@@ -32,6 +37,8 @@ class MissingWords:
 
     def named(self, values: Any) -> NDArray[np.bool_]:
         """Per value, whether it is one of the words. A code such as -999 is also -999.0."""
+        if not self.words:
+            return np.zeros(len(values), dtype=bool)
         cells, words = pd.Series(values, dtype=object), pd.Series(self.words, dtype=object)
         found = cells.isin(words)
         if len(codes := pd.to_numeric(words, errors="coerce").dropna()):
@@ -43,13 +50,12 @@ class MissingWords:
     ) -> None:
         """Among text, ``NA`` or ``unknown`` may be a class. A name may occur only once."""
         counts = Counter(filter(None, texts))
-        signs = {"-", "--"} if any(set(text) == {"+"} for text in counts) else set()
+        signs = {"-", "--"} if counts.keys() & {"+", "++", "+++"} else set()
+        distinct = as_text_array(list(counts))
         doubtful = [
             text
-            for text, count in counts.items()
-            if _NO_VALUE.fullmatch(text)
-            and text not in signs
-            and (are_classes or count > 1 or not text.isalpha())
+            for text in distinct.filter(matches(distinct, _NO_VALUE)).to_pylist()
+            if text not in signs and (are_classes or counts[text] > 1 or not text.isalpha())
         ]
         if doubtful and not self.is_final:
             word = brief(doubtful[0])
@@ -64,11 +70,8 @@ class MissingWords:
 
 def split_words(texts: Any) -> tuple[list[str], list[str], list[str]]:
     """The distinct texts: those meant as numbers, those that say there is none, and the rest."""
-    distinct = [text for text in dict.fromkeys(texts) if text]
-    numbers: list[str] = []
-    gaps: list[str] = []
-    others: list[str] = []
-    for text, is_number in zip(distinct, like_numbers(as_text_array(distinct)), strict=True):
-        is_gap = not is_number and (text in MISSING or _NO_VALUE.fullmatch(text))
-        (gaps if is_gap else numbers if is_number else others).append(text)
-    return numbers, gaps, others
+    distinct = np.array(list(filter(None, dict.fromkeys(texts))), dtype=object)
+    cells = as_text_array(distinct.tolist())
+    numbers = like_numbers(cells)
+    gaps = ~numbers & (flags(is_missing(cells)) | flags(matches(cells, f"{_NO_VALUE}|{_INFINITE}")))
+    return distinct[numbers].tolist(), distinct[gaps].tolist(), distinct[~(numbers | gaps)].tolist()

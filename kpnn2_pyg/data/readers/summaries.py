@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kpnn2_pyg.files.grid import header_key
+from kpnn2_pyg.files.grid import flags, header_key
+from kpnn2_pyg.files.numbers import as_text_array, matches
 
 SUMMARIES = "totals or a counter's summary, not measurements"
 _TOTAL = re.compile(
     r"((grand|row|col(umn)?)_?)?(totals?|sums?|means?|average)(_?(counts|reads))?:?"
 )
 # HTSeq's and STAR's rows, also as R rewrites them, and their like from other counters.
-_UNCOUNTED = re.compile(
-    r"x?__.*|\*|[\W_]*(x?[\W_]|n[\W_]?|num[\W_]|reads[\W_])?("
-    r"no.?features?|ambiguous|too.low.aqual|not.aligned|alignment.not.unique|multi.?mapp(ed|ing|ers)|"
-    r"un(mapped|aligned|assigned|annotated|integrated|grouped)([\W_].*)?|assigned|mapped|"
-    r"lib(rary)?.?size|total.?(counts?|reads|umis?)|(grand.)?totals?|count_rna|feature_rna"
-    r")([\W_]reads)?[\W_]*",
-    re.IGNORECASE,
+_GAP = "[[:punct:] ]"
+_UNCOUNTED = (
+    rf"(?i)^(x?__.*|\*|_empty|n_chimeric|{_GAP}*(x?{_GAP}|n{_GAP}?|(num|reads){_GAP})?("
+    r"no.?features?|ambiguous|(too.)?low.?a?qual(ity)?|too.short|not.?aligned|alignment.not.unique|"
+    rf"un(mapped|aligned|assigned|annotated|integrated|grouped)({_GAP}.*)?|assigned|mapped|"
+    r"multi.?mapp(ed|ing|ers)|lib(rary)?.?size|total.?(counts?|reads|umis?)|(grand.)?totals?|"
+    rf"count_rna|feature_rna)({_GAP}reads)?{_GAP}*)$"
 )
 # Summaries are often written with fewer digits.
 _TOLERANCE = 0.01
@@ -32,7 +33,7 @@ def is_total(name: str) -> bool:
 
 def are_uncounted(features: Sequence[str], known: Collection[str]) -> NDArray[np.bool_]:
     """Per feature, whether it is a counter's own row. No node of the prior is."""
-    found = np.fromiter(map(bool, map(_UNCOUNTED.fullmatch, features)), bool, len(features))
+    found = flags(matches(as_text_array(features), _UNCOUNTED)).copy()
     found[found] = [features[i] not in known for i in np.flatnonzero(found).tolist()]
     return found
 

@@ -45,12 +45,14 @@ def read_edgelist(
     sep: str | None = None,
     sheet: str | int | None = None,
 ) -> pd.DataFrame:
-    """Read a table of edges: CSV, TSV, Excel or Parquet, compressed or not.
+    r"""Read a table of edges: CSV, TSV, Excel or Parquet, compressed or not.
 
     A matrix of 0 and 1, with ``gene`` or ``pathway`` in its first cell, gives an edge for each 1.
 
     Parameters
     ----------
+    path
+        The file, which may be compressed.
     source, target
         The columns that data flows from and to, by name or by number from 0. Not needed if the
         header says so, nor for DrugCell's format. For another parent-first file: ``1, 0``.
@@ -68,6 +70,13 @@ def read_edgelist(
     -------
     DataFrame
         ``source``, ``target`` and the other columns, with repeated edges merged.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("edges.csv").write_text("pathway,gene\nApoptosis,TP53\n")
+    >>> kp.read_edgelist("edges.csv").to_numpy().tolist()
+    [['TP53', 'Apoptosis']]
     """
     if (source is None) != (target is None):
         raise Kpnn2Error("Give both `source=` and `target=`, or neither.")
@@ -122,7 +131,7 @@ def read_edgelist(
         attributes[SIGN] = signs
     _check_targets(grid.source, targets.dictionary)
     edges = edge_table(grid.source, sources, targets, attributes, labels, grid.lines[start:])
-    return with_notes(edges, notes)
+    return with_notes(edges, grid.notes + notes)
 
 
 def _check_targets(file: Source, names: Any) -> None:

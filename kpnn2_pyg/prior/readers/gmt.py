@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import brief, preview
-from kpnn2_pyg.files.grid import COMMENTS, coded, flags
-from kpnn2_pyg.files.ragged import Fields
+from kpnn2_pyg.files.grid import coded, flags
+from kpnn2_pyg.files.ragged import NO_FIELDS, Fields
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.prior.readers.recognition import first_rows, has_sets_in_columns
 from kpnn2_pyg.prior.readers.result import edge_table
@@ -31,15 +31,29 @@ _MANY_SETS = 10
 
 
 def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame:
-    """Read gene sets from GMT or GMX, as edges from each member to its set.
+    r"""Read gene sets from GMT or GMX, as edges from each member to its set.
 
     If one of the first two fields holds database IDs, as in Reactome's file, sets are named by
     those and labelled by the other. A set named like a member becomes ``"NAME (set)"``.
 
     Parameters
     ----------
+    path
+        The file, which may be compressed.
     first_member
         The number from 0 of the field where members start, if the file leaves a doubt.
+
+    Returns
+    -------
+    DataFrame
+        ``source`` (the member) and ``target`` (the set).
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("sets.gmt").write_text("Apoptosis\tna\tTP53\tBAX\n")
+    >>> kp.read_gmt("sets.gmt").to_numpy().tolist()
+    [['TP53', 'Apoptosis'], ['BAX', 'Apoptosis']]
     """
     file = Source(path)
     text = file.read_text()
@@ -83,7 +97,7 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
 
 def _transposed(file: Source, text: str) -> str:
     """GMX as GMT, with a line for each column."""
-    lines = [line for line in text.split("\n") if not line.startswith(COMMENTS)]
+    lines = [line for line in text.split("\n") if not line.startswith(NO_FIELDS)]
     if "\t" in text:
         lines = list(dropwhile(lambda line: "\t" not in line.strip(), lines)) or lines
     elif re.search("[,;]", "".join(lines[-3:])):

@@ -37,11 +37,25 @@ def read_graphml(
 
     Parameters
     ----------
+    path
+        The file, which may be compressed.
     names
         The node attribute that names nodes, or ``"id"``. By default the IDs, labelled by ``label``
         or ``name``; but ``name`` where the IDs are only numbers, as in Cytoscape's and igraph's.
     undirected
         Accept undirected edges, and give each in both directions.
+
+    Returns
+    -------
+    DataFrame
+        ``source``, ``target`` and a column for each attribute of the edges.
+
+    Examples
+    --------
+    >>> import networkx as nx
+    >>> nx.write_graphml(nx.DiGraph([("TP53", "BAX")]), "network.graphml")
+    >>> kp.read_graphml("network.graphml").to_numpy().tolist()
+    [['TP53', 'BAX']]
     """
     file = Source(path)
     content = file.read_bytes()

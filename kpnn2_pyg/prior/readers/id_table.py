@@ -14,7 +14,7 @@ _SEVERAL = r"\s*///\s*"
 
 
 def read_id_table(path: FilePath, prior: pd.DataFrame) -> pd.DataFrame:
-    """Pairs for `map_ids`: the column with most of the prior's names, and the first other one."""
+    """Pairs for `map_ids`: from the column with most of the prior's names, to the first of IDs."""
     grid = read_grid(file := Source(path))
     if grid.width < 2:
         raise file.error("A table of IDs needs two columns: the prior's names and the data's.")
@@ -33,5 +33,8 @@ def read_id_table(path: FilePath, prior: pd.DataFrame) -> pd.DataFrame:
             f"({preview(sorted(known))}). "
             + (f"{misses[0].finding}." if misses else "Check that it is for this prior.")
         )
-    old, new = (columns[c][~columns[c].str.fullmatch(_NO_NAME)] for c in (own, int(own == 0)))
+    named = [names[~names.str.fullmatch(_NO_NAME)] for names in columns]
+    old = named.pop(own)
+    # Descriptions have spaces.
+    new = min(named, key=lambda names: names.empty or names.str.contains(" ").mean() > 0.5)
     return old.to_frame("old").join(new.to_frame("new"), how="inner")

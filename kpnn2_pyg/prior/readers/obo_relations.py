@@ -14,7 +14,7 @@ _STANDARD = {
     "partof": "part_of",
     "haspart": "has_part",
 }
-_TYPEDEF = re.compile(r"^[ \t]*\[Typedef\](.*?)(?=^[ \t]*\[|\Z)", re.MULTILINE | re.DOTALL)
+_TYPEDEF = re.compile(r"\[Typedef\](.*?)(?=\n[ \t]*\[|\Z)", re.DOTALL)
 _TAG = re.compile(r"^[ \t]*(id|name|xref):[ \t]*([^!{\n]*[^!{\s])", re.MULTILINE)
 
 

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from kpnn2_pyg.arguments import name_collection
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.files.grid import flags
+from kpnn2_pyg.files.notes import left_out, with_notes
 from kpnn2_pyg.files.ragged import Fields
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.prior.readers.obo_relations import RelationNames
@@ -23,13 +24,12 @@ from kpnn2_pyg.prior.readers.result import edge_table
 _RELATIONS = ("is_a", "part_of")
 # These are written from the whole to the part.
 _DOWNWARD = {"has_part", "has_component"}
+# An ID ends, with or without a space, at a comment or at modifiers in braces.
 _USED_LINE = re.compile(
-    r"^[ \t]*(\[\w+\]|(?:id|name|namespace|default-namespace|alt_id|is_a|relationship|is_obsolete|"
-    r"replaced_by):.*)",
+    r"^[ \t]*(\[\w+\]|name:.*|(?:id|namespace|default-namespace|alt_id|is_a|relationship|"
+    r"is_obsolete|replaced_by):[^!{\n]*)",
     re.MULTILINE,
 )
-# After an ID, with or without a space: a comment, or modifiers in braces.
-_REMARK = re.compile(r"^((?!name:)[^!{\n]*[^!{\s])[ \t]*[!{].*", re.MULTILINE)
 _ASPECTS = {"biological_process": "P", "molecular_function": "F", "cellular_component": "C"}
 _ID, _SYMBOL, _QUALIFIER, _TERM, _EVIDENCE, _ASPECT = 1, 2, 3, 4, 6, 8
 _GAF_FIELDS = 15
@@ -38,22 +38,37 @@ _GAF_FIELDS = 15
 def read_obo(
     path: FilePath, *, relations: Iterable[str] = _RELATIONS, namespace: str | None = None
 ) -> pd.DataFrame:
-    """Read an ontology as edges from each term to its parents, with the ``relation``.
+    r"""Read an ontology as edges from each term to its parents, with the ``relation``.
 
     Terms are named by their current ID and labelled by their name. Obsolete terms are left out.
 
     Parameters
     ----------
+    path
+        The file, which may be compressed.
     relations
         The relations to follow, by name or ID. ``has_part`` is turned around, to go from the part
         to the whole.
     namespace
         The one branch to keep, such as ``"biological_process"``.
+
+    Returns
+    -------
+    DataFrame
+        ``source`` (the term), ``target`` (its parent) and ``relation``.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("terms.obo").write_text("[Term]\nid: X:2\nis_a: X:1\n")
+    >>> kp.read_obo("terms.obo").to_numpy().tolist()
+    [['X:2', 'X:1', 'is_a']]
     """
     ontology = _Ontology(path)
     links = ontology.links(relations, namespace)
     sources, targets, kinds = ([link[i] for link in links] for i in range(3))
-    return edge_table(ontology.file, sources, targets, {"relation": kinds}, ontology.labels)
+    edges = edge_table(ontology.file, sources, targets, {"relation": kinds}, ontology.labels)
+    return with_notes(edges, ontology.notes)
 
 
 def read_gaf(
@@ -65,10 +80,12 @@ def read_gaf(
     relations: Iterable[str] = _RELATIONS,
     namespace: str | None = None,
 ) -> pd.DataFrame:
-    """Read GO annotations as edges from gene to term, with the ``evidence``. ``NOT`` rows go.
+    r"""Read GO annotations as edges from gene to term, with the ``evidence``. ``NOT`` rows go.
 
     Parameters
     ----------
+    path
+        The file, which may be compressed.
     ontology
         An OBO file. Alternative and replaced IDs then become current ones, and the terms above
         the annotated ones are added. A warning counts the terms that are unknown, which stay, and
@@ -79,6 +96,19 @@ def read_gaf(
         Evidence codes to leave out, such as ``["IEA", "ND"]``.
     relations, namespace
         As for `read_obo`.
+
+    Returns
+    -------
+    DataFrame
+        ``source``, ``target`` and ``evidence``; with ``ontology`` also ``relation``.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> fields = ["UniProtKB", "P04637", "TP53", "", "GO:0006915", "", "IDA", "", "P"]
+    >>> _ = Path("human.gaf").write_text("\t".join(fields + ["-"] * 6))
+    >>> kp.read_gaf("human.gaf").to_numpy().tolist()
+    [['TP53', 'GO:0006915', 'IDA']]
     """
     if genes not in ("symbol", "id"):
         raise Kpnn2Error(f"`genes=` must be 'symbol' or 'id', not {brief(genes)}.")
@@ -110,7 +140,7 @@ def read_gaf(
         "relation": stacked(pa.nulls(len(terms), terms.type), kinds).to_pandas(),
     }
     ends = stacked(sources, children), stacked(terms, parents)
-    return edge_table(file, *ends, attributes, {**labels, **known.labels})
+    return with_notes(edge_table(file, *ends, attributes, {**labels, **known.labels}), known.notes)
 
 
 def _annotations(file: Source, excluded: list[str], namespace: str | None) -> Fields:
@@ -144,10 +174,11 @@ class _Ontology:
         import obonet
 
         self.file = Source(path)
+        self.notes: list[str] = []
         written = self.file.read_text()
         self._name_of = RelationNames(written)
-        lines = _REMARK.sub(r"\1", "\n".join(map(str.rstrip, _USED_LINE.findall(written))))
-        text = re.sub(r"[ \t]+", " ", "ontology: prior\n" + lines).replace("\n[", "\n\n[")
+        lines = "\n".join(["ontology: prior", *map(str.rstrip, _USED_LINE.findall(written))])
+        text = re.sub("[ \t\N{NO-BREAK SPACE}]+", " ", lines).replace("\n[", "\n\n[")
         if "\n[Term]" not in text:
             raise self.file.error("It has no [Term], so it is not an OBO file. OWL is not read.")
         if nameless := re.search(r"\[Term\](?!(\n.+)*\nid:)", text):
@@ -193,6 +224,7 @@ class _Ontology:
                 f"It has no relation {preview(unknown)}. Give `relations=` some of "
                 f"{preview(sorted(found))}."
             )
+        self.notes = left_out(sorted(found - wanted), "relations that are not followed")
         default = self.graph.graph.get("default-namespace", [None])[0]
         spaces = {term: tags.get("namespace", default) for term, tags in self.terms.items()}
         if namespace is not None and namespace not in spaces.values():

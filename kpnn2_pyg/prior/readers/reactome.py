@@ -30,7 +30,7 @@ def read_reactome(
     *,
     species: str = "Homo sapiens",
 ) -> pd.DataFrame:
-    """Read one species of Reactome as edges: member -> pathway -> parent pathway.
+    r"""Read one species of Reactome as edges: member -> pathway -> parent pathway.
 
     A pathway without members has no parent in the table; `prune` removes it with the other
     inputs that were not measured.
@@ -46,6 +46,18 @@ def read_reactome(
         ``ReactomePathways.txt``, for labels. The mapping labels only the pathways that it holds.
     species
         The Latin name, or the code in the stable IDs, such as ``"MMU"``.
+
+    Returns
+    -------
+    DataFrame
+        ``source`` and ``target``. Pathways are named by their stable IDs.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("relations.txt").write_text("R-HSA-1\tR-HSA-2\nR-MMU-1\tR-MMU-2\n")
+    >>> kp.read_reactome("relations.txt").to_numpy().tolist()
+    [['R-HSA-2', 'R-HSA-1']]
     """
     prefix = f"R-{_species_code(require(species, str, 'species'))}-"
     file = Source(relations)

@@ -23,22 +23,38 @@ _FIRST = r"(source|from|participant_a|node_?[1a])"
 _HEADER = re.compile(
     rf"{_FIRST}\w*\t(?!target|to\t)[^\t]+\t(target|to|participant_b|node_?[2b])\w*"
 )
-_TABLE_HEADER = re.compile(rf"(.*\t)?({_FIRST}\t.*|(source|target)\w*\t(.*\t)?(source|target).*)")
+_TABLE_HEADER = re.compile(
+    rf"(.*\t)?({_FIRST}\t.*|participant_a|(source|target)\w*\t(.*\t)?(source|target).*)"
+)
 _INNER_TAB = re.compile(r"\S *\t[ \t]*\S")
 _USUAL_KIND = re.compile(r"pp|pd|pr|rc|cr|gl|pm|mp|binds|[a-z]+(-[a-z]+)*-(of|with|by|to)")
 _SYMBOL = re.compile(r"[A-Z][A-Z0-9-]+")
 
 
 def read_sif(path: FilePath, *, undirected: Iterable[str] = ()) -> pd.DataFrame:
-    """Read a SIF file as ``source``, ``target`` and ``interaction``, each edge as it is written.
+    r"""Read a SIF file as ``source``, ``target`` and ``interaction``, each edge as it is written.
 
     Interactions such as ``1``, ``-1`` and ``inhibits`` also give a column ``sign``. Nodes without
     an edge are left out. Of Pathway Commons' extended SIF, the first three columns are read.
 
     Parameters
     ----------
+    path
+        The file, which may be compressed.
     undirected
         Interactions that go both ways, such as ``["pp"]``. They give an edge in each direction.
+
+    Returns
+    -------
+    DataFrame
+        A row per edge.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("network.sif").write_text("MDM2 inhibits TP53\n")
+    >>> kp.read_sif("network.sif").to_numpy().tolist()
+    [['MDM2', 'TP53', 'inhibits', -1]]
     """
     both_ways = [undirected] if isinstance(undirected, str) else undirected
     both_ways = name_collection(both_ways, "undirected")
