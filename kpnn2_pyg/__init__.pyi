@@ -6,10 +6,11 @@ from kpnn2_pyg.analysis.pictures.network import plot_subnetwork as plot_subnetwo
 from kpnn2_pyg.analysis.pictures.scores import plot_heatmap as plot_heatmap
 from kpnn2_pyg.analysis.pictures.scores import plot_ranking as plot_ranking
 from kpnn2_pyg.analysis.pictures.scores import plot_size as plot_size
-from kpnn2_pyg.analysis.predictor import Predictor as Predictor
-from kpnn2_pyg.analysis.ranking import rank_nodes as rank_nodes
+from kpnn2_pyg.analysis.prediction.predictor import Predictor as Predictor
+from kpnn2_pyg.analysis.prediction.training import fit_predictor as fit_predictor
+from kpnn2_pyg.analysis.ranking.driving import drivers as drivers
+from kpnn2_pyg.analysis.ranking.nodes import rank_nodes as rank_nodes
 from kpnn2_pyg.analysis.simulation import simulate as simulate
-from kpnn2_pyg.analysis.training import fit_predictor as fit_predictor
 from kpnn2_pyg.checkpoint.store import load_checkpoint as load_checkpoint
 from kpnn2_pyg.checkpoint.store import load_spec as load_spec
 from kpnn2_pyg.checkpoint.store import save_checkpoint as save_checkpoint

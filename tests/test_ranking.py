@@ -13,8 +13,8 @@ from scipy import sparse, stats
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis import crossfit
 from kpnn2_pyg.analysis import samples as arrays
-from kpnn2_pyg.analysis.performance import metrics
-from kpnn2_pyg.analysis.training import Recipe, seeds
+from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
+from kpnn2_pyg.analysis.ranking.performance import metrics
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -1,127 +1,45 @@
-"""A table, its outcome and its groups, as the arrays that training reads."""
+"""A table with its outcome, groups and covariates, joined by sample name."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-import xarray as xr
-from numpy.typing import NDArray
-from torch import Tensor
 
-from kpnn2_pyg.arguments import repeated
+from kpnn2_pyg.analysis.extremes import tame_inputs, tamed_outcome
+from kpnn2_pyg.analysis.inputs import MISSING, Floats, Inputs
+from kpnn2_pyg.analysis.outcome import Outcome, as_outcome
 from kpnn2_pyg.data.dataset import PriorDataset
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.data.sample_labels import encode_labels, locate_labels
+from kpnn2_pyg.data.tables import Table, as_tables
+from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 
-TASKS = ("classification", "regression")
-MAX_CLASSES = 200
+MAX_COVARIATE_COLUMNS = 1000
 
-# PriorDataset hands out finite values only, so this one stands for those that are missing.
-_MISSING = float(np.finfo(np.float32).min)
-_VALUES_PER_READ = 2**22
-_DENSE_VALUES = 2**25
-_ROWS_IN_CACHE = 64
+_TABLE_OPTIONS = {"layer": None, "use_raw": False, "sample_dim": None, "feature_dim": None}
 # Samples with fewer distinct values, such as mutation calls, can be equal by chance.
 _TELLING_VALUES = 6
-
-
-class Inputs:
-    """``[samples, inputs]`` in the order of ``spec.input_nodes``, with NaN where missing.
-
-    A large table of mostly zeros is held as a sparse matrix.
-    """
-
-    def __init__(self, dataset: PriorDataset) -> None:
-        if len(dataset.channels) > 1:
-            raise Kpnn2Error(
-                f"The data have channels {preview(dataset.channels)}, but this model reads one "
-                "value per input. Choose a channel, or give each its own input nodes in the prior."
-            )
-        if absent := dataset.missing[dataset.channels[0]]:
-            raise AlignmentError(
-                f"The data lack {len(absent):,} of the prior's inputs: {preview(absent)}. Cut the "
-                "prior with prune(edges, inputs=names) before training. For a trained model, add "
-                "them as columns of NaN, which it reads as their training mean.",
-                absent,
-            )
-        if len(dataset) == 0:
-            raise Kpnn2Error("The data have no samples. Give at least one row.")
-        from scipy import sparse
-
-        self.samples = dataset.samples
-        self._step = max(1, _VALUES_PER_READ // dataset.registry.num_nodes)
-        columns = dataset.registry.inputs
-        packed = len(dataset) * len(columns) > _DENSE_VALUES
-        blocks: list[Any] = []
-        for rows in self.parts(np.arange(len(dataset))):
-            block = dataset.read(rows).x.numpy()[:, :, 0].take(columns, axis=1)
-            block[block == _MISSING] = np.nan
-            if not blocks and np.count_nonzero(block) > block.size / 3:
-                packed = False
-            blocks.append(sparse.csr_array(block) if packed else block)
-        self._matrix = sparse.vstack(blocks, format="csr") if packed else np.concatenate(blocks)
-        self.nbytes = self._matrix.size * (8 if packed else 4)
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, rows: Indices) -> Tensor:
-        block = self._matrix[rows]
-        return torch.from_numpy(block if isinstance(block, np.ndarray) else block.toarray())
-
-    def parts(self, rows: Indices) -> Iterator[Indices]:
-        """``rows``, in runs that are small enough to read at once."""
-        return (rows[first : first + self._step] for first in range(0, len(rows), self._step))
-
-    def scaling(self, rows: Indices) -> tuple[Tensor, Tensor]:
-        """Each input's mean over its known values, and 1 / sd, or 0 if it does not vary."""
-        count, mean, squares = torch.from_numpy(np.zeros((3, self._matrix.shape[1])))
-        for first in range(0, len(rows), _ROWS_IN_CACHE):
-            block = self[rows[first : first + _ROWS_IN_CACHE]].double()
-            known = torch.nansum(block * 0 + 1, dim=0)
-            own = block.nansum(dim=0) / known.clamp(min=1)
-            count += known
-            shift, share = own - mean, known / count.clamp(min=1)
-            squares += block.sub_(own).square_().nansum(dim=0) + shift**2 * (count - known) * share
-            mean += shift * share
-        return mean.float(), torch.where(squares > 0, (count / squares).sqrt(), 0).float()
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Codes into ``classes``, or numbers if there are no classes."""
-
-    values: NDArray[Any]
-    classes: tuple[str, ...] | None
-    name: str
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        """What each column of the model's output stands for. Two classes need one column."""
-        if self.classes is None:
-            return (self.name,)
-        return self.classes[1:] if len(self.classes) == 2 else self.classes
-
-    def columns(self) -> NDArray[np.float64]:
-        """``[samples, targets]``: 1 for members of a class, or the number itself."""
-        if self.classes is None:
-            return self.values[:, None].astype(np.float64)
-        return np.eye(len(self.classes))[:, -len(self.targets) :][self.values]
+_MOST_NUMBERED_BATCHES = 20
 
 
 @dataclass(frozen=True)
 class Samples:
-    """``order`` sorts the rows by name, so that their order in the table changes nothing."""
+    """``order`` sorts the rows by name, so that their order in the table changes nothing.
+
+    ``covariates`` holds each one's ``[samples, columns]``; ``extreme`` names the clipped samples.
+    """
 
     inputs: Inputs
     outcome: Outcome
     groups: Indices
     order: Indices
+    covariates: dict[str, Floats]
+    extreme: tuple[str, ...]
 
     def __sizeof__(self) -> int:
         """Dask sends a large argument to each worker once, not with every task."""
@@ -129,30 +47,105 @@ class Samples:
 
 
 def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
-    return Inputs(_dataset(spec, data, None, options))
+    if unknown := [name for name in options if name not in _TABLE_OPTIONS]:
+        raise Kpnn2Error(
+            f"There is no argument {preview(unknown)}. Those for the table are "
+            f"{preview(list(_TABLE_OPTIONS))}."
+        )
+    return Inputs(PriorDataset(spec, data, fill=MISSING, **options))
 
 
 def as_samples(
-    spec: Spec, data: Any, y: Any, groups: Any, task: str | None, options: dict[str, Any]
+    spec: Spec,
+    data: Any,
+    y: Any,
+    options: dict[str, Any],
+    *,
+    task: str | None = None,
+    reference: Any = None,
+    groups: Any = None,
+    covariates: Any = None,
 ) -> Samples:
     """Join everything by name. Without ``groups``, each sample is its own."""
-    if task is not None and task not in TASKS:
-        raise Kpnn2Error(f"`task` must be one of {preview(TASKS)}, not {brief(task)}.")
     if y is None:
         raise Kpnn2Error("`y` is None. Give each sample's class or value, as a Series.")
-    dataset = _dataset(spec, data, y, options)
-    inputs = Inputs(dataset)
+    inputs = as_inputs(spec, data, options)
+    settings: Any = _TABLE_OPTIONS | options
+    tables = list(as_tables(data, spec.registry, **settings).values())
     order = np.argsort(np.array(inputs.samples), kind="stable")
-    outcome = _outcome(dataset, data, y, task)
+    outcome = as_outcome(_column(y, tables), task, reference)
     members = np.argsort(order)
     if groups is not None:
-        try:
-            found = _one_column(_dataset(spec, data, groups, options))
-        except Kpnn2Error as error:
-            message = str(error).replace("`y`", "`groups`").replace("The label", "The group")
-            raise type(error)(message.replace(" y.", " groups."), error.offenders) from None
-        members = pd.factorize(found[order])[0][members]
-    return Samples(inputs, outcome, _with_copies_joined(members, inputs), order)
+        with _speaking_of("groups", "The group"):
+            members = pd.factorize(_column(groups, tables).iloc[order])[0][members]
+    members = _with_copies_joined(members, inputs)
+    with _speaking_of("covariates", "A covariate"):
+        columns = {
+            name: _covariate_columns(_column(values, tables), name, members)
+            for name, values in _each_covariate(covariates, tables).items()
+        }
+    extreme = tame_inputs(inputs, order, None if outcome.classes is None else outcome.values)
+    if outcome.classes is None:
+        values, odd = tamed_outcome(outcome.values, inputs.samples)
+        outcome, extreme = replace(outcome, values=values), extreme + odd
+    return Samples(inputs, outcome, members, order, columns, tuple(sorted(set(extreme))))
+
+
+@contextmanager
+def _speaking_of(argument: str, one: str) -> Iterator[None]:
+    """Reword the errors about `y` for another argument that is joined in the same way."""
+    try:
+        yield
+    except Kpnn2Error as error:
+        message = str(error).replace("`y`", f"`{argument}`").replace("The label", one)
+        raise type(error)(message.replace(" y.", f" {argument}."), error.offenders) from None
+
+
+def _column(given: Any, tables: list[Table]) -> pd.Series:
+    """A value per sample: numbers at their full precision, and anything else as categories."""
+    codes, classes = encode_labels(given, tables, None)
+    found, rows = locate_labels(given, tables)
+    if isinstance(found, pd.DataFrame):
+        if found.shape[1] > 1:
+            raise Kpnn2Error(f"`y` has {found.shape[1]} columns. Give one at a time.")
+        found = found.iloc[:, 0]
+    name = given if isinstance(given, str) else found.name
+    if classes is None:
+        return found.iloc[rows].infer_objects().rename(name)
+    return pd.Series(pd.Categorical.from_codes(np.ravel(codes), list(classes)), name=name)
+
+
+def _each_covariate(given: Any, tables: list[Table]) -> dict[str, Any]:
+    if isinstance(given, np.ndarray) and given.ndim == 2:
+        given = {f"covariate {number + 1}": column for number, column in enumerate(given.T)}
+    if isinstance(given, pd.DataFrame | Mapping):
+        if len(set(map(str, given))) < len(list(given)):
+            raise Kpnn2Error("`covariates` has two columns of one name. Rename or drop one.")
+        return {str(name): values for name, values in given.items()}
+    if isinstance(given, list | tuple):
+        are_names = all(isinstance(name, str) for name in given)
+        is_known = are_names and all(name in tables[0].annotations for name in given)
+        if is_known or (are_names and len(given) != len(tables[0].samples)):
+            return {name: name for name in given}
+    name = given if isinstance(given, str) else getattr(given, "name", None)
+    return {} if given is None else {"covariate" if name is None else str(name): given}
+
+
+def _covariate_columns(values: pd.Series, name: str, groups: Indices) -> Floats:
+    """One column for a quantity, or one per category. Few repeated whole numbers are categories."""
+    codes, levels = pd.factorize(values, sort=True)
+    if not isinstance(values.dtype, pd.CategoricalDtype):
+        numbers = values.to_numpy(np.float64)
+        occurrences = len(np.unique(groups * len(levels) + codes))
+        if len(levels) > min(_MOST_NUMBERED_BATCHES, occurrences / 2) or (numbers % 1).any():
+            return numbers[:, None]
+    if len(levels) > MAX_COVARIATE_COLUMNS:
+        raise Kpnn2Error(
+            f"The covariate {brief(name)} has {len(levels):,} categories; the limit is "
+            f"{MAX_COVARIATE_COLUMNS:,}. Convert a quantity with pd.to_numeric, and pass donors "
+            "as `groups`."
+        )
+    return np.eye(len(levels))[codes, 1:]
 
 
 def _with_copies_joined(groups: Indices, inputs: Inputs) -> Indices:
@@ -170,66 +163,3 @@ def _with_copies_joined(groups: Indices, inputs: Inputs) -> Indices:
         return groups
     links = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs))), (groups.max() + 1,) * 2)
     return csgraph.connected_components(links, directed=False)[1][groups].astype(np.int64)
-
-
-def _dataset(spec: Spec, data: Any, y: Any, options: dict[str, Any]) -> PriorDataset:
-    known = ("layer", "use_raw", "sample_dim", "feature_dim")
-    if unknown := [name for name in options if name not in known]:
-        raise Kpnn2Error(
-            f"There is no argument {preview(unknown)}. Those for the table are {preview(known)}."
-        )
-    return PriorDataset(spec, data, y, fill=_MISSING, **options)
-
-
-def _one_column(dataset: PriorDataset) -> NDArray[Any]:
-    values = np.asarray(dataset.y)
-    if values.size != len(values):
-        raise Kpnn2Error(f"`y` has {values.shape[1]} columns. Give one at a time.")
-    return values.ravel()
-
-
-def _outcome(dataset: PriorDataset, data: Any, y: Any, task: str | None) -> Outcome:
-    values = _one_column(dataset)
-    if isinstance(y, str):
-        table = next(iter(data.values())) if isinstance(data, Mapping) else data
-        table = table[0] if isinstance(table, list | tuple) else table
-        y = table.coords[y] if isinstance(table, xr.DataArray) else table.obs[y]
-    elif isinstance(y, pd.DataFrame):
-        y = y.iloc[:, 0]
-    name = "y" if getattr(y, "name", None) is None else str(y.name)
-    levels, codes = np.unique(values, return_inverse=True)
-    whole = bool((levels == levels.round()).all())
-    if dataset.classes is not None:
-        classes = [str(dataset.classes[level]) for level in levels]
-    elif pd.api.types.infer_dtype(np.ravel(np.asarray(y))) == "boolean":
-        classes = [str(bool(level)) for level in levels]
-    else:
-        classes = [str(int(level) if whole else level) for level in levels[: MAX_CLASSES + 1]]
-    if alike := repeated(name.strip().casefold() for name in classes):
-        raise Kpnn2Error(
-            f"`y` spells the class {preview(alike)} in several ways, which differ only in spaces "
-            "or letter case. Spell each class in one way.",
-            alike,
-        )
-    if len(levels) < 2:
-        raise Kpnn2Error(f"`y` is {brief(classes[0])} for every sample. It has to vary.")
-    if dataset.classes is not None and task == "regression":
-        raise Kpnn2Error(
-            f"`y` holds categories ({preview(classes)}), but task='regression' needs numbers. "
-            "Convert it with pd.to_numeric, or leave out `task`."
-        )
-    if task is None and dataset.classes is None and len(levels) > 2:
-        if whole:
-            raise Kpnn2Error(
-                f"`y` holds {len(levels):,} different whole numbers, which could be classes or "
-                "quantities. Say which: task='classification' or task='regression'."
-            )
-        task = "regression"
-    if task == "regression":
-        return Outcome(values.astype(np.float64), None, name)
-    if len(levels) > MAX_CLASSES:
-        raise Kpnn2Error(
-            f"`y` has {len(levels):,} classes; the limit is {MAX_CLASSES}. Merge them or, if they "
-            "are quantities, convert them with pd.to_numeric and pass task='regression'."
-        )
-    return Outcome(codes, tuple(classes), name)

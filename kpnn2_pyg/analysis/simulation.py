@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.analysis.predictor import standardised
+from kpnn2_pyg.analysis.prediction.predictor import standardised
+from kpnn2_pyg.analysis.prediction.training import seeds
 from kpnn2_pyg.analysis.samples import as_inputs
-from kpnn2_pyg.analysis.training import seeds
 from kpnn2_pyg.analysis.upstream import upstream_inputs
 from kpnn2_pyg.arguments import is_integer, positive_integer, probability, require
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief

@@ -4,7 +4,34 @@ from typing import Any
 
 import numpy as np
 
+from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.registry import Indices
+
+
+def computed_nodes(spec: Spec) -> tuple[str, ...]:
+    inputs = set(spec.input_nodes)
+    return tuple(name for name in spec.registry.names if name not in inputs)
+
+
+def node_members(spec: Spec) -> Any:
+    """A sparse ``[computed nodes, inputs]`` that is 1 where the input is upstream of the node."""
+    rows = spec.registry.positions(computed_nodes(spec))
+    return upstream_inputs(spec)[rows].astype(np.float64).sorted_indices()
+
+
+def depths(spec: Spec) -> Indices:
+    """Each node's layer or, in a cyclic prior, its distance from the inputs; -1 if it has none."""
+    registry = spec.registry
+    if isinstance(spec, LayeredSpec):
+        return registry.layers
+    found = np.full(registry.num_nodes, -1)
+    fresh, depth = registry.inputs, 0
+    while len(fresh):
+        found[fresh] = depth
+        reached = registry.targets[found[registry.sources] == depth]
+        fresh, depth = reached[found[reached] < 0], depth + 1
+    return found
 
 
 def upstream_inputs(spec: Spec) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kpnn2_pyg.cli import inputs, labels
 from kpnn2_pyg.cli.flags import Flags, switch, valued
+from kpnn2_pyg.cli.related import refuse_forgotten_groups
 
 if TYPE_CHECKING:
     from kpnn2_pyg.analysis.workflow.study import Study
@@ -22,17 +23,20 @@ SHAPING = Flags(
 )
 TRAINING = Flags(
     task=valued("--task", "for labels of whole numbers", choices=["classification", "regression"]),
+    reference=valued("--reference", "the control class, to compare each other class with"),
     folds=valued("--folds", "parts of the samples, each held out in turn (5 if possible)", int),
     repeats=valued("--repeats", "repeats with new folds and weights (3)", int),
-    steps=valued("--steps", "optimiser steps per model (grows with the samples)", int),
-    seed=valued("--seed", "for the folds and the weights (0)", int),
+    steps=valued(
+        "--steps", "optimiser steps, where a model needs any (grows with the samples)", int
+    ),
+    seed=valued("--seed", "for the permutations, the folds and the weights (0)", int),
     n_jobs=valued("--jobs", "processes, or -1 for one per core (1); changes no result", int),
     device=valued("--device", "cpu (the default), cuda, cuda:1, ..."),
 )
 
 
 def add_parser(commands: Any) -> ArgumentParser:
-    about = "rank a prior's nodes by how well they predict labels; write a report and a model"
+    about = "find the nodes of a prior that go with the labels; write a report and a model"
     usage = "%(prog)s --prior FILE --data FILE --labels FILE|COLUMN --out FOLDER [options]"
     parser = commands.add_parser("fit", help=about, description=about, usage=usage)
     add = parser.add_argument
@@ -40,10 +44,24 @@ def add_parser(commands: Any) -> ArgumentParser:
     add("--data", required=True, metavar="FILE", help="a table of measurements, or h5ad")
     add("--labels", required=True, metavar="FILE|COLUMN", help="a file, or a column of the data")
     add("--out", required=True, metavar="FOLDER", type=Path, help="for the results")
-    add(
+    related = parser.add_mutually_exclusive_group()
+    related.add_argument(
         "--groups",
         metavar="FILE|COLUMN",
         help="the donor or cell line of each sample: a file, or a column of the labels or data",
+    )
+    related.add_argument(
+        "--no-groups",
+        action="store_true",
+        help="take the samples as independent, although a donor or the like repeats",
+    )
+    add(
+        "--covariates",
+        metavar="FILE|COLUMN",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="what the test allows for, such as batch, sex or age; each is given like --groups",
     )
     SHAPING.add_to(parser.add_argument_group("preparing the prior and the data"))
     TRAINING.add_to(parser.add_argument_group("training"))
@@ -59,16 +77,21 @@ def run(options: Namespace) -> int:
 
     folder = options.out.expanduser()
     given = options.prior, options.data, options.labels, options.groups
-    fitting.check_folder(folder, filter(None, [*given, options.map_ids, options.mapping]))
+    fitting.check_folder(
+        folder, filter(None, [*given, *options.covariates, options.map_ids, options.mapping])
+    )
     edges = inputs.read_prior(options)
     table = inputs.read_data(
         options, edges, labels.columns_in_data(options), labels.sample_names(options)
     )
-    table, y, groups = labels.read(options, table)
+    table, y, groups, covariates = labels.read(options, table)
+    if groups is None and not options.no_groups:
+        refuse_forgotten_groups(options, table, y)
     with inputs.DATA.in_errors():
-        study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer)
+        study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer, covariates)
     study = replace(study, notes=list(map(inputs.DATA.translate, study.notes)))
-    titles = zip(("Prior", "Data", "Labels", "Groups"), given, strict=True)
+    named = *given, ", ".join(options.covariates)
+    titles = zip(("Prior", "Data", "Labels", "Groups", "Covariates"), named, strict=True)
     return run_study(study, folder, {title: name for title, name in titles if name}, options)
 
 

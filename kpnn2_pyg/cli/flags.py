@@ -21,6 +21,7 @@ _FUNCTIONS = {
     "To train without a test, use fit_predictor.": "",
     "`y`": "--labels",
     "`groups`": "--groups",
+    "`covariates`": "--covariates",
 }
 # Only as words of their own, and not within a name such as 'map_ids.csv'.
 _FUNCTION = re.compile(rf"(?<!\S)({'|'.join(map(re.escape, _FUNCTIONS))})(?=[.,:;]?(\s|$))")

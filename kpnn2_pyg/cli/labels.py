@@ -1,4 +1,4 @@
-"""The flags for labels and groups, and reading them from a file or from a column."""
+"""The flags for labels, groups and covariates, and reading them from a file or from a column."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -36,18 +36,21 @@ def _flags(what: str, short: str) -> Flags:
 
 
 LABELS, GROUPS = _flags("labels", ""), _flags("groups", "groups-")
+COVARIATES = _flags("covariates", "covariates-")
 
 
 def add_flags(parser: ArgumentParser) -> None:
     LABELS.add_to(parser.add_argument_group("reading the labels, where the file leaves a doubt"))
     GROUPS.add_to(parser.add_argument_group("reading the groups, where the file leaves a doubt"))
+    COVARIATES.add_to(parser.add_argument_group("reading the covariates, likewise"))
 
 
 def columns_in_data(options: Namespace) -> list[str]:
-    """The names under which the data may hold labels and groups."""
-    given = (options.labels, options.column), (options.groups, options.groups_column)
+    """The names under which the data may hold labels, groups and covariates."""
+    given = [(options.labels, options.column), (options.groups, options.groups_column)]
+    given += [(name, options.covariates_column) for name in _covariate_sources(options)]
     names = [
-        name if not _is_file(name) else title if _same(name, options.data) else None
+        name if not is_file(name) else title if _same(name, options.data) else None
         for name, title in given
         if name is not None
     ]
@@ -56,7 +59,7 @@ def columns_in_data(options: Namespace) -> list[str]:
 
 def sample_names(options: Namespace) -> list[str]:
     """The cells of the labels' file. A column of numbers with such a name holds a sample."""
-    if not _is_file(options.labels) or _same(options.labels, options.data):
+    if not is_file(options.labels) or _same(options.labels, options.data):
         return []
     if (file := Source(options.labels)).format in (".h5ad", ".cls"):
         return []
@@ -68,31 +71,49 @@ def sample_names(options: Namespace) -> list[str]:
     ]
 
 
-def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | None]:
-    """The measurements without any column that was read here, the labels, and the groups."""
+def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | None, list[Any]]:
+    """The measurements without any column that was read here; labels, groups and covariates."""
     labels, groups = _read(options, table, options.labels, LABELS, "--labels"), None
     if options.groups is not None:
-        try:
-            groups = _read(options, table, options.groups, GROUPS, "--groups")
-        except kp.ReadError as error:
-            if _is_file(options.groups) or not _is_file(options.labels):
-                raise
-            settings = {**LABELS.given(options), **GROUPS.given(options), "column": options.groups}
-            try:
-                groups = _from_file(options, options.labels, table, GROUPS, settings)
-            except kp.ReadError as second:
-                reason = str(second).replace("--groups-column", "--groups")
-                raise kp.ReadError(f"{str(error)[:450]} In the labels: {reason}") from None
+        groups = read_beside(options, table, options.groups, GROUPS, "--groups")
+    sources = _covariate_sources(options)
+    covariates = [read_beside(options, table, name, COVARIATES, "--covariates") for name in sources]
     if isinstance(table, pd.DataFrame):
-        for source, values in ((options.labels, labels), (options.groups, groups)):
-            if values is not None and (not _is_file(source) or _same(source, options.data)):
+        found = [(options.labels, labels), (options.groups, groups)]
+        for source, values in [*found, *zip(sources, covariates, strict=True)]:
+            if values is not None and (not is_file(source) or _same(source, options.data)):
                 table = table.drop(columns=[values.name], errors="ignore")
-    return table, labels, groups
+    for source, values in zip(sources, covariates, strict=True):
+        values.name = f"{source}: {values.name}" if is_file(source) and values.name else source
+    return table, labels, groups, covariates
+
+
+def read_beside(options: Namespace, table: Any, name: str, flags: Flags, flag: str) -> pd.Series:
+    """From the file of this name, or from this column of the data or of the labels' file."""
+    try:
+        return _read(options, table, name, flags, flag)
+    except kp.ReadError as error:
+        if is_file(name) or not is_file(options.labels):
+            raise
+        # Labels that are kept as text must not turn an age into categories.
+        shared = {k: v for k, v in LABELS.given(options).items() if k != "as_text"}
+        settings = {**shared, **flags.given(options), "column": name}
+        try:
+            return _from_file(options, options.labels, table, flags, settings)
+        except kp.ReadError as second:
+            reason = str(second).replace(f"{flag}-column", flag)
+            raise kp.ReadError(f"{str(error)[:450]} In the labels: {reason}") from None
+
+
+def _covariate_sources(options: Namespace) -> list[str]:
+    """Commas separate columns too, as in ``--covariates sex,age``."""
+    parts = ([name] if is_file(name) else name.split(",") for name in options.covariates)
+    return list(dict.fromkeys(name.strip() for names in parts for name in names if name.strip()))
 
 
 def _read(options: Namespace, table: Any, name: str, flags: Flags, flag: str) -> pd.Series:
     """From the file of this name, or else from this column of the data."""
-    if _is_file(name):
+    if is_file(name):
         return _from_file(options, name, table, flags, flags.given(options))
     no_file = f"{flag} {brief(name)} is no file"
     if "column" in flags.given(options):
@@ -122,10 +143,10 @@ def _from_file(
         return kp.read_labels(path, table, skip_absent=True, restore_names=restore, **settings)
 
 
-def _is_file(name: str) -> bool:
+def is_file(name: str) -> bool:
     path = os.path.expanduser(name)
     return os.path.exists(path) and not os.path.isdir(path)
 
 
 def _same(first: str, second: str) -> bool:
-    return _is_file(second) and Path(first).expanduser().samefile(Path(second).expanduser())
+    return is_file(second) and Path(first).expanduser().samefile(Path(second).expanduser())

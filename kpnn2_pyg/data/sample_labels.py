@@ -25,12 +25,12 @@ def encode_labels(
             raise Kpnn2Error("`classes` gives the codes of labels, so it needs `y`.")
         return None, None
     samples = tables[0].samples
-    labels, rows = _locate(y, tables)
+    labels, rows = locate_labels(y, tables)
     frame = labels.to_frame() if isinstance(labels, pd.Series) else labels
     if frame.shape[1] == 0:
         raise Kpnn2Error("`y` has no column. Give it at least one.")
     chosen = frame.iloc[rows].infer_objects()
-    blank = np.any([_is_blank(column) for _, column in chosen.items()], axis=0)
+    blank = np.any([is_blank(column) for _, column in chosen.items()], axis=0)
     if names := [samples[i] for i in np.flatnonzero(blank)]:
         raise AlignmentError(
             f"The label is blank or infinite for sample {preview(names)}. Label those samples, "
@@ -57,7 +57,7 @@ def encode_labels(
     return np.array([codes[name] for name in found], dtype=np.int64), known
 
 
-def _locate(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataFrame, Indices]:
+def locate_labels(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataFrame, Indices]:
     """All of ``y``, and its row for each sample."""
     samples = tables[0].samples
     if isinstance(y, str):
@@ -93,7 +93,7 @@ def _locate(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataFrame, 
     return pd.Series(y) if y.ndim == 1 else pd.DataFrame(y), np.arange(len(samples))
 
 
-def _is_blank(column: pd.Series) -> NDArray[np.bool_]:
+def is_blank(column: pd.Series) -> NDArray[np.bool_]:
     if column.dtype.kind == "f":
         with np.errstate(over="ignore"):
             return ~np.isfinite(column.to_numpy(np.float32, na_value=np.nan))
@@ -107,7 +107,7 @@ def _own_classes(column: pd.Series) -> Classes:
     """Taken from all of ``y``, so that tables which share it share their codes."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return tuple(column.cat.categories.tolist())
-    found = column[~_is_blank(column)].tolist()
+    found = column[~is_blank(column)].tolist()
     if odd := [value for value in found if not isinstance(value, str)]:
         raise Kpnn2Error(
             f"Labels must be all numbers, all text or categorical, but hold {preview(odd)}. "

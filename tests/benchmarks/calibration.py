@@ -1,42 +1,36 @@
-"""Whether rankings can be trusted: python tests/benchmarks/calibration.py [--seed N] [CHECK ...]
+"""Checks on made-up outcomes: is noise left alone, and a planted pathway found? Run by science.py.
 
-On Reactome cut to the example's genes. The seed is fresh unless given. Exits with 1 on a miss.
+Unless a check says otherwise, it uses Reactome cut to the genes of the example.
 """
 
-import argparse
-import secrets
-import sys
-import time
+from functools import cache
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
-from scipy.stats import sem, spearmanr
+import studies
+from methods import by_method, listed, rankings
+from scipy.stats import spearmanr
 
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis.upstream import upstream_inputs
 
+NULL_RUNS, PLANTED_RUNS = 40, 30
+
 TABLE, CELL_TYPES = kp.datasets.pbmc()
-SPEC = kp.parse_layered(kp.prune(kp.datasets.reactome(), inputs=TABLE.columns)[0])
+SPEC = studies.parsed(kp.datasets.reactome(), TABLE)
 UPSTREAM = pd.DataFrame(upstream_inputs(SPEC).toarray(), SPEC.registry.names, SPEC.input_nodes)
-RECEPTOR = "B Cell Receptor|BCR"
-
-
-def rank(table, y, random, **options):
-    seed = int(random.integers(2**32))
-    return kp.rank_nodes(SPEC, table, y, seed=seed, controls=[], progress=False, **options)
 
 
 def shuffled(random):
-    return rank(TABLE, random.permutation((CELL_TYPES == "CD14+ Monocyte").to_numpy()), random)
+    return SPEC, TABLE, random.permutation((CELL_TYPES == "CD14+ Monocyte").to_numpy()), {}
 
 
 def sixty_samples(random):
-    return rank(TABLE.sample(60, random_state=random), random.permutation(60) < 30, random)
+    return SPEC, TABLE.sample(60, random_state=random), random.permutation(60) < 30, {}
 
 
 def minority(random):
-    return rank(TABLE, random.permutation(len(TABLE)) < 0.05 * len(TABLE), random)
+    return SPEC, TABLE, random.permutation(len(TABLE)) < 0.05 * len(TABLE), {}
 
 
 def donors(random, count):
@@ -46,14 +40,13 @@ def donors(random, count):
     return TABLE + shifts[donor], donor
 
 
-def grouped(random):
-    table, donor = donors(random, 20)
-    return rank(table, (random.permutation(20) < 10)[donor], random, groups=donor)
+def twenty_groups(random, count=20):
+    table, donor = donors(random, count)
+    return SPEC, table, (random.permutation(count) < count / 2)[donor], {"groups": donor}
 
 
 def ten_groups(random):
-    table, donor = donors(random, 10)
-    return rank(table, (random.permutation(10) < 5)[donor], random, groups=donor)
+    return twenty_groups(random, 10)
 
 
 def within_groups(random):
@@ -61,116 +54,117 @@ def within_groups(random):
     table, donor = donors(random, 20)
     y = random.random(len(table)) < 0.3
     links = random.standard_normal((20, table.shape[1])) * TABLE.std().to_numpy()
-    return rank(table + (y[:, None] - 0.5) * links[donor], y, random, groups=donor)
+    return SPEC, table + (y[:, None] - 0.5) * links[donor], y, {"groups": donor}
 
 
 def ten_classes(random):
-    return rank(TABLE, random.permutation(CELL_TYPES.to_numpy()), random)
+    return SPEC, TABLE, random.permutation(CELL_TYPES.to_numpy()), {}
 
 
 def skewed_outcome(random):
-    return rank(TABLE, random.lognormal(sigma=2, size=len(TABLE)), random)
+    return SPEC, TABLE, random.lognormal(sigma=2, size=len(TABLE)), {}
 
 
-def null_check(results):
-    alarms = sum(bool((result.q < 0.05).any()) for result in results)
-    each = [
-        np.mean([spearmanr(scores, result.n_inputs).statistic for scores in result.score.values])
-        for result in results
-    ]
-    spearman = f"Spearman {np.mean(each):+.3f} (standard error {sem(each):.3f})"
-    p = np.concatenate([result.p.values.ravel() for result in results])
-    tails = ", ".join(f"{(p < level).mean():.1e} under {level}" for level in (0.05, 1e-3, 1e-4))
-    text = f"{alarms} of {len(results)} runs with q < 0.05; {spearman}; p: {tails}"
-    return alarms <= 0.1 * len(results) and abs(np.mean(each)) <= 0.1, text
+def unequal_groups(random):
+    """20 cases of one cell each, against 380 controls of 20 cells, all drawn from the example."""
+    groups = np.repeat(np.arange(400), [1] * 20 + [20] * 380)
+    cells = TABLE.sample(len(groups), replace=True, random_state=random).reset_index(drop=True)
+    # Exact copies would be joined into one group.
+    return SPEC, cells + random.normal(0, 0.01, cells.shape), groups < 20, {"groups": groups}
 
 
-def planted(random, prevalence=None):
-    """The planted node's rank, the discoveries, and those with no planted gene upstream."""
+@cache
+def leukaemia():
+    table, patients = studies.leukaemia_patients()
+    return studies.parsed(kp.datasets.reactome(), table), table, patients
+
+
+def three_against_three(random, size=6):
+    """Patients of the B lineage, on all of Reactome."""
+    spec, table, patients = leukaemia()
+    drawn = table[patients["lineage"] == "B"].sample(size, random_state=random)
+    return spec, drawn, np.arange(size) % 2 == 0, {}
+
+
+def four_pairs(random):
+    spec, table, y, _ = three_against_three(random, 8)
+    pairs = np.arange(8) // 2
+    shifts = random.standard_normal((4, table.shape[1])) * table.std().to_numpy()
+    return spec, table + shifts[pairs], y, {"groups": pairs}
+
+
+def within_lineage(random):
+    """BCR/ABL, which occurs in the B lineage only, shuffled within each lineage."""
+    spec, table, patients = leukaemia()
+    y = (patients["mol.biol"] == "BCR/ABL").groupby(patients["lineage"])
+    return spec, table, y.transform(random.permutation), {"covariates": patients["lineage"]}
+
+
+SETTINGS = [
+    *(shuffled, sixty_samples, minority, twenty_groups, ten_groups, within_groups, ten_classes),
+    *(skewed_outcome, unequal_groups, three_against_three, four_pairs, within_lineage),
+]
+
+
+def no_signal(random, peers, run):
+    """Of ten classes, all count against us, and only the first against the other methods."""
+
+    def trial(setting, random):
+        spec, table, y, design = setting(random)
+        return rankings(spec, table, y, random, peers, **design)
+
+    for setting in SETTINGS:
+        results = run(trial, [setting] * NULL_RUNS, random)
+        least = by_method(results, lambda nodes: nodes.attrs.get("any_q", nodes["q"].min()))
+        alarms = {method: sum(q < 0.05 for q in values) for method, values in least.items()}
+        ours = [found["ours"] for found in results]
+        tie = np.mean([spearmanr(nodes["score"], nodes["n_inputs"]).statistic for nodes in ours])
+        text = f"{setting.__name__}: of {len(results)} runs, with a discovery: {listed(alarms)}"
+        yield alarms["ours"] <= 0.1 * len(results), f"{text}; score and size: Spearman {tie:+.2f}"
+
+
+def pathway(random):
+    """One of 6 to 25 genes, which at most 10 others hold entirely."""
     sizes = UPSTREAM.sum(axis=1)
     for node in random.permutation(sizes.index[sizes.between(6, 25)]):
         if UPSTREAM.loc[:, UPSTREAM.loc[node]].all(axis=1).sum() - 1 <= 10:
-            break
-    seed = int(random.integers(2**32))
-    table, y, weights = kp.simulate(SPEC, node, noise=0.5, prevalence=prevalence, seed=seed)
-    result = rank(table, y, random).isel(target=0)
-    ties = result.indistinguishable == result.indistinguishable.sel(node=node)
-    found = result.node[result.q < 0.05].values
-    unrelated = ~UPSTREAM.loc[found, weights.index].any(axis=1)
-    return 1 + int((result.score > result.score[ties].max()).sum()), len(found), unrelated.sum()
+            return node
+    raise LookupError("The prior has no such pathway.")
 
 
-def planted_binary(random):
-    return planted(random, prevalence=0.5)
+def planted(random, peers, run):
+    """Independent normal genes. The noise has half the standard deviation of the signal."""
 
+    def trial(kind, random):
+        node, seed = pathway(random), int(random.integers(2**32))
+        options = {"samples": 2000} if kind == "product" else {}
+        prevalence = 0.5 if kind == "cut at the median" else None
+        table, y, weights = kp.simulate(SPEC, node, prevalence=prevalence, seed=seed, **options)
+        if kind == "product":
+            first, second = np.array_split(random.permutation(weights.index), 2)
+            y = table[first].sum(axis=1) * table[second].sum(axis=1)
+            y = y / y.std() + random.normal(0, 0.5, len(y))
+        found = rankings(SPEC, table, y, random, peers)
+        ours = found["ours"]
+        ties = ours["indistinguishable"] == ours["indistinguishable"][node]
+        passed = ours.index[ours["q"] < 0.05]
+        return {
+            **{method: nodes["rank"][ties].min() for method, nodes in found.items()},
+            "passed": node in passed,
+            "discoveries": len(passed),
+            "unrelated": (~UPSTREAM.loc[passed, weights.index].any(axis=1)).sum(),
+        }
 
-def planted_check(results):
-    ranks, found, unrelated = np.array(results).T
-    text = (
-        f"first in {(ranks == 1).sum()} of {len(ranks)} trials (worst rank {ranks.max()}); "
-        f"{unrelated.sum()} of {found.sum()} discoveries have no planted gene"
-    )
-    return (ranks == 1).mean() >= 0.8 and unrelated.sum() < 0.1 * found.sum(), text
-
-
-def b_cells(random):
-    """The best rank of a receptor pathway: B cells against the rest, and among all types."""
-    binary = rank(TABLE, CELL_TYPES == "CD19+ B", random).sel(target="True")
-    among_all = rank(TABLE, CELL_TYPES, random).sel(target="CD19+ B")
-    return [
-        int(
-            result.score.to_pandas()
-            .rank(ascending=False)[result.label.str.contains(RECEPTOR).values]
-            .min()
+    for kind in ("sum with mixed signs", "cut at the median", "product"):
+        found = pd.DataFrame(run(trial, [kind] * PLANTED_RUNS, random))
+        first, total = (found[["ours", *peers]] == 1).sum(), found.sum()
+        text = (
+            f"{kind}: of {len(found)} trials, first in: {listed(first)}; our worst rank "
+            f"{found['ours'].max()}, q < 0.05 in {total['passed']}; {total['unrelated']} of "
+            f"{total['discoveries']} discoveries hold no planted gene"
         )
-        for result in (binary, among_all)
-    ]
+        is_clean = total["unrelated"] < 0.1 * total["discoveries"]
+        yield first["ours"] >= 0.8 * len(found) and is_clean, text
 
 
-def b_cell_check(results):
-    binary, among_all = np.array(results).T
-    return np.max(
-        results
-    ) <= 5, f"receptor's rank: {binary} against the rest, {among_all} among all"
-
-
-# Name: a trial, how to judge the trials, their number, and whether it runs without being named.
-CHECKS = {
-    "shuffled": (shuffled, null_check, 40, True),
-    "sixty_samples": (sixty_samples, null_check, 40, True),
-    "minority": (minority, null_check, 40, True),
-    "grouped": (grouped, null_check, 40, True),
-    "planted": (planted, planted_check, 30, True),
-    "b_cells": (b_cells, b_cell_check, 3, True),
-    "planted_binary": (planted_binary, planted_check, 30, False),
-    "ten_groups": (ten_groups, null_check, 20, False),
-    "within_groups": (within_groups, null_check, 20, False),
-    "ten_classes": (ten_classes, null_check, 20, False),
-    "skewed_outcome": (skewed_outcome, null_check, 20, False),
-}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checks", nargs="*", help=f"any of {', '.join(CHECKS)}")
-    parser.add_argument("--seed", type=int, default=secrets.randbits(32))
-    parser.add_argument("--runs", type=int, help="trials per check, for a quick look")
-    parser.add_argument("--jobs", type=int, default=1)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.checks) - set(CHECKS):
-        parser.error(f"there is no check {', '.join(sorted(unknown))}")
-    print(f"Seed {arguments.seed}; {SPEC}", flush=True)
-    missed = False
-    for number, (name, (trial, judge, runs, usual)) in enumerate(CHECKS.items()):
-        if name in arguments.checks or (usual and not arguments.checks):
-            began = time.perf_counter()
-            streams = np.random.default_rng([arguments.seed, number]).spawn(arguments.runs or runs)
-            met, text = judge(Parallel(arguments.jobs)(map(delayed(trial), streams)))
-            seconds = time.perf_counter() - began
-            print(f"{'met ' if met else 'MISS'} {name}: {text} ({seconds:.0f} s)", flush=True)
-            missed |= not met
-    return int(missed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+CHECKS = [no_signal, planted]

@@ -1,44 +1,47 @@
-"""How long a ranking takes: python tests/benchmarks/ranking.py
+"""How long a ranking and the demo take, beside GSEA. Run by science.py, on an idle machine."""
 
-On the example. Wall-clock and CPU seconds of this process; the median of three after a warm-up.
-"""
-
-import statistics
+import subprocess
+import sys
+import tempfile
 import time
-from functools import partial
 
-from measure import start
+import studies
+from methods import gene_sets
 
 import kpnn2_pyg as kp
 
 
-def timed(call):
-    wall, cpu = time.perf_counter(), time.process_time()
+def seconds(call):
+    began = time.perf_counter()
     call()
-    return time.perf_counter() - wall, time.process_time() - cpu
+    return time.perf_counter() - began
 
 
-def main():
-    start(2)
-    table, cell_types = kp.datasets.pbmc()
-    spec = kp.parse_layered(kp.prune(kp.datasets.reactome(), inputs=table.columns)[0])
-    binary = partial(kp.rank_nodes, spec, table, cell_types == "CD19+ B", progress=False)
-    ten = partial(kp.rank_nodes, spec, table, cell_types, progress=False)
-    print(f"{spec}\nFirst binary ranking, with imports on use: {timed(binary)[0]:.1f} s")
-    two_jobs = timed(partial(binary, n_jobs=2))[0]
-    print(f"First with n_jobs=2, with starting the workers: {two_jobs:.1f} s")
-    calls = {
-        "binary": binary,
-        "binary, controls=[]": partial(binary, controls=[]),
-        "binary, n_jobs=2": partial(binary, n_jobs=2),
-        "ten classes": ten,
-        "ten classes, n_jobs=2": partial(ten, n_jobs=2),
-        "fit_predictor, ten classes": partial(kp.fit_predictor, spec, table, cell_types),
-    }
-    for name, call in calls.items():
-        wall, cpu = map(statistics.median, zip(*(timed(call) for _ in range(3)), strict=True))
-        print(f"{name:28}{wall:6.1f} s ({cpu:.1f} CPU s)", flush=True)
+def speed(random, peers, run):
+    """T against B leukaemia, 128 samples on Reactome. GSEA permutes the labels 1,000 times."""
+    study = studies.leukaemia()
+    spec = studies.parsed(study.edges, study.table)
+    first, ours = (
+        seconds(lambda: kp.rank_nodes(spec, study.table, study.y, progress=False)) for _ in range(2)
+    )
+    text = f"ranking with controls: {ours:.1f} s on one thread ({first:.1f} s on the first call)"
+    if "GSEA" in peers:
+        import gseapy
+
+        table = study.table[list(spec.input_nodes)]
+        sets, classes = (
+            gene_sets(spec, table.columns),
+            study.y.map({True: "T", False: "B"}).tolist(),
+        )
+        options = {"permutation_type": "phenotype", "permutation_num": 1000, "threads": 2}
+        theirs = seconds(lambda: gseapy.gsea(table.T, sets, classes, min_size=3, **options))
+        yield 5 * first <= theirs, f"{text}; GSEA {theirs:.1f} s on two, {theirs / ours:.0f}x"
+    else:
+        yield True, text
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "kpnn2_pyg", "demo", "--out", folder]
+        demo = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
+    yield demo < 60, f"kpnn2-pyg demo: {demo:.0f} s"
 
 
-if __name__ == "__main__":
-    main()
+CHECKS = [speed]

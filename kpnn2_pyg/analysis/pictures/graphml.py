@@ -7,14 +7,9 @@ import networkx as nx
 import xarray as xr
 from torch import nn
 
-from kpnn2_pyg.analysis.pictures.selection import (
-    MEASURES,
-    checked,
-    one_target,
-    ranked,
-    target_names,
-)
+from kpnn2_pyg.analysis.pictures.selection import ranked
 from kpnn2_pyg.analysis.pictures.weights import edge_weights, spec_of
+from kpnn2_pyg.analysis.ranking.stored import MEASURES, checked, one_target, target_names
 from kpnn2_pyg.errors import Kpnn2Error, preview
 from kpnn2_pyg.files.source import FilePath
 from kpnn2_pyg.files.writing import replacing_file
@@ -34,9 +29,10 @@ def write_graphml(
     """Write the whole network as GraphML, atomically. A spec gives one without weights.
 
     Nodes have ``name`` (the ID), ``label``, ``kind``, ``layer``, and from a ``ranking``:
-    ``n_inputs``, ``score``, ``p``, ``q``, ``reliance`` and ``stability``; for several targets, as
-    ``score: <target>``. Edges have ``weight``, and ``sign`` in a signed prior. With a ``target``,
-    only its scores are written, and weights are signed as in `plot_subnetwork`, by ``data``.
+    ``n_inputs``, ``score``, ``p``, ``q``, ``direction``, ``theme``, ``reliance`` and ``stability``;
+    for several targets, as ``score: <target>``. Edges have ``weight``, and ``sign`` in a signed
+    prior. With a ``target``, only its scores are written, and weights are signed as in
+    `plot_subnetwork`, by ``data``.
     """
     ranking = None if ranking is None else checked(ranking)
     spec = spec_of(model, ranking)
@@ -77,6 +73,6 @@ def _add_scores(graph: nx.DiGraph, ranking: xr.Dataset) -> None:
     for target in targets:
         table = ranked(ranking, target)
         suffix = f": {_NOT_XML.sub(' ', target)}" if len(targets) > 1 else ""
-        for measure in MEASURES:
+        for measure in [*MEASURES, "direction", "theme"]:
             nx.set_node_attributes(graph, table[measure].to_dict(), measure + suffix)
     nx.set_node_attributes(graph, table["n_inputs"].to_dict(), "n_inputs")

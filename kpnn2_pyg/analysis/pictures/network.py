@@ -12,15 +12,14 @@ from torch import nn
 from kpnn2_pyg.analysis.pictures.layout import arrange
 from kpnn2_pyg.analysis.pictures.selection import (
     SIGNIFICANT,
-    TIES_NOTE,
+    THEME_NOTE,
     check_shown,
-    checked,
     leaders,
-    one_target,
     target_title,
 )
 from kpnn2_pyg.analysis.pictures.text import BLUE, GREY, INK, LITERAL, RED, captions, wrapped
 from kpnn2_pyg.analysis.pictures.weights import can_turn, edge_weights, spec_of
+from kpnn2_pyg.analysis.ranking.stored import checked, one_target
 from kpnn2_pyg.arguments import positive_integer, require
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ def plot_subnetwork(
     top: int = 6,
     inputs: int = 4,
 ) -> "Figure":
-    """The ``top`` nodes for one target, the nodes that link them, and their strongest inputs.
+    """The best nodes of the ``top`` themes, the nodes that link them, and their strongest inputs.
 
     ``model`` has the weights: the result of `fit_predictor`, or any module on the ranking's
     prior. Each top node brings its ``inputs`` direct inputs of largest weight.
@@ -61,10 +60,10 @@ def plot_subnetwork(
     check_shown(len(graph))
 
     nodes = spec.labels.loc[list(graph)].to_frame()
-    nodes["ties"] = best["ties"].reindex(nodes.index, fill_value=0)
+    nodes["others"] = best["others"].reindex(nodes.index, fill_value=0)
     texts = dict(zip(graph, captions(nodes, 22, 4), strict=True))
-    for node, score, q in zip(best.index, best["score"], best["q"], strict=True):
-        texts[node] += f"\nscore {score:.2f}" + "*" * (q < SIGNIFICANT)
+    for node, score, q, direction in best[["score", "q", "direction"]].itertuples():
+        texts[node] += f"\nscore {score:.2f}{'*' * (q < SIGNIFICANT)} {direction}".rstrip()
     heights = {node: _LINE * (text.count("\n") + 1) + _PADDING for node, text in texts.items()}
     places, routes = arrange(graph, {node: height + 0.06 for node, height in heights.items()})
     widths = np.zeros(max(column for column, _ in places.values()) + 1)
@@ -89,7 +88,7 @@ def plot_subnetwork(
     notes = [
         "Red: positive weight. Blue, dashed: negative. Thicker: larger."
         + " Arrowhead: right to left." * any(r[0][0] > r[-1][0] for r in routes.values()),
-        f"Yellow: top nodes; * q < {SIGNIFICANT}. " + f"{TIES_NOTE}." * bool(best["ties"].any()),
+        f"Yellow: top nodes; * q < {SIGNIFICANT}. " + f"{THEME_NOTE}." * bool(best["others"].any()),
         "Nodes are turned to rise with the model's output for this target."
         if can_turn(model, target)
         else "Weights are as trained: a node may rise or fall with the target.",

@@ -8,22 +8,22 @@ import xarray as xr
 
 from kpnn2_pyg.analysis.pictures.selection import (
     SIGNIFICANT,
-    TIES_NOTE,
+    THEME_NOTE,
     check_shown,
-    checked,
+    first_of_each,
     leaders,
-    one_target,
-    target_names,
     target_title,
-    without_ties,
 )
-from kpnn2_pyg.analysis.pictures.text import GREY, INK, LITERAL, RED, captions, wrapped
+from kpnn2_pyg.analysis.pictures.text import BLUE, GREY, INK, LITERAL, RED, captions, wrapped
+from kpnn2_pyg.analysis.ranking.stored import checked, one_target, target_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SCORE = "Score on held-out samples"
+_SCORE = "Score"
+# A ranking of format 1 has blank directions.
+_DIRECTIONS = {"up": ("^", RED), "down": ("v", BLUE), "mixed": ("o", INK), "": ("o", INK)}
 _ROW = 0.32
 _FONT = 8.5
 _HEATMAP_ROWS = 30
@@ -32,26 +32,26 @@ _HEATMAP_ROWS = 30
 def plot_ranking(
     ranking: xr.Dataset, target: Any = None, *, top: int = 15, ax: "Axes | None" = None
 ) -> "Figure":
-    """The ``top`` nodes for one target: a dot for the score, and a tick for each repeat's.
+    """The best node of each of the ``top`` themes, with its score and its direction.
 
-    ``ranking`` comes from `rank_nodes`. ``target`` may be left out if there is just one.
+    ``ranking`` comes from `rank_nodes`. ``target`` may be left out if there is just one. The
+    picture is drawn into ``ax`` if that is given; the result is its figure.
     """
     from kpnn2_pyg.analysis.pictures.figure import axes_for
 
     target = one_target(ranking := checked(ranking), target)
     nodes = leaders(ranking, target, top)
-    repeats = ranking["repeat_score"].sel(target=target, node=nodes.index.to_numpy())
-    spread = repeats.transpose("node", ...).to_numpy().reshape(len(nodes), -1)
     rows, passed = np.arange(len(nodes)), (nodes["q"] < SIGNIFICANT).to_numpy()
 
     names = captions(nodes, 54, 2)
     axes = axes_for(ax, _widest(names) + 5.2, 1.4 + _ROW * max(len(nodes), 2))
-    axes.hlines(rows, spread.min(axis=1), spread.max(axis=1), color=INK, linewidth=0.8, zorder=3)
-    ticks = np.repeat(rows, spread.shape[1])
-    axes.scatter(spread.ravel(), ticks, 36, INK, marker="|", lw=0.8, zorder=3, label="one repeat")
-    for chosen, colour, face, label in _by_significance(passed):
-        scores = nodes["score"].to_numpy()[chosen]
-        axes.scatter(scores, rows[chosen], 60, face, edgecolors=colour, zorder=2, label=label)
+    scores = nodes["score"].to_numpy()
+    axes.hlines(rows, 0, scores, color=GREY, linewidth=0.8, zorder=1)
+    for direction, (marker, colour) in _DIRECTIONS.items():
+        if (chosen := (nodes["direction"] == direction).to_numpy()).any():
+            faces = np.where(passed[chosen], colour, "white").tolist()
+            axes.scatter(scores[chosen], rows[chosen], 60, faces, marker, edgecolors=colour)
+            axes.plot([], [], marker, color=colour, label=direction or "node")
     axes.axvline(0, color=GREY, linewidth=0.8)
     axes.set_yticks(rows, names, fontsize=_FONT, **LITERAL)
     axes.set_ylim(len(nodes) - 0.4, -0.6)
@@ -61,7 +61,8 @@ def plot_ranking(
     sizes.set_ylabel("Measured inputs", fontsize=_FONT)
     for part in (axes, sizes):
         part.tick_params(axis="y", length=0)
-    _finish(axes, target_title(ranking, target), _SCORE, nodes["ties"].any())
+    about = f"{_SCORE}. Filled: q < {SIGNIFICANT}."
+    _finish(axes, target_title(ranking, target), about, nodes["others"].any())
     _legend(axes)
     return axes.figure
 
@@ -69,29 +70,33 @@ def plot_ranking(
 def plot_heatmap(
     ranking: xr.Dataset, *, top: int | None = None, ax: "Axes | None" = None
 ) -> "Figure":
-    """Each target's ``top`` nodes, with their scores for all targets. A dot marks q < 0.05.
+    """Each target's ``top`` themes, with their scores for all targets.
 
-    By default ``top`` is chosen to give up to 30 rows, and at least one per target.
+    A mark shows q < 0.05, and its shape the direction. By default ``top`` is chosen to give
+    up to 30 rows, and at least one per target. ``ranking`` and ``ax`` are as for `plot_ranking`.
     """
     from kpnn2_pyg.analysis.pictures.figure import axes_for
 
     targets = target_names(ranking := checked(ranking))
     top = max(1, min(15, _HEATMAP_ROWS // len(targets))) if top is None else top
     nodes = pd.concat([leaders(ranking, target, top) for target in targets])
-    nodes = without_ties(nodes, ranking.sizes["node"])
+    nodes = first_of_each(nodes, "indistinguishable", ranking.sizes["node"])
     check_shown(len(nodes))
-    part = ranking[["score", "q"]].sel(node=nodes.index.to_numpy()).transpose("node", "target")
+    part = ranking[["score", "q", "direction"]].sel(node=nodes.index.to_numpy())
+    part = part.transpose("node", "target")
     scores, names = part["score"].to_numpy(), [wrapped(name, 32, 2) for name in targets]
     labels, below = captions(nodes, 54, 2), _widest(names)
     turn = 90 if below > 0.35 else 0
 
     width = max(_widest(labels), 1) + 1.4 + max(0.42 * len(targets), 2.4)
     axes = axes_for(ax, width, 1.1 + below + _ROW * max(len(nodes), 4))
-    limit = max(np.abs(scores).max(), 0.3)
-    cells = axes.pcolormesh(scores, cmap="RdBu_r", vmin=-limit, vmax=limit, ec="white", lw=0.5)
-    rows, columns = np.nonzero(part["q"].to_numpy() < SIGNIFICANT)
-    colours = np.where(scores[rows, columns] > 0.6 * limit, "white", INK).tolist()
-    axes.scatter(columns + 0.5, rows + 0.5, 9, colours, linewidth=0)
+    limit = max(scores.max(), 0.3)
+    cells = axes.pcolormesh(scores, cmap="Purples", vmin=0, vmax=limit, ec="white", lw=0.5)
+    for direction, (marker, _) in _DIRECTIONS.items():
+        is_marked = (part["q"] < SIGNIFICANT) & (part["direction"] == direction)
+        rows, columns = np.nonzero(is_marked.to_numpy())
+        colours = np.where(scores[rows, columns] > 0.6 * limit, "white", INK).tolist()
+        axes.scatter(columns + 0.5, rows + 0.5, 22, colours or INK, marker, linewidth=0)
     axes.set_yticks(np.arange(len(nodes)) + 0.5, labels, fontsize=_FONT, **LITERAL)
     axes.set_xticks(np.arange(len(names)) + 0.5, names, fontsize=_FONT, rotation=turn, **LITERAL)
     axes.set_ylim(len(nodes), 0)
@@ -100,8 +105,8 @@ def plot_heatmap(
     bar = axes.figure.colorbar(cells, ax=axes, shrink=height, aspect=14, anchor=(0, 1))
     bar.set_label("Score", fontsize=_FONT)
     bar.ax.tick_params(labelsize=_FONT)
-    about = f"Dot: q < {SIGNIFICANT}. Red means predictive, not raised."
-    _finish(axes, "Top nodes by target", about, nodes["ties"].any())
+    about = f"Marked: q < {SIGNIFICANT}. Triangles point up or down; a dot is mixed."
+    _finish(axes, "Top themes by target", about, nodes["others"].any())
     axes.spines[:].set_visible(False)
     return axes.figure
 
@@ -109,7 +114,7 @@ def plot_heatmap(
 def plot_size(
     ranking: xr.Dataset, target: Any = None, *, top: int = 5, ax: "Axes | None" = None
 ) -> "Figure":
-    """Every node's score against its number of measured inputs, with the ``top`` best named.
+    """Every node's score against its number of measured inputs, with the ``top`` themes named.
 
     Without a ``target``, all targets are drawn together, and no node is named unless there is
     just one target. Without a signal the scores lie around 0 at every size.
@@ -125,7 +130,7 @@ def plot_size(
 
     axes = axes_for(ax, 8.6, max(4.4, 1.4 + 0.4 * (0 if named is None else len(named))))
     style = {"linewidth": 0, "alpha": 0.5, "rasterized": len(points) > 1000}
-    for chosen, colour, _, label in _by_significance(points["q"].to_numpy() < SIGNIFICANT):
+    for chosen, colour, label in _by_significance(points["q"].to_numpy() < SIGNIFICANT):
         area = np.clip(600 / np.sqrt(len(points)), 6, 40)
         axes.scatter(sizes[chosen], scores[chosen], area, colour, label=label, **style)
     axes.axhline(0, color=GREY, linewidth=0.8)
@@ -142,7 +147,7 @@ def plot_size(
     if sizes.nunique() > 1 and scores.nunique() > 1:
         about += f" (Spearman with score: {sizes.rank().corr(scores.rank()):.2f})"
     title = "All targets" if target is None else target_title(ranking, target)
-    _finish(axes, title, about, named is not None and named["ties"].any())
+    _finish(axes, title, about, named is not None and named["others"].any())
     _legend(axes)
     return axes.figure
 
@@ -170,18 +175,18 @@ def _widest(names: list[str]) -> float:
     return max(text_width(name, _FONT) for name in names)
 
 
-def _by_significance(passed: np.ndarray) -> list[tuple[np.ndarray, str, str, str]]:
-    """The members, edge colour, face colour and name of each kind of dot that occurs."""
+def _by_significance(passed: np.ndarray) -> list[tuple[np.ndarray, str, str]]:
+    """The members, colour and name of each kind of dot that occurs."""
     kinds = [
-        (~passed, GREY, "white", f"q \N{GREATER-THAN OR EQUAL TO} {SIGNIFICANT}"),
-        (passed, RED, "#e58a8f", f"q < {SIGNIFICANT}"),
+        (~passed, GREY, f"q \N{GREATER-THAN OR EQUAL TO} {SIGNIFICANT}"),
+        (passed, RED, f"q < {SIGNIFICANT}"),
     ]
     return [kind for kind in kinds if kind[0].any()]
 
 
-def _finish(axes: Any, title: str, below: str, ties: bool) -> None:
+def _finish(axes: Any, title: str, below: str, has_others: bool) -> None:
     axes.set_title(wrapped(title, 44, 2), loc="left", fontsize=11, pad=22, **LITERAL)
-    axes.set_xlabel(below + f"\n{TIES_NOTE}" * bool(ties), fontsize=_FONT)
+    axes.set_xlabel(below + f"\n{THEME_NOTE}" * bool(has_others), fontsize=_FONT)
     axes.tick_params(labelsize=_FONT)
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -3,42 +3,19 @@
 import re
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
-from kpnn2_pyg.arguments import positive_integer, require
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.analysis.ranking.stored import ABOUT_NODES, MEASURES
+from kpnn2_pyg.arguments import positive_integer
+from kpnn2_pyg.errors import Kpnn2Error
 
 SIGNIFICANT = 0.05
 MAX_SHOWN = 300
-MEASURES = ["score", "p", "q", "reliance", "stability"]
-TIES_NOTE = "[+n]: n more nodes have the same measured inputs"
+THEME_NOTE = "[+n]: n more nodes owe their score to the same inputs"
 
 _CROWD = 20
-_ABOUT_NODES = ["label", "n_inputs", "indistinguishable", "n_indistinguishable"]
-
-
-def checked(ranking: Any) -> xr.Dataset:
-    """A result of `rank_nodes`, or a selection from one, with an axis of targets."""
-    needed = [*MEASURES, *_ABOUT_NODES, "repeat_score", "target"]
-    if absent := [name for name in needed if name not in require(ranking, xr.Dataset, "ranking")]:
-        raise Kpnn2Error(f"`ranking` lacks {preview(absent)}. Pass the result of rank_nodes.")
-    if not ranking.sizes.get("node") or not ranking["target"].size:
-        raise Kpnn2Error("`ranking` has no list of nodes or no target. Select more of it.")
-    return ranking if "target" in ranking.dims else ranking.expand_dims("target")
-
-
-def target_names(ranking: xr.Dataset) -> list[str]:
-    return list(map(str, ranking["target"].to_numpy()))
-
-
-def one_target(ranking: xr.Dataset, target: Any) -> str:
-    names = target_names(ranking)
-    if target is None and len(names) == 1:
-        return names[0]
-    if target is None or str(target) not in names:
-        raise Kpnn2Error(f"`target` must be one of {preview(names)}, not {brief(target)}.", names)
-    return str(target)
 
 
 def target_title(ranking: xr.Dataset, target: str) -> str:
@@ -50,24 +27,28 @@ def target_title(ranking: xr.Dataset, target: str) -> str:
 
 
 def ranked(ranking: xr.Dataset, target: str) -> pd.DataFrame:
-    """Every node by ID, best first."""
+    """Every node by ID, best first. Among equals, a theme's own node leads, then ``reliance``."""
     part = ranking.sel(target=target)
-    columns = {name: part[name].to_numpy() for name in [*_ABOUT_NODES, *MEASURES]}
+    names = [*ABOUT_NODES, *MEASURES, "direction", "theme"]
+    columns = {name: part[name].to_numpy() for name in names}
     table = pd.DataFrame(columns, pd.Index(part["node"].to_numpy(), name="node"))
-    return table.sort_values("score", ascending=False, kind="stable")
+    return table.iloc[
+        np.lexsort([-table["reliance"], table["theme"] != table.index, -table["score"]])
+    ]
 
 
 def leaders(ranking: xr.Dataset, target: str, top: Any) -> pd.DataFrame:
-    """The ``top`` best. Of nodes that the data cannot tell apart, one stands for its ``ties``."""
+    """The best node of each of the ``top`` themes, and the number of ``others`` in that theme."""
     check_shown(top := positive_integer(top, "top"))
-    table = ranked(ranking, target).rename(columns={"n_indistinguishable": "ties"})
-    return without_ties(table, len(table)).head(top)
+    table = ranked(ranking, target)
+    table["others"] = table.groupby("theme", dropna=False)["score"].transform("size") - 1
+    return first_of_each(table, "theme", len(table)).head(top)
 
 
-def without_ties(nodes: pd.DataFrame, total: int) -> pd.DataFrame:
-    """The first of each tie, unless it spans much of the prior, as one feedback loop can."""
-    crowded = (nodes["ties"] > max(_CROWD, total / 4)) & ~nodes.index.duplicated()
-    return nodes[crowded | ~nodes.duplicated("indistinguishable")]
+def first_of_each(nodes: pd.DataFrame, column: str, total: int) -> pd.DataFrame:
+    """But all nodes of a tie that spans much of the prior, as one feedback loop can."""
+    crowded = (nodes["n_indistinguishable"] > max(_CROWD, total / 4)) & ~nodes.index.duplicated()
+    return nodes[crowded | ~nodes.duplicated(column)]
 
 
 def check_shown(count: int) -> None:

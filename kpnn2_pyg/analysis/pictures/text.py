@@ -30,13 +30,13 @@ def wrapped(name: Any, width: int, lines: int, suffix: str = "") -> str:
 
 
 def captions(nodes: pd.DataFrame, width: int, lines: int) -> list[str]:
-    """For a table indexed by ID, with ``label`` and ``ties``. Equal captions get their IDs."""
-    ties = [f" [+{count}]" if count else "" for count in nodes["ties"]]
+    """For a table indexed by ID, with ``label`` and ``others``. Equal captions get their IDs."""
+    others = [f" [+{count}]" if count else "" for count in nodes["others"]]
     plain = pd.Series([wrapped(label, width, lines) for label in nodes["label"]])
     ids = [f" ({printable(node)[-width // 2 - 4 :]})" for node in nodes.index]
     return [
-        wrapped(label, width, lines, node * twice + tie)
-        for label, node, twice, tie in zip(
-            nodes["label"], ids, plain.duplicated(keep=False), ties, strict=True
+        wrapped(label, width, lines, node * twice + more)
+        for label, node, twice, more in zip(
+            nodes["label"], ids, plain.duplicated(keep=False), others, strict=True
         )
     ]

@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 from torch import nn
 
-from kpnn2_pyg.analysis.predictor import Predictor
+from kpnn2_pyg.analysis.prediction.predictor import Predictor
 from kpnn2_pyg.analysis.samples import as_inputs
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error
 from kpnn2_pyg.nn.weights import named_layers, weight_table

@@ -1,6 +1,7 @@
 """From a study to a folder of results."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,12 @@ import pandas as pd
 import xarray as xr
 
 from kpnn2_pyg.analysis.pictures.graphml import check_names, write_graphml
-from kpnn2_pyg.analysis.pictures.selection import (
-    MEASURES,
-    SIGNIFICANT,
-    leaders,
-    ranked,
-    target_names,
-    target_title,
-)
+from kpnn2_pyg.analysis.pictures.selection import SIGNIFICANT, leaders, ranked, target_title
 from kpnn2_pyg.analysis.pictures.text import printable
-from kpnn2_pyg.analysis.ranking import rank_nodes
-from kpnn2_pyg.analysis.training import fit_predictor
+from kpnn2_pyg.analysis.prediction.training import fit_predictor
+from kpnn2_pyg.analysis.ranking.driving import Drivers
+from kpnn2_pyg.analysis.ranking.nodes import rank_nodes
+from kpnn2_pyg.analysis.ranking.stored import MEASURES, target_names
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
 from kpnn2_pyg.analysis.workflow.prediction import StoredPredictor
 from kpnn2_pyg.analysis.workflow.report import is_report, report_html
@@ -34,6 +30,8 @@ REPORT = "report.html"
 FILES = (REPORT, "nodes.csv", "edges.csv", "network.graphml", "ranking.nc", CHECKPOINT)
 
 _PRINTED = 3
+_THEMES_WITH_DRIVERS = 25
+_FURTHER_COLUMNS = ("correlation", "p_chance", "p_competitive", "combination")
 
 
 def check_folder(folder: Path, inputs: Iterable[Any] = ()) -> None:
@@ -61,9 +59,11 @@ def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any)
     """
     check_names(study.spec)
     arguments = study.spec, study.table, study.labels
-    ranking = rank_nodes(*arguments, groups=study.groups, **settings)
-    shared = {key: settings[key] for key in ("task", "steps", "seed", "device") if key in settings}
-    trained = fit_predictor(*arguments, **shared)
+    ranking = rank_nodes(*arguments, groups=study.groups, covariates=study.covariates, **settings)
+    shared = settings.keys() & {"task", "reference", "steps", "seed", "device"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* lies far outside the others")  # said once already
+        trained = fit_predictor(*arguments, **{key: settings[key] for key in shared})
     model = StoredPredictor.of(trained, study.origin)
     page = report_html(study, ranking, model, sources)
 
@@ -89,18 +89,32 @@ def summary(study: Study, ranking: xr.Dataset) -> Iterator[str]:
     """The gist of the report, as lines for a terminal."""
     verdict = judge(ranking, study.labels)
     yield from (f"Did the prior help? {verdict.headline}", verdict.detail, "")
-    yield f"Top nodes by score (* q < {SIGNIFICANT}: prediction, not causation):"
+    yield f"Top themes by score (* q < {SIGNIFICANT}), with their direction and strongest inputs:"
+    drivers = Drivers(ranking)
     for target in target_names(ranking):
         yield f"  {printable(target_title(ranking, target))}"
         for node in leaders(ranking, target, _PRINTED).itertuples():
             name = node.label if node.label == node.Index else f"{node.label} ({node.Index})"
-            yield f"    {node.score:5.2f}{'*' if node.q < SIGNIFICANT else ' '} {printable(name)}"
+            mark = "*" if node.q < SIGNIFICANT else " "
+            inputs = ", ".join(drivers.strongest(str(node.Index), target, _PRINTED))
+            yield f"    {node.score:5.2f}{mark} {node.direction:5} {printable(f'{name}: {inputs}')}"
 
 
 def _node_table(ranking: xr.Dataset) -> pd.DataFrame:
-    tables = {target: ranked(ranking, target) for target in target_names(ranking)}
+    """For each target, first a row per theme, and then the other nodes."""
+    drivers, tables = Drivers(ranking), {}
+    for target in target_names(ranking):
+        table, part = ranked(ranking, target), ranking.sel(target=target)
+        table["leads_theme"] = table["theme"] == table.index
+        table["theme_label"] = table["theme"].map(table["label"])
+        table = table.sort_values("leads_theme", ascending=False, kind="stable")
+        named = table.index[:_THEMES_WITH_DRIVERS]
+        inputs = ["; ".join(drivers.strongest(node, target)) for node in named]
+        others = {name: part[name].to_series() for name in _FURTHER_COLUMNS}
+        tables[target] = table.assign(drivers=pd.Series(inputs, named), **others)
     table = pd.concat(tables, names=["target"]).reset_index()
-    first = ["target", "node", "label", *MEASURES]
+    first = ["target", "node", "label", *MEASURES, "direction", "drivers", "leads_theme", "theme"]
+    first.append("theme_label")
     return table[first + [column for column in table if column not in first]]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from kpnn2_pyg.analysis.predictor import Predictor
+from kpnn2_pyg.analysis.prediction.predictor import Predictor
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
 from kpnn2_pyg.analysis.workflow.gaps import gap_notes, lacking_inputs
 from kpnn2_pyg.analysis.workflow.study import Origin

@@ -13,15 +13,11 @@ import xarray as xr
 
 from kpnn2_pyg.analysis.pictures.network import plot_subnetwork
 from kpnn2_pyg.analysis.pictures.scores import plot_heatmap, plot_ranking, plot_size
-from kpnn2_pyg.analysis.pictures.selection import (
-    SIGNIFICANT,
-    leaders,
-    ranked,
-    target_names,
-    target_title,
-)
+from kpnn2_pyg.analysis.pictures.selection import SIGNIFICANT, leaders, ranked, target_title
 from kpnn2_pyg.analysis.pictures.weights import PROBES
-from kpnn2_pyg.analysis.predictor import Predictor
+from kpnn2_pyg.analysis.prediction.predictor import Predictor
+from kpnn2_pyg.analysis.ranking.driving import Drivers
+from kpnn2_pyg.analysis.ranking.stored import target_names
 from kpnn2_pyg.analysis.workflow.study import Study
 from kpnn2_pyg.analysis.workflow.table import take_samples
 from kpnn2_pyg.analysis.workflow.verdict import METRICS, MODELS, judge
@@ -29,7 +25,7 @@ from kpnn2_pyg.errors import Kpnn2Error
 
 _MARK = b'<meta name="generator" content="kpnn2-pyg'
 _TOP = 10
-_TIES_SHOWN = 8
+_OTHERS_SHOWN = 4
 # With more targets than this, each gets its table only.
 _MOST_PICTURED = 30
 
@@ -52,7 +48,8 @@ def report_html(
     probes = take_samples(study.table, rows)
     with matplotlib.style.context(["default", {"svg.fonttype": "none", "svg.hashsalt": "0"}]):
         pictured = len(targets) <= _MOST_PICTURED
-        sections = [_section(ranking, model, probes, target, pictured) for target in targets]
+        drivers = Drivers(ranking)
+        sections = [_section(ranking, drivers, model, probes, t, pictured) for t in targets]
         heatmap = _image(plot_heatmap, ranking) if len(targets) > 1 else None
         sizes = _image(plot_size, ranking)
     settings = jinja2.Environment(
@@ -81,16 +78,20 @@ def report_html(
 
 
 def _section(
-    ranking: xr.Dataset, model: Predictor, data: Any, target: str, pictured: bool
+    ranking: xr.Dataset, drivers: Drivers, model: Predictor, data: Any, target: str, pictured: bool
 ) -> dict[str, Any]:
     table = ranked(ranking, target)
     rows = leaders(ranking, target, _TOP).reset_index().to_dict("records")
     for row in rows:
-        alike = table["label"][table["indistinguishable"] == row["indistinguishable"]]
-        row["alike"] = alike.drop(row["node"]).head(_TIES_SHOWN).tolist()
+        theme = table[table["theme"] == row["theme"]].drop(row["node"])
+        row["alike"] = theme["label"].head(_OTHERS_SHOWN).tolist()
+        row["others_passed"] = int((theme["q"] < SIGNIFICANT).sum())
+        row["drivers"] = drivers.strongest(row["node"], target)
+        row["combination"] = bool(ranking["combination"].loc[target, row["node"]])
     return {
         "title": target_title(ranking, target),
         "passed": int((table["q"] < SIGNIFICANT).sum()),
+        "themes": table["theme"][table["q"] < SIGNIFICANT].nunique(),
         "best_p": float(ranking["perfect_p"].sel(target=target)),
         "rows": rows,
         "dots": pictured and _image(plot_ranking, ranking, target, top=_TOP),

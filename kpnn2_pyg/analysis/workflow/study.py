@@ -1,5 +1,6 @@
 """A prior, a table and labels, cut to what they share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from kpnn2_pyg.analysis.workflow.table import (
     take_samples,
 )
 from kpnn2_pyg.data.tables import refuse_repeated_samples
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.files.notes import left_out, notes_of
 from kpnn2_pyg.prior.adjacency import parse_adjacency
 from kpnn2_pyg.prior.inspection import check_prior
@@ -51,6 +52,7 @@ class Study:
     origin: Origin
     coverage: dict[str, str]
     notes: list[str]
+    covariates: pd.DataFrame
 
 
 def prepare(
@@ -59,6 +61,7 @@ def prepare(
     labels: pd.Series,
     groups: pd.Series | None = None,
     layer: str | None = None,
+    covariates: Sequence[pd.Series] = (),
     *,
     counts: str | None = None,
     min_size: int | None = None,
@@ -73,7 +76,8 @@ def prepare(
     """
     everyone = len(table)
     notes = [*notes_of(edges), *notes_of(table), *notes_of(labels)]
-    table, labels, groups = _labelled(table, labels, groups, notes)
+    notes += [note for values in covariates for note in notes_of(values) if note not in notes]
+    table, labels, groups = _labelled(table, labels, groups, covariates, notes)
     if copies := copies_of(table, labels) + ([] if groups is None else copies_of(table, groups)):
         table = drop_features(table, copies)
         notes.append(
@@ -116,23 +120,29 @@ def prepare(
     }
     negative = negative_share(next(blocks(table, spec.input_nodes)))
     origin = Origin(counts, layer, len(features), negative)
-    return Study(spec, table, labels, groups, origin, coverage, notes)
+    adjusted = pd.DataFrame({values.name: values.loc[labels.index] for values in covariates})
+    return Study(spec, table, labels, groups, origin, coverage, notes, adjusted)
 
 
 def _labelled(
-    table: Any, labels: pd.Series, groups: pd.Series | None, notes: list[str]
+    table: Any,
+    labels: pd.Series,
+    groups: pd.Series | None,
+    covariates: Sequence[pd.Series],
+    notes: list[str],
 ) -> tuple[Any, pd.Series, pd.Series | None]:
     samples = sample_names(table)
     refuse_repeated_samples(samples, "the labels")
     kept = np.ones(len(samples), dtype=bool)
-    for what, values in (("label", labels), ("group", groups)):
+    others = [(f"value of {brief(values.name)}", values) for values in covariates]
+    for what, values in [("label", labels), ("group", groups), *others]:
         if values is None:
             continue
         known = values.dropna()
         blank = kept & ~samples.isin(known.index[known.astype(str).str.strip() != ""])
         kept &= ~blank
         if not kept.any():
-            raise AlignmentError(f"No sample is left with a {what}. Check the column of {what}s.")
+            raise AlignmentError(f"No sample is left with a {what}. Check that column.")
         if names := samples[blank].tolist():
             notes.append(
                 f"{len(names):,} of {len(samples):,} samples have no {what} and were left out: "

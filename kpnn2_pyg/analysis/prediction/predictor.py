@@ -6,14 +6,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from kpnn2_pyg.analysis.samples import Inputs, as_inputs
+from kpnn2_pyg.analysis.inputs import Inputs
+from kpnn2_pyg.analysis.samples import as_inputs
+from kpnn2_pyg.analysis.upstream import computed_nodes, depths
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec
 from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, brief, preview
@@ -29,8 +30,8 @@ FORMAT = 1
 
 Factory = Callable[[Any], nn.Module]
 
-_LARGEST_INPUT = 6.0
-_EXTRA_STEPS = 3
+_LARGEST_INPUT, _FARTHEST = 6.0, 100.0
+_EXTRA_STEPS = 4
 _FEW_KNOWN = 0.1
 _CONTRACT = (
     "Called with `return_activations=names`, the module from `model` must return (outputs, "
@@ -100,11 +101,19 @@ class Predictor(nn.Module):
             raise Kpnn2Error(_CONTRACT)
         return found[1]
 
+    def from_scaled(self, scaled: Tensor, **options: Any) -> Tensor:
+        out = self.head(self.activities(scaled, **options))
+        return out if out.shape[1] == 1 else out - out.mean(dim=1, keepdim=True)
+
     def forward(self, x: Tensor | Data, **options: Any) -> Tensor:
         if isinstance(x, Data):
             x, _ = input_matrix(x, None, self.spec.registry)
-        out = self.head(self.activities(self.scaled(x), **options))
-        return out if out.shape[1] == 1 else out - out.mean(dim=1, keepdim=True)
+        elif not isinstance(x, Tensor):
+            raise Kpnn2Error(
+                f"Calling a Predictor takes a tensor or a batch, not a {type(x).__name__}. For a "
+                "table, use predictor.predict(table), which matches its columns by name."
+            )
+        return self.from_scaled(self.scaled(x), **options)
 
     def predict(self, data: Any, **table_options: Any) -> pd.DataFrame:
         """Per sample, ``prediction`` and, for classes, a column ``probability_<class>`` each.
@@ -112,7 +121,7 @@ class Predictor(nn.Module):
         ``data`` and ``table_options`` are as for `rank_nodes`; columns are matched by name.
         """
         inputs = as_inputs(self.spec, data, table_options)
-        _check_known(inputs)
+        _check_samples(inputs, self.mean.cpu(), self.gain.cpu())
         values = self.estimates(inputs, np.arange(len(inputs)))
         index = pd.Index(inputs.samples, name="sample")
         if self.classes is None:
@@ -127,12 +136,10 @@ class Predictor(nn.Module):
         training = self.training
         self.eval()
         try:
-            out = torch.cat([self(inputs[part]).cpu() for part in inputs.parts(rows)]).double()
+            out = torch.cat([self(inputs[part]).cpu() for part in inputs.parts(rows)])
         finally:
             self.train(training)
-        if self.classes is None:
-            return (out * self.spread + self.offset).numpy()
-        return class_logits(out).softmax(dim=1).numpy()
+        return as_estimates(out, self)
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
@@ -154,10 +161,20 @@ class Predictor(nn.Module):
         self.offset, self.spread = state["offset"], state["spread"]
 
 
-def _check_known(inputs: Inputs) -> None:
-    """A sample without values would get the prediction of the mean sample."""
-    parts = inputs.parts(np.arange(len(inputs)))
-    known = torch.cat([inputs[rows].isfinite().float().mean(dim=1) for rows in parts]).numpy()
+def as_estimates(out: Tensor, scale: Any) -> np.ndarray:
+    """A model's outputs as probabilities, or by the ``offset`` and ``spread`` of a quantity."""
+    if scale.classes is None:
+        return (out.double() * scale.spread + scale.offset).numpy()
+    return class_logits(out.double()).softmax(dim=1).numpy()
+
+
+def _check_samples(inputs: Inputs, mean: Tensor, gain: Tensor) -> None:
+    """Name the samples that have too few values, or values unlike those of training."""
+    shares, distances = [], []
+    for block in map(inputs.__getitem__, inputs.parts(np.arange(len(inputs)))):
+        shares.append(block.isfinite().float().mean(dim=1))
+        distances.append(block.sub_(mean).mul_(gain).abs_().clamp_(max=_FARTHEST).nanmean(dim=1))
+    known = torch.cat(shares).numpy()
     samples = np.array(inputs.samples, dtype=object)
     if empty := samples[known == 0].tolist():
         raise AlignmentError(
@@ -167,6 +184,12 @@ def _check_known(inputs: Inputs) -> None:
         warnings.warn(
             f"Sample {preview(sparse)} lacks over {1 - _FEW_KNOWN:.0%} of the model's inputs, so "
             "its prediction is mostly that of the mean sample.",
+            stacklevel=3,
+        )
+    if far := samples[torch.cat(distances).numpy() > _LARGEST_INPUT / 2].tolist():
+        warnings.warn(
+            f"Sample {preview(far)} lies far outside the training samples, so its prediction means "
+            "little. Check that it was normalised and log-transformed like them.",
             stacklevel=3,
         )
 
@@ -181,19 +204,12 @@ def class_logits(out: Tensor) -> Tensor:
     return nn.functional.pad(out, (1, 0)) if out.shape[1] == 1 else out
 
 
-def computed_nodes(spec: Spec) -> tuple[str, ...]:
-    inputs = set(spec.input_nodes)
-    return tuple(name for name in spec.registry.names if name not in inputs)
-
-
 def _network(spec: Any, model: Factory | None) -> nn.Module:
     if model is None and isinstance(spec, LayeredSpec):
         return HopStack(spec)
     if model is None:
         # A fixed number of steps, since training may leave the loops without a fixed point.
-        graph = nx.from_pandas_edgelist(spec.to_edgelist(), create_using=nx.DiGraph)
-        depth = sum(1 for _ in nx.bfs_layers(graph, list(spec.input_nodes)))
-        return SteadyState(spec, steps=depth + _EXTRA_STEPS)
+        return SteadyState(spec, steps=int(depths(spec).max()) + _EXTRA_STEPS)
     network = None if isinstance(model, nn.Module) or not callable(model) else model(spec)
     if not isinstance(network, nn.Module):
         raise Kpnn2Error(

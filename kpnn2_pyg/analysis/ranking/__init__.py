@@ -1,0 +1,1 @@
+"""Which nodes carry the signal: statistics, themes, and what a network finds when held out."""

@@ -1,0 +1,29 @@
+"""Whether a node's inputs follow the outcome more than chance allows, given their correlation."""
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from kpnn2_pyg.analysis.inputs import Floats
+from kpnn2_pyg.analysis.ranking.effects import Effects
+from kpnn2_pyg.analysis.ranking.tails import gamma_tail, quadratic_tail
+
+
+def chance_p(effects: Effects, members: Any) -> Floats:
+    """Per row of ``members``: the better of the tests for moving together, and at all."""
+    observed, others = effects.observed, effects.others
+    members = members.astype(others.dtype)
+    together, apart = np.square(members @ observed), members @ observed**2
+    if effects.is_rotated:
+        # The outcome's axis is uniform on a sphere (Langsrud 2005).
+        size = others.shape[1]
+        share = together / np.square(members @ others).sum(axis=1).clip(min=1e-300)
+        first = special.betainc((size - 1) / 2, 0.5, (1 - share).clip(0, 1))
+        products = members @ (others[:, :, None] * others[:, None]).reshape(len(others), -1)
+        spectrum = np.linalg.eigvalsh(products.reshape(-1, size, size))
+        second = quadratic_tail(spectrum - apart[:, None])
+    else:
+        first = gamma_tail(together, np.square(members @ others))
+        second = gamma_tail(apart, members @ others**2)
+    return np.minimum(2 * np.minimum(first, second), 1)

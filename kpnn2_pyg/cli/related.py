@@ -1,0 +1,60 @@
+"""Noticing that samples share a donor, where the command does not say so."""
+
+import re
+import shlex
+from argparse import Namespace
+from typing import Any
+
+import pandas as pd
+
+from kpnn2_pyg.cli.labels import GROUPS, LABELS, is_file, read_beside
+from kpnn2_pyg.data.readers.geo import sample_descriptions
+from kpnn2_pyg.data.readers.h5ad import open_h5ad
+from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.files.source import Source
+from kpnn2_pyg.files.tables import read_grid
+
+# Whole titles such as "Donor ID" or "bcr_patient_barcode", but not "donor_age".
+_INDIVIDUAL = re.compile(
+    r"(.* )?(donor|patient|subject|individual|ind|indiv|participant|person|volunteer|animal|mouse"
+    r"|rat|pig|monkey|litter|cell ?line|sample|orig ident)s?"
+    r"( ?(id|ids|identifier|no|nr|num|number|name|code|barcode|uuid))?( ch1)?"
+)
+
+
+def refuse_forgotten_groups(options: Namespace, table: Any, labels: pd.Series) -> None:
+    """Ask for a decision if a column such as ``donor`` repeats among the labelled samples."""
+    for title in _titles(options, table):
+        words = re.sub(r"[\W_]+", " ", re.sub("(?<=[a-z])(?=[A-Z])", " ", title)).lower().strip()
+        if title == labels.name or not _INDIVIDUAL.fullmatch(words):
+            continue
+        try:
+            values = read_beside(options, table, title, GROUPS, "--groups")
+        except Kpnn2Error:
+            continue
+        values = values.reindex(labels.dropna().index).dropna()
+        if 1 < values.nunique() < len(values):
+            raise Kpnn2Error(
+                f"The column {brief(title)} has {values.nunique():,} different values for "
+                f"{len(values):,} samples, so some samples seem to share a source. Counted as "
+                f"independent, they give false discoveries. Pass --groups {shlex.quote(title)} to "
+                "count each source once, or --no-groups if the samples are independent."
+            )
+
+
+def _titles(options: Namespace, table: Any) -> list[str]:
+    """What may be a column's title, in the data's ``obs`` and in the file that has the labels."""
+    titles = [] if isinstance(table, pd.DataFrame) else list(table.obs)
+    if is_file(options.labels):
+        file, layout = Source(options.labels), (options.labels_sep, options.labels_sheet)
+    else:
+        file, layout = Source(options.data), (options.data_sep, options.data_sheet)
+    if file.format == ".h5ad":
+        adata = open_h5ad(file, backed=True)
+        adata.file.close()
+        titles += list(adata.obs)
+    elif file.format != ".cls":
+        with LABELS.in_errors():
+            grid = read_grid(file, *layout)
+        titles += [cell for row in (sample_descriptions(grid) or grid).top for cell in row]
+    return list(dict.fromkeys(map(str, titles)))
