@@ -28,10 +28,11 @@ from kpnn2_pyg.files.writing import replacing, write_csv
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
 
 ODD = "=1+1<script>$^$"
-FIT = (
+UNDECIDED = (
     "fit --prior prior.csv --data data.csv --labels labels.csv --column state --out out "
     "--folds 3 --repeats 1 --steps 30 "
 )
+FIT = UNDECIDED + "--no-groups "
 GENES = [f"g{i}" for i in range(24)]
 SAMPLES = [f"s{i}" for i in range(90)]
 TABLE = pd.DataFrame(np.random.default_rng(0).normal(5, 1, (90, 24)), SAMPLES, GENES).round(3)
@@ -65,7 +66,7 @@ def fitted(tmp_path_factory):
         COUNTS.to_csv("counts.csv")
         labels = pd.concat([STATE.mask(STATE.index == "s0"), DONOR], axis=1)
         labels.drop("s1")[::-1].to_csv("labels.csv", index_label="sample")
-        assert run(FIT + "--groups donor") == 0
+        assert run(UNDECIDED + "--groups donor") == 0
     return folder
 
 
@@ -104,6 +105,12 @@ def test_the_tables_hold_what_python_gives(here):
     nodes = pd.read_csv("out/nodes.csv")
     assert list(nodes)[:6] == ["target", "node", "label", "score", "p", "q"]
     assert nodes.node[0] == "'" + ODD and set(nodes.node[1:]) == {"Q", "R-1", "S", "TOP"}
+    assert nodes.leads_theme.is_monotonic_decreasing
+    assert nodes.leads_theme.sum() == nodes.theme.nunique() < len(nodes)
+    assert (nodes.direction[0], set(nodes.drivers[0].split("; ")[:2])) == (
+        "mixed",
+        {"g0 (+)", "g1 (-)"},
+    )
     part = expected.sel(target="ill", node=nodes.node.str.lstrip("'").tolist())
     for name in ("score", "p", "q", "reliance"):
         np.testing.assert_allclose(nodes[name], part[name], rtol=1e-4)
@@ -156,7 +163,9 @@ def test_counts_and_the_layer_are_treated_as_in_training(here, capsys):
     adata.layers["counts"] = sparse.csc_matrix(COUNTS.to_numpy())
     adata.write_h5ad("data.h5ad")
     Path("out/mine.txt").write_text("kept")
-    command = FIT.replace("--column state", "") + "--data data.h5ad --labels age --groups donor"
+    command = (
+        UNDECIDED.replace("--column state", "") + "--data data.h5ad --labels age --groups donor"
+    )
     assert run(command + " --layer counts --counts log") == 0
     assert Path("out/mine.txt").read_text() == "kept"
     assert xr.load_dataset("out/ranking.nc").n_groups == 15
@@ -209,9 +218,43 @@ def test_a_word_for_no_label(study_of):
     assert study_of(FIT + "--labels-missing NA").labels.to_dict() == STATE[TABLE.g5 <= 6].to_dict()
 
 
+@pytest.mark.parametrize("given", ["age --covariates site", "age site", "age,site"])
+def test_covariates_and_reference(here, given):
+    about = pd.DataFrame({"state": STATE, "age": TABLE.g0 * 9, "site": [*"ABC"] * 30})
+    about.assign(age=about.age.drop("s4")).to_csv("labels.csv")
+    assert (
+        main([*shlex.split(UNDECIDED), "--reference", "ill", "--covariates", *given.split()]) == 0
+    )
+    spec, table = kp.parse_layered(kp.prune(EDGES, GENES)[0]), TABLE.drop("s4")
+    settings = {"covariates": about[["age", "site"]], "reference": "ill", "progress": False}
+    expected = kp.rank_nodes(spec, table, STATE, **settings, repeats=1, controls=[])
+    xr.testing.assert_allclose(xr.load_dataset("out/ranking.nc").score, expected.score)
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "allowed for: age, site" in page and "have no value of &#39;age&#39;" in page
+    assert kp.Predictor.load("out/model.safetensors").targets == ("@well",)
+
+
+@pytest.mark.parametrize(
+    ("title", "is_asked"),
+    [("Patient ID", 1), ("mouseID", 1), ("animal_no", 1), ("donor_age", 0), ("batch", 0)],
+)
+@pytest.mark.parametrize("place", ["labels", "data", "obs"])
+def test_a_repeating_donor_needs_a_decision(here, capsys, monkeypatch, title, is_asked, place):
+    monkeypatch.setattr("kpnn2_pyg.cli.fit.run_study", lambda *_: 0)
+    about = pd.concat([STATE, DONOR.rename(title)], axis=1).assign(subject=SAMPLES[::-1])
+    flags = {"labels": "", "data": "--data both.csv", "obs": "--data both.h5ad"}[place]
+    about[["state", title]].to_csv("labels.csv")
+    TABLE.join(about.assign(subject="x" + about.subject)).to_csv("both.csv")
+    pytest.importorskip("anndata").AnnData(TABLE, obs=about).write_h5ad("both.h5ad")
+    command = UNDECIDED.replace("labels.csv --column ", "") + flags if flags else UNDECIDED
+    assert run(command) == is_asked
+    assert (f"--groups {shlex.quote(title)}" in capsys.readouterr().err) == is_asked
+    assert run(command.strip() + " --no-groups") == 0
+
+
 def test_groups_from_their_own_file(study_of):
     DONOR.drop("s5")[::-1].to_csv("donors.csv")
-    study = study_of(FIT + "--groups donors.csv")
+    study = study_of(UNDECIDED + "--groups donors.csv")
     assert study.groups.to_dict() == DONOR.drop(["s0", "s1", "s5"]).to_dict()
     assert "1 of 90 samples have no group" in study.notes[1]
 
@@ -246,10 +289,14 @@ def test_measured_nodes_that_the_model_computes_are_not_read():
         (FIT + "--prior none.csv", "no file 'none.csv'"),
         (FIT + "--map-ids map_ids.csv", "no file 'map_ids.csv'"),
         (FIT + "--labels none.csv", "'none.csv' is no file"),
-        (FIT + "--groups batch", "--groups 'batch' is no file"),
+        (UNDECIDED + "--groups batch", "--groups 'batch' is no file"),
         (FIT + "--labels twice.csv", "'s3' is repeated"),
         (FIT + "--labels strangers.csv", "90 of 90 samples are absent"),
         (FIT + "--data counts.csv", "--counts log"),
+        (UNDECIDED, "--groups donor to count each source once, or --no-groups"),
+        (FIT + "--covariates sex", "--covariates 'sex' is no file"),
+        (FIT + "--covariates state", "cannot be told from that of the covariates"),
+        (FIT + "--reference sham", "--reference is 'sham'"),
         (FIT + "--seed -1", "--seed must"),
         (FIT + "--jobs 0", "--jobs must"),
         (FIT + "--device moon", "'moon'"),

@@ -49,13 +49,14 @@ def test_dots_stand_beside_their_own_names(study):
     ranking = study[0]
     axes = drawn(figure := kp.plot_ranking(ranking, "$^$"))
     names = [text.get_text() for text in axes.get_yticklabels()]
-    assert len(names) == 4 and names[0] == LABELS["P"]
-    assert sum(name.endswith("[+1]") for name in names) == 1
-    dots = {y: x for dots in axes.collections[2:] for x, y in dots.get_offsets()}
-    for name, node in [(LABELS["P"], "P"), ("Y", "Y")]:
-        assert dots[names.index(name)] == ranking.score.sel(target="$^$", node=node)
-    ticks = axes.collections[1].get_offsets()
-    assert list(ticks[:2, 0]) == list(ranking.repeat_score.sel(target="$^$", node="P"))
+    nodes = ranking[["score", "theme", "q"]].sel(target="$^$").to_dataframe()
+    themes = nodes.sort_values("score", ascending=False).drop_duplicates("theme")
+    assert len(names) == len(themes) < len(nodes)
+    assert names[0] == f"{LABELS['P']} [+{(nodes.theme == 'P').sum() - 1}]"
+    dots = {y: x for dots in axes.collections[1:] for x, y in dots.get_offsets()}
+    assert [dots[row] for row in range(len(names))] == themes.score.tolist()
+    directions = set(ranking.direction.sel(target="$^$", node=themes.theme.tolist()).values)
+    assert {text.get_text() for text in axes.get_legend().texts} == directions
     assert_apart_and_inside(figure, axes.get_yticklabels())
 
 
@@ -75,7 +76,7 @@ def test_the_size_plot_has_every_node(study):
     ranking = study[0]
     assert sum(len(c.get_offsets()) for c in drawn(kp.plot_size(ranking)).collections) == 15
     named = {text.get_text(): text.xy for text in drawn(kp.plot_size(ranking, "$^$")).texts}
-    assert list(named["1. " + LABELS["P"]]) == [2, ranking.score.sel(target="$^$", node="P")]
+    assert list(named[f"1. {LABELS['P']} [+1]"]) == [2, ranking.score.sel(target="$^$", node="P")]
 
 
 def test_the_subnetwork_shows_signs_that_follow_the_data(study):
@@ -128,7 +129,7 @@ def test_no_edge_runs_through_a_box(seed):
 
 def test_equal_captions_get_their_ids():
     nodes = pd.DataFrame(
-        {"label": ["x" * 300, "x" * 301, "a\nb\0"], "ties": [0, 2, 0]}, list("PQR")
+        {"label": ["x" * 300, "x" * 301, "a\nb\0"], "others": [0, 2, 0]}, list("PQR")
     )
     found = captions(nodes, 20, 2)
     assert found[0].endswith("(P)") and found[1].endswith("(Q) [+2]") and found[2] == "a b"

@@ -114,3 +114,8 @@ def test_simulation_follows_signs_and_uses_given_data():
 def test_bad_simulation(options, message):
     with pytest.raises(kp.Kpnn2Error, match=message):
         kp.simulate(SPEC, **{"node": "P", **options})
+
+
+def test_a_table_is_sent_to_predict():
+    with pytest.raises(kp.Kpnn2Error, match=r"predict\(table\)"):
+        kp.fit_predictor(SPEC, TABLE, SIGNAL)(TABLE)

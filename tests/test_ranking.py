@@ -11,10 +11,15 @@ import xarray as xr
 from scipy import sparse, stats
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.analysis import crossfit
-from kpnn2_pyg.analysis import samples as arrays
+from kpnn2_pyg.analysis import inputs as storage
+from kpnn2_pyg.analysis.outcome import Outcome
+from kpnn2_pyg.analysis.prediction import teacher
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
+from kpnn2_pyg.analysis.ranking import crossfit
+from kpnn2_pyg.analysis.ranking.folds import draw_folds
 from kpnn2_pyg.analysis.ranking.performance import metrics
+from kpnn2_pyg.analysis.samples import as_inputs, as_samples
+from kpnn2_pyg.analysis.upstream import node_members
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -48,11 +53,15 @@ def test_result(full):
     result = full.sel(target="ill")
     assert set(result.node.values) == set(SPEC.hidden_nodes + SPEC.output_nodes)
     assert best(result) == "P1" == result.reliance.idxmax().item()
-    assert set(result.node[result.q < 0.01].values) == {"P1", "T0"}
+    assert set(result.node[result.q < 0.05].values) == {"P1"}
+    assert result.theme.sel(node="T0") == "P1" == result.theme.sel(node="P1")
+    assert result.direction.sel(node="P1") == "mixed"
+    np.testing.assert_array_equal(result.p, np.maximum(result.p_chance, result.p_competitive))
     assert result.stability.sel(node="P1") == 1 == result.stability.sum()
     np.testing.assert_allclose(result.q, stats.false_discovery_control(result.p))
-    np.testing.assert_allclose(result.score, result.repeat_score.mean("repeat"))
-    np.testing.assert_allclose(result.score, result.correlation * result.n_inputs**-0.02)
+    held_out = result.correlation * result.n_inputs**-0.02
+    np.testing.assert_allclose(result.repeat_score.mean("repeat"), held_out)
+    assert held_out.idxmax().item() == "P1"
     assert result.perfect_p < result.p.min()
     assert list(full.model.values) == ["prior", "linear", "rewired"]
     assert (
@@ -68,14 +77,14 @@ def test_metrics_equal_scikit_learn():
     random = np.random.default_rng(0)
     y, rows = random.integers(3, size=90), random.permutation(90)
     estimates = (np.eye(3)[y[rows]] + random.normal(size=(90, 3))).round(1)
-    assert metrics(arrays.Outcome(y, tuple("abc"), "y"), [rows], [estimates]) == pytest.approx(
+    assert metrics(Outcome(y, tuple("abc"), "y"), [rows], [estimates]) == pytest.approx(
         {
             "accuracy": reference.accuracy_score(y[rows], estimates.argmax(axis=1)),
             "balanced_accuracy": reference.balanced_accuracy_score(y[rows], estimates.argmax(1)),
             "auc": reference.roc_auc_score(np.eye(3)[y[rows]], estimates),
         }
     )
-    found = metrics(arrays.Outcome(y, None, "y"), [rows], [estimates[:, 2:]])
+    found = metrics(Outcome(y, None, "y"), [rows], [estimates[:, 2:]])
     assert found["r2"] == pytest.approx(reference.r2_score(y[rows], estimates[:, 2]))
 
 
@@ -93,12 +102,27 @@ def test_netcdf(seed, tmp_path):
 
 
 def test_stored_format(full):
-    stored = xr.load_dataset(FIXTURES / "ranking_v1.nc", engine="scipy")
+    stored = xr.load_dataset(FIXTURES / "ranking_v2.nc", engine="scipy")
     assert stored.attrs["format"] == full.attrs["format"]
     assert set(stored.attrs) == set(full.attrs)
     assert {k: v.dims for k, v in stored.variables.items()} == {
         k: v.dims for k, v in full.variables.items()
     }
+    drivers = kp.drivers(stored, "P1")
+    assert np.sign(drivers.z).to_dict() == WEIGHTS.to_dict()
+
+
+def test_first_format_opens(tmp_path):
+    stored = xr.load_dataset(FIXTURES / "ranking_v1.nc", engine="scipy")
+    target = stored.target.values[0]
+    first = stored.label.sel(node=best(stored, target=target)).item()
+    names = kp.plot_ranking(stored, target).axes[0].get_yticklabels()
+    assert names[0].get_text().startswith(first)
+    assert kp.plot_heatmap(stored).axes and kp.plot_size(stored).axes
+    with pytest.raises(kp.Kpnn2Error, match=r"0\.1\.0 must be made again"):
+        kp.drivers(stored, first, target)
+    with pytest.raises(kp.Kpnn2Error, match="format 3"):
+        kp.plot_ranking(stored.assign_attrs(format=3), target)
 
 
 def test_upstream_inputs_are_those_measured():
@@ -180,10 +204,9 @@ def test_order_and_container_change_nothing():
 def test_large_sparse_tables_stay_sparse(monkeypatch):
     table = TABLE.where(TABLE > 1, 0).mask(TABLE < -2)
     expected = quick(SPEC, table, Y)
-    monkeypatch.setattr(arrays, "_DENSE_VALUES", 0)
-    monkeypatch.setattr(arrays, "_VALUES_PER_READ", 500)
-    monkeypatch.setattr(crossfit, "_VALUES_AT_ONCE", 100)
-    inputs = arrays.as_inputs(SPEC, table, {})
+    monkeypatch.setattr(storage, "_DENSE_VALUES", 0)
+    monkeypatch.setattr(storage, "_VALUES_PER_READ", 500)
+    inputs = as_inputs(SPEC, table, {})
     assert sparse.issparse(inputs._matrix)
     mean, gain = inputs.scaling(np.arange(120))
     np.testing.assert_allclose([mean, 1 / gain], [table.mean(), table.std(ddof=0)], rtol=1e-5)
@@ -200,25 +223,33 @@ def test_missing_values():
     table = TABLE.mask(np.random.default_rng(0).random(TABLE.shape) < 0.37)
     result = rank(SPEC, table, Y)
     assert best(result) == "P1"
-    assert all(np.isfinite(values).all() for values in result.values())
+    assert not any(values.isnull().any() for values in result.values())
 
 
 def test_held_out_samples_reach_neither_scaling_nor_training():
     def estimates(table, y):
-        samples = arrays.as_samples(SPEC, table, y, None, None, {})
-        folds = np.split(np.arange(120), 3)
-        recipe = Recipe.checked(None, 6, "cpu", 120)
-        return crossfit.fit_network(SPEC, samples, folds, recipe, 0, True).estimates
+        samples, recipe = as_samples(SPEC, table, y, {}), Recipe.checked(None, 6, "cpu", 120)
+        models = {"prior": crossfit.Wiring(SPEC, node_members(SPEC)), "linear": None}
+        found = crossfit.fit_fold(models, samples, np.arange(80, 120), recipe, 0).estimates
+        return np.hstack(list(found.values()))[:20]
 
     table, y = TABLE.copy(), Y.copy()
-    table.iloc[100:], y.iloc[80:] = 50.0, 1000.5
-    np.testing.assert_array_equal(estimates(table, y)[:20], estimates(TABLE, Y)[:20])
+    table.iloc[100:], y.iloc[80:] = TABLE.iloc[100:] + 2, 7.5
+    np.testing.assert_array_equal(estimates(table, y), estimates(TABLE, Y))
+
+
+def test_linear_control_learns_from_the_same_samples(monkeypatch):
+    """Where the first fit reads a part of the samples, both models go on with all of them."""
+    monkeypatch.setattr(teacher, "_LARGEST_SPECTRUM", 12)
+    table, y, _ = kp.simulate(SPEC, "T0", samples=900)
+    found = rank(SPEC, table, y, steps=None, controls=["linear"]).performance.sel(metric="r2")
+    assert (found > 0.7).all()
 
 
 @pytest.mark.parametrize("y", [Y, ILL, DONORS < "donor 4"], ids=["numbers", "mixed", "by donor"])
 def test_folds_keep_groups_whole(y):
-    samples = arrays.as_samples(SPEC, TABLE, y, DONORS, None, {})
-    folds = crossfit.draw_folds(samples, 3, seeds(0))
+    samples = as_samples(SPEC, TABLE, y, {}, groups=DONORS)
+    folds = draw_folds(samples, 3, seeds(0))
     assert sorted(np.concatenate(folds)) == list(range(120))
     assert [DONORS.iloc[rows].nunique() for rows in folds] == [4, 4, 4]
     assert all(y.iloc[rows].nunique() > 1 for rows in folds)
@@ -228,11 +259,11 @@ def test_donor_effects_are_no_discoveries():
     random = np.random.default_rng(0)
     table = TABLE + 3 * random.normal(size=(12, 24))[np.arange(120) % 12]
     y = DONORS < "donor 4"
-    assert rank(SPEC, table, y).q.min() < 1e-6
+    assert rank(SPEC, table, y).p_chance.min() < 1e-6
     grouped = rank(SPEC, table, y, groups=DONORS, folds=None)
-    assert grouped.q.min() > 0.05
+    assert grouped.p_chance.min() > 0.01
     assert (grouped.attrs["n_groups"], grouped.attrs["folds"]) == (12, 5)
-    assert grouped.perfect_p > 1e-3
+    assert grouped.perfect_p > 1e-4
 
 
 def test_null_p_values_are_not_small():
@@ -240,8 +271,9 @@ def test_null_p_values_are_not_small():
     spec = kp.parse_layered(pd.DataFrame({"source": genes, "target": np.arange(600) // 2}))
     table = kp.simulate(spec, "0", samples=60).data
     result = rank(spec, table, np.arange(60) < 30, folds=5, repeats=2)
-    assert 0 < (result.p < 0.05).mean() < 0.07
-    assert abs(result.score.mean()) < 3 * result.score.std() / 300**0.5
+    assert 0 < (result.p_chance < 0.05).mean() < 0.08
+    assert result.q.min() > 0.05
+    assert abs(result.correlation.mean()) < 3 * result.correlation.std() / 300**0.5
 
 
 def test_whole_numbers_need_a_task():
@@ -272,8 +304,8 @@ def test_callers_state_is_kept_and_unused(threads, capsys):
         xr.testing.assert_identical(quick(SPEC, TABLE, Y, progress=True), expected)
     assert torch.get_num_threads() == 2
     assert torch.equal(torch.get_rng_state(), state)
-    assert "3/3" in capsys.readouterr().err
-    assert not quick(SPEC, TABLE, Y, seed=1).score.equals(expected.score)
+    assert "4/4" in capsys.readouterr().err
+    assert not quick(SPEC, TABLE, Y, seed=1).p_chance.equals(expected.p_chance)
 
 
 def dropping(spec):
@@ -317,7 +349,7 @@ def test_gpu():
         ({"data": TABLE.drop(columns="g03")}, "lack 1 of the prior's inputs: 'g03'"),
         ({"data": TABLE * 0}, "varies"),
         ({"data": {"a": TABLE, "b": TABLE}}, "channels"),
-        ({"data": TABLE[:5]}, "at least 6 samples"),
+        ({"data": TABLE[:3]}, "at least 4 samples"),
         ({"y": None}, "`y` is None"),
         ({"y": ILL[1:]}, "absent from `y`"),
         ({"y": Y.mask(Y > 1)}, "blank"),
@@ -327,10 +359,16 @@ def test_gpu():
         ({"y": DONORS == "donor 1", "groups": DONORS}, "'True' has just one of the groups"),
         ({"groups": DONORS[1:]}, "absent from `groups`"),
         ({"groups": DONORS.mask(Y > 1)}, "group is blank"),
-        ({"groups": DONORS, "folds": 13}, "from 3 to 12"),
+        ({"groups": DONORS, "folds": 13}, "from 2 to 12"),
+        ({"reference": "well"}, "classes are 'fit', 'ill'"),
+        ({"y": Y, "reference": 0}, "`y` is a quantity"),
+        ({"covariates": ILL.rename("batch")}, "cannot be told from .*'batch'"),
+        ({"covariates": Y.mask(Y > 1)}, "covariate is blank"),
+        ({"covariates": ["sex"]}, "`covariates` names 'sex'"),
+        ({"covariates": DONORS[1:]}, "absent from `covariates`"),
         ({"task": "regression"}, "holds categories"),
         ({"task": "binary"}, "`task` must be"),
-        ({"folds": 2}, "from 3 to 60"),
+        ({"folds": 1}, "from 2 to 60"),
         ({"repeats": 10**6}, "limit"),
         ({"controls": ["forest"]}, "'forest'"),
         ({"model": kp.HopStack(SPEC)}, "function that builds"),
@@ -352,4 +390,7 @@ def test_b_cells_and_their_receptor():
     table, cell_types = kp.datasets.pbmc()
     spec = kp.parse_layered(kp.prune(kp.datasets.reactome(), inputs=table.columns)[0])
     result = rank(spec, table, cell_types == "CD19+ B", steps=None).isel(target=0)
-    assert result.score.to_dataframe().nlargest(5, "score").label.str.contains("BCR").any()
+    first = result.sel(node=best(result))
+    assert ("BCR" in first.label.item(), first.direction, first.q < 0.05) == (True, "up", True)
+    assert set(kp.drivers(result, first.label.item()).index[:2]) == {"CD79A", "CD79B"}
+    assert (result.q < 0.05).mean() < 0.05

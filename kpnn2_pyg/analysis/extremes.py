@@ -61,7 +61,7 @@ def tamed_outcome(y: Floats, samples: Sequence[str]) -> tuple[Floats, list[str]]
     if len(gaps) == 0:
         return y, []
     is_wild = deviations >= sizes[gaps[-1]]
-    names = sorted(samples[row] for row in np.flatnonzero(is_wild))
+    names = sorted(samples[row] for row in np.flatnonzero(is_wild).tolist())
     low, high = y[~is_wild].min(), y[~is_wild].max()
     warnings.warn(
         f"The outcome of sample {preview(names)} lies far outside the others' range, {low:.4g} to "

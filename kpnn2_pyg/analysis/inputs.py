@@ -56,7 +56,9 @@ class Inputs:
             if not blocks and np.count_nonzero(block) > block.size / 3:
                 packed = False
             blocks.append(sparse.csr_array(block) if packed else block)
-        self._matrix = sparse.vstack(blocks, format="csr") if packed else np.concatenate(blocks)
+        self._matrix: Any = (
+            sparse.vstack(blocks, format="csr") if packed else np.concatenate(blocks)
+        )
         self.width = len(columns)
         self.nbytes = self._matrix.size * (8 if packed else 4)
 
@@ -70,10 +72,10 @@ class Inputs:
     def column_blocks(self) -> Iterator[tuple[slice, NDArray[np.float32]]]:
         """All samples, a few inputs at a time."""
         is_dense = isinstance(self._matrix, np.ndarray)
-        matrix = self._matrix if is_dense else self._matrix.tocsc()
+        matrix: Any = self._matrix if is_dense else self._matrix.tocsc()
         step = max(1, _VALUES_PER_READ // len(self))
         for first in range(0, self.width, step):
-            block = matrix[:, first : first + step]
+            block: Any = matrix[:, first : first + step]
             yield slice(first, first + step), block if is_dense else block.toarray()
 
     def clip(self, low: NDArray[Any], high: NDArray[Any], rows: Indices | None = None) -> None:

@@ -110,7 +110,7 @@ def _column(given: Any, tables: list[Table]) -> pd.Series:
             raise Kpnn2Error(f"`y` has {found.shape[1]} columns. Give one at a time.")
         found = found.iloc[:, 0]
     name = given if isinstance(given, str) else found.name
-    if classes is None:
+    if codes is None or classes is None:
         return found.iloc[rows].infer_objects().rename(name)
     return pd.Series(pd.Categorical.from_codes(np.ravel(codes), list(classes)), name=name)
 

@@ -85,10 +85,10 @@ def run(options: Namespace) -> int:
         options, edges, labels.columns_in_data(options), labels.sample_names(options)
     )
     table, y, groups, covariates = labels.read(options, table)
-    if groups is None and not options.no_groups:
-        refuse_forgotten_groups(options, table, y)
     with inputs.DATA.in_errors():
         study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer, covariates)
+    if groups is None and not options.no_groups:
+        refuse_forgotten_groups(options, table, study.labels)
     study = replace(study, notes=list(map(inputs.DATA.translate, study.notes)))
     named = *given, ", ".join(options.covariates)
     titles = zip(("Prior", "Data", "Labels", "Groups", "Covariates"), named, strict=True)

@@ -32,7 +32,7 @@ def refuse_forgotten_groups(options: Namespace, table: Any, labels: pd.Series) -
             values = read_beside(options, table, title, GROUPS, "--groups")
         except Kpnn2Error:
             continue
-        values = values.reindex(labels.dropna().index).dropna()
+        values = values.reindex(labels.index).dropna()
         if 1 < values.nunique() < len(values):
             raise Kpnn2Error(
                 f"The column {brief(title)} has {values.nunique():,} different values for "

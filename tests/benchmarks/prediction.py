@@ -8,6 +8,7 @@ import pandas as pd
 import studies
 from methods import listed
 from sklearn import linear_model, metrics, model_selection, pipeline, preprocessing
+from sklearn.base import clone
 from sklearn.multiclass import OneVsRestClassifier
 
 import kpnn2_pyg as kp
@@ -18,21 +19,27 @@ GENES, NEW_SAMPLES, DRAWS = 4000, 1000, 10
 PLANTED = {(150, "normal"): 0.60, (500, "normal"): 0.74, (500, "real"): 0.72, (500, "steps"): 0.48}
 
 
-def baselines(is_regression):
-    """Ridge and lasso on standardised inputs, each with its penalty cross-validated."""
+def baselines(is_regression, samples):
+    """Ridge and lasso on standardised inputs, and ridge on the inputs as they are.
+
+    Each chooses its penalty on held-out training samples.
+    """
     if is_regression:
         ridge = linear_model.RidgeCV(np.logspace(-1, 6, 29))
         lasso = linear_model.LassoCV(cv=3, alphas=30, eps=1e-2)
     else:
-        ridge = linear_model.LogisticRegression(max_iter=300)
-        lasso = linear_model.LogisticRegression(l1_ratio=1, solver="liblinear", tol=1e-2)
-        ridge = model_selection.GridSearchCV(ridge, {"C": [1e-3, 1e-2, 0.1, 1, 10]}, cv=3)
-        lasso = model_selection.GridSearchCV(
-            OneVsRestClassifier(lasso), {"estimator__C": [0.03, 0.1, 0.3, 1, 10]}, cv=3
+        folds = (
+            3 if samples < 1000 else model_selection.ShuffleSplit(1, test_size=0.3, random_state=0)
         )
+        ridge = linear_model.LogisticRegression(max_iter=300)
+        ridge = model_selection.GridSearchCV(ridge, {"C": [1e-3, 1e-2, 0.1, 1, 10]}, cv=folds)
+        lasso = linear_model.LogisticRegression(l1_ratio=1, solver="liblinear", tol=1e-2)
+        penalties = {"estimator__C": [0.03, 0.1, 0.3, 1]}
+        lasso = model_selection.GridSearchCV(OneVsRestClassifier(lasso), penalties, cv=folds)
     return {
-        name: pipeline.make_pipeline(preprocessing.StandardScaler(), model)
-        for name, model in {"ridge": ridge, "lasso": lasso}.items()
+        "ridge": pipeline.make_pipeline(preprocessing.StandardScaler(), ridge),
+        "unscaled ridge": clone(ridge),
+        "lasso": pipeline.make_pipeline(preprocessing.StandardScaler(), lasso),
     }
 
 
@@ -45,7 +52,7 @@ def predictions(specs, train, y, new, peers):
     inputs = list(specs["ours"].input_nodes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name, model in baselines(is_regression).items() if peers else ():
+        for name, model in baselines(is_regression, len(y)).items() if peers else ():
             found[name] = model.fit(train[inputs], y).predict(new[inputs])
     return found
 
@@ -105,7 +112,7 @@ def real_studies():
 
 
 def real_outcomes(random, peers, run):
-    """Five folds, four times over for small studies. The standard error is that of the mean over samples."""
+    """Five folds, four times over for small studies. The standard error is over samples."""
 
     def trial(case, random):
         spec, table, y, (train, new) = case

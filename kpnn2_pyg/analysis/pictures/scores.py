@@ -50,7 +50,7 @@ def plot_ranking(
     for direction, (marker, colour) in _DIRECTIONS.items():
         if (chosen := (nodes["direction"] == direction).to_numpy()).any():
             faces = np.where(passed[chosen], colour, "white").tolist()
-            axes.scatter(scores[chosen], rows[chosen], 60, faces, marker, edgecolors=colour)
+            axes.scatter(scores[chosen], rows[chosen], 60, faces, marker=marker, edgecolors=colour)
             axes.plot([], [], marker, color=colour, label=direction or "node")
     axes.axvline(0, color=GREY, linewidth=0.8)
     axes.set_yticks(rows, names, fontsize=_FONT, **LITERAL)
@@ -96,7 +96,7 @@ def plot_heatmap(
         is_marked = (part["q"] < SIGNIFICANT) & (part["direction"] == direction)
         rows, columns = np.nonzero(is_marked.to_numpy())
         colours = np.where(scores[rows, columns] > 0.6 * limit, "white", INK).tolist()
-        axes.scatter(columns + 0.5, rows + 0.5, 22, colours or INK, marker, linewidth=0)
+        axes.scatter(columns + 0.5, rows + 0.5, 22, colours or INK, marker=marker, linewidth=0)
     axes.set_yticks(np.arange(len(nodes)) + 0.5, labels, fontsize=_FONT, **LITERAL)
     axes.set_xticks(np.arange(len(names)) + 0.5, names, fontsize=_FONT, rotation=turn, **LITERAL)
     axes.set_ylim(len(nodes), 0)

@@ -18,6 +18,8 @@ _LEAST_NOISE, _LEAST_BASE = 1e-3, 1e-4
 _SINGLE = -1
 # Nodes overlap, so there are fewer to search among than their number says.
 _NODE_DISCOUNT = 2
+# At a lower price, chance nodes soak up the noise, which lets still more of them in.
+_LEAST_NODE_PRICE = 4
 
 
 class Component(NamedTuple):
@@ -147,8 +149,10 @@ def _additions(
         own, is_single = np.searchsorted(listed, candidate.inputs), candidate.node == _SINGLE
         block = overlap[np.ix_(own, own)]
         gain, variance = _best_variance(block, quality[own])
-        price = _price(pool[is_single], taken[is_single]) - (0 if is_single else _NODE_DISCOUNT)
-        profit = _per_contrast(gain, targets) - max(price, 1)
+        price = _price(pool[is_single], taken[is_single])
+        if not is_single:
+            price = max(price - _NODE_DISCOUNT, min(_price(len(untried), 0), _LEAST_NODE_PRICE))
+        profit = _per_contrast(gain, targets) - price
         if profit <= 0:
             continue
         if queue and -profit > queue[0][0]:

@@ -19,6 +19,7 @@ from kpnn2_pyg.registry import Indices
 # The spectrum costs the cube of the samples or of the inputs, whichever are fewer.
 _LARGEST_SPECTRUM, _MOST_VALUES = 2500, 2**24
 _BEND_WIDTHS, _BEND_CENTRES = (0.15, 0.3, 0.6, 1.2), (0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9)
+_NORMAL_SIZE = (2 / np.pi) ** 0.5
 _BEND_PRICE = 5
 _MIXING_PENALTY = 3.0
 
@@ -69,6 +70,9 @@ class Lesson:
         most = max(_LARGEST_SPECTRUM, _MOST_VALUES // width * (width <= _LARGEST_SPECTRUM))
         places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
         self.first = rows[np.sort(np.argsort(values, kind="stable")[places])]
+        # Standardising blows up inputs that are 0 in most samples. This takes half of that back.
+        sizes = (self.inputs[self.first] - self.mean).mul_(self.gain).abs_().nanmean(dim=0)
+        self.gain = self.gain * (sizes / _NORMAL_SIZE).nan_to_num(1).sqrt()
 
     def scaled(self, rows: Indices) -> Tensor:
         return standardised(self.inputs[rows], self.mean, self.gain)

@@ -124,7 +124,7 @@ def train_network(spec: Spec, members: Any, lesson: Lesson, recipe: Recipe) -> P
 def train_linear(lesson: Lesson, recipe: Recipe) -> nn.Module:
     """What `train_network` does, without a prior. The model takes scaled inputs."""
     teacher = lesson.teacher(sparse.csr_array((0, lesson.inputs.width)))
-    model = nn.Linear(*teacher.weights.shape, device="cpu", dtype=torch.float32)
+    model = nn.Linear(lesson.inputs.width, len(teacher.bias), device="cpu", dtype=torch.float32)
     model.weight.detach().copy_(torch.from_numpy(teacher.weights.T))
     model.bias.detach().copy_(torch.from_numpy(teacher.bias))
     if len(lesson.first) < len(lesson.rows):

@@ -47,7 +47,8 @@ def combinations(
 
     # Where products matter throughout the table, as between cell types, larger sets gain more.
     drawn = np.geomspace(2, sizes[tested].max(), _RANDOM_SETS).round().astype(int)
-    found = np.array([halves.agreement(random.choice(len(measured), k, False))[0] for k in drawn])
+    sets: list[Any] = [random.choice(len(measured), size, replace=False) for size in drawn]
+    found = np.array([halves.agreement(columns)[0] for columns in sets])
     terms = np.column_stack([np.ones(len(drawn)), drawn])
     trend = np.linalg.lstsq(terms, found, rcond=None)[0].clip(min=0)
     spread = np.linalg.lstsq(terms, np.abs(found - terms @ trend), rcond=None)[0].clip(min=0)

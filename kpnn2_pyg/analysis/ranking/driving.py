@@ -104,7 +104,7 @@ class Drivers:
         own, shares = own[np.isfinite(z[own])], excess(z)
         if (is_pair := arrays["pairs"][0] == number * len(self.nodes) + row).any():
             inputs, values = arrays["pairs"][1, is_pair], arrays["pair_shares"][is_pair]
-            shares = np.bincount(inputs, values, len(z))
+            shares = np.bincount(inputs, values, len(z)).astype(float)
         shares = shares[own]
         table = pd.DataFrame(
             {"effect": effect[own], "z": z[own], "share": shares / (shares.sum() or 1)},

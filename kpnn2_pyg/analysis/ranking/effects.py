@@ -45,11 +45,15 @@ def input_effects(units: Units, inputs: Inputs, random: np.random.Generator) -> 
     along, total, freedom = along[measured], total[measured], units.dimensions - 1
     residual = np.maximum(total - along**2, 1e-6 * total)
     prior_freedom, prior = _variance_prior(residual / freedom, freedom)
-    # An input in units of its own is not shrunk past what its own values make plausible.
-    ceiling = total / special.chdtri(freedom + 1, 1 - _LEAST_PLAUSIBLE)
-    pooled, count = prior_freedom * prior, prior_freedom + freedom
-    t = along / np.sqrt(np.minimum((pooled + residual) / count, ceiling))
-    scale = np.sqrt(np.minimum((pooled + total) / (count + 1), ceiling))
+    count = prior_freedom + freedom
+
+    def deviation(own: Floats, least: Floats, count: float) -> Floats:
+        """An input in units of its own is not shrunk past what its values make plausible."""
+        ceiling = least / special.chdtri(freedom, 1 - _LEAST_PLAUSIBLE)
+        return np.sqrt(np.minimum((prior_freedom * prior + own) / count, ceiling))
+
+    t = along / deviation(residual, residual + along**2 / freedom, count)
+    scale = deviation(total, total, count + 1)
     others = others[measured] / scale[:, None].astype(others.dtype)
     effect = along / np.linalg.norm(units.effect)
     return Effects(measured, effect, normal_score(t, count), along / scale, others, is_rotated)

@@ -34,7 +34,11 @@ def enrichment(z: Floats, members: Any) -> Enrichment:
     spread = np.sqrt(sizes * (count - sizes) / max(count - 1, 1))
     # One or two inputs say little about a node, however strong they are.
     trust = np.sqrt((sizes - 0.9).clip(min=0) / (sizes + 1))
-    score = (both + np.maximum(up, down)) / 2 * trust / np.where(spread > 0, spread, np.inf)
+    # The larger of two numbers is above 0 by chance alone.
+    stronger = np.maximum(up, down) - spread * (standard[1] - standard[2]).std() / np.sqrt(
+        2 * np.pi
+    )
+    score = (both + stronger) / 2 * trust / np.where(spread > 0, spread, np.inf)
     # The test takes |z|, so that no single input makes a discovery of every node that holds it.
     tails = [draw_tail(size, members @ size, sizes) for size in np.sqrt(signals)]
 

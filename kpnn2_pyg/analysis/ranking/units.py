@@ -12,21 +12,24 @@ from kpnn2_pyg.analysis.inputs import Floats, Inputs
 from kpnn2_pyg.analysis.outcome import Contrast
 from kpnn2_pyg.analysis.samples import Samples
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.registry import Indices
 
 _NEGLIGIBLE = 1e-8
 # A covariate that has this share of its variance within groups is estimated there.
 _INNER_SHARE = 0.25
+_REWEIGHTINGS = 2
 
 
 @dataclass(frozen=True)
 class Units:
     """A unit is a group's mean or, if ``is_paired``, the effect of the outcome within the group.
 
-    ``summary`` ``[units, samples]`` gives the units' values. ``inner`` holds the two factors of
+    ``summary`` ``[units, rows]`` gives the units' values. ``inner`` holds the two factors of
     what covariates that vary within groups add to those. The model of the units has the columns
     ``outcome`` and ``nuisance``, and each unit counts with its ``weight``.
     """
 
+    rows: Indices
     summary: Any
     means: Any
     inner: tuple[Floats, Floats]
@@ -60,7 +63,7 @@ class Units:
     def blocks(self, inputs: Inputs) -> Iterator[tuple[slice, Floats]]:
         """``[units, some inputs]``, weighted and without the nuisance. All 0 if nothing is left."""
         for columns, block in inputs.column_blocks():
-            x = self._filled(block.astype(np.float64))
+            x = self._filled(block[self.rows].astype(np.float64))
             values = self.summary @ x
             if self.inner[1].size:
                 values -= self.inner[0] @ (self.inner[1] @ x)
@@ -86,23 +89,23 @@ def as_units(samples: Samples, contrast: Contrast) -> Units:
     """Compare within groups if most of the outcome's variance is there, else between them."""
     rows = samples.order[contrast.used[samples.order]]
     groups = np.unique(samples.groups[rows], return_inverse=True)[1]
-    shape = groups.max() + 1, len(samples.order)
-    members = sparse.csr_array((np.ones(len(rows)), (groups, rows)), shape)
-    means = sparse.csr_array((1 / np.bincount(groups)[groups], (groups, rows)), shape)
+    places = groups, np.arange(len(rows))
+    members = sparse.csr_array((np.ones(len(rows)), places))
+    means = sparse.csr_array((1 / np.bincount(groups)[groups], places))
 
     def within(values: Floats) -> Floats:
-        return ((values - members.T @ (means @ values)).T * contrast.used).T
+        return values - (means @ values)[groups]
 
-    y, covariates = contrast.y, _standardised_covariates(samples, rows)
+    y, covariates = contrast.y[rows], _standardised_covariates(samples, rows)
     varying = within(y)
     squares = members @ varying**2
-    total = len(rows) * y[rows].var()
+    total = len(rows) * y.var()
     informative = np.flatnonzero(squares > _NEGLIGIBLE * total / len(rows))
     is_paired = len(informative) > 1 and 2 * squares.sum() >= total
     rest = within(covariates)
     if is_paired:
-        slopes = varying[rows] / np.maximum(squares, _NEGLIGIBLE * total / len(rows))[groups]
-        summary = sparse.csr_array((slopes, (groups, rows)), shape)[informative]
+        slopes = varying / np.maximum(squares, _NEGLIGIBLE * total / len(rows))[groups]
+        summary = sparse.csr_array((slopes, places))[informative]
         covariates = rest
         rest = rest - varying[:, None] * (members[informative].T @ (summary @ covariates))
     else:
@@ -122,7 +125,7 @@ def as_units(samples: Samples, contrast: Contrast) -> Units:
     if not is_paired:
         nuisance = np.column_stack([ones, nuisance])
     units = Units(
-        summary, means, inner, ones if is_paired else means @ y, nuisance, ones, is_paired
+        rows, summary, means, inner, ones if is_paired else means @ y, nuisance, ones, is_paired
     )
     _check_testable(units, contrast, list(samples.covariates))
     return _weighted(units, samples.inputs)
@@ -134,12 +137,10 @@ def orthonormal(columns: Floats) -> Floats:
     return vectors[:, sizes**2 > _NEGLIGIBLE * len(columns)]
 
 
-def _standardised_covariates(samples: Samples, rows: np.ndarray) -> Floats:
+def _standardised_covariates(samples: Samples, rows: Indices) -> Floats:
     columns = np.hstack([np.zeros((len(samples.order), 0)), *samples.covariates.values()])
     used = columns[rows][:, np.ptp(columns[rows], axis=0) > 0]
-    result = np.zeros((len(columns), used.shape[1]))
-    result[rows] = (used - used.mean(axis=0)) / used.std(axis=0)
-    return result
+    return (used - used.mean(axis=0)) / used.std(axis=0)
 
 
 def _check_testable(units: Units, contrast: Contrast, covariates: list[str]) -> None:
@@ -163,11 +164,14 @@ def _weighted(units: Units, inputs: Inputs) -> Units:
     sampling = units.summary.power(2).sum(axis=1)
     if np.ptp(sampling) < _NEGLIGIBLE * sampling.max():
         return units
-    axis, observed = units.axis, np.zeros(len(sampling))
-    for _, block in units.blocks(inputs):
-        squares = np.square(block - np.outer(axis, axis @ block))
-        observed += squares @ (1 / (squares.sum(axis=0) + np.finfo(float).tiny))
-    free = 1 - axis**2 - np.square(units.basis).sum(axis=1)
     terms = np.column_stack([np.ones(len(sampling)), sampling / sampling.mean()])
-    variances = terms @ optimize.nnls(terms * free[:, None], observed)[0]
-    return replace(units, weights=variances.mean() / variances) if variances.all() else units
+    for _ in range(_REWEIGHTINGS):
+        axis, observed = units.axis, np.zeros(len(sampling))
+        for _, block in units.blocks(inputs):
+            squares = np.square(block - np.outer(axis, axis @ block))
+            observed += squares @ (1 / (squares.sum(axis=0) + np.finfo(float).tiny))
+        free = (1 - axis**2 - np.square(units.basis).sum(axis=1)) * units.weights
+        variances = terms @ optimize.nnls(terms * free[:, None], observed)[0]
+        if variances.all():
+            units = replace(units, weights=variances.mean() / variances)
+    return units
