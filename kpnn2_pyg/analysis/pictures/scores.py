@@ -56,6 +56,7 @@ def plot_ranking(
     axes.set_yticks(rows, names, fontsize=_FONT, **LITERAL)
     axes.set_ylim(len(nodes) - 0.4, -0.6)
     axes.grid(axis="y", color="#eceef0")
+    axes.set_axisbelow(True)
     sizes = axes.secondary_yaxis("right")
     sizes.set_yticks(rows, [f"{count:,}" for count in nodes["n_inputs"]], fontsize=_FONT)
     sizes.set_ylabel("Measured inputs", fontsize=_FONT)
