@@ -252,6 +252,15 @@ def test_a_repeating_donor_needs_a_decision(here, capsys, monkeypatch, title, is
     assert run(command.strip() + " --no-groups") == 0
 
 
+def test_the_donor_is_preferred_to_the_biopsy(study_of, capsys):
+    biopsies = pd.Series([f"b{i % 30}" for i in range(90)], SAMPLES, name="sample_id")
+    pd.concat([STATE, biopsies, DONOR], axis=1).to_csv("labels.csv", index_label="cell")
+    assert run(UNDECIDED) == 1
+    assert re.search("'sample_id' repeats too.*--groups donor", capsys.readouterr().err)
+    assert "pass --groups donor" in study_of(UNDECIDED + "--groups sample_id").notes[-1]
+    assert study_of(UNDECIDED + "--groups donor").notes == []
+
+
 def test_groups_from_their_own_file(study_of):
     DONOR.drop("s5")[::-1].to_csv("donors.csv")
     study = study_of(UNDECIDED + "--groups donors.csv")

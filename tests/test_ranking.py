@@ -13,7 +13,7 @@ from scipy import sparse, stats
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis import inputs as storage
 from kpnn2_pyg.analysis.outcome import Outcome
-from kpnn2_pyg.analysis.prediction import teacher
+from kpnn2_pyg.analysis.prediction import lesson
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
 from kpnn2_pyg.analysis.ranking import crossfit
 from kpnn2_pyg.analysis.ranking.folds import draw_folds
@@ -240,7 +240,7 @@ def test_held_out_samples_reach_neither_scaling_nor_training():
 
 def test_linear_control_learns_from_the_same_samples(monkeypatch):
     """Where the first fit reads a part of the samples, both models go on with all of them."""
-    monkeypatch.setattr(teacher, "_LARGEST_SPECTRUM", 12)
+    monkeypatch.setattr(lesson, "_LARGEST_SPECTRUM", 20)
     table, y, _ = kp.simulate(SPEC, "T0", samples=900)
     found = rank(SPEC, table, y, steps=None, controls=["linear"]).performance.sel(metric="r2")
     assert (found > 0.7).all()

@@ -119,6 +119,38 @@ def test_three_against_three_and_pairs():
     assert (nodes(paired).index[0], paired.attrs["paired"]) == ("P08", 1)
 
 
+def test_pairs_are_used_among_many_single_samples():
+    donors = np.append(np.arange(12) // 2, np.arange(6, 26))
+    y = np.arange(32) % 2
+    table = shifted(noise(32), 8, 3 * y) + 20 * noise(26, 1).to_numpy()[donors]
+    ranking = rank(table, y, groups=donors)
+    assert (nodes(ranking).index[0], ranking.attrs["paired"]) == ("P08", 1)
+
+
+def test_effects_are_in_the_tables_units():
+    is_rare = np.arange(55) < 5
+    ranking = rank(shifted(0.2 * noise(55), 0, 6 * is_rare), is_rare)
+    np.testing.assert_allclose(kp.drivers(ranking, "P00").effect, 6, atol=0.3)
+    doses = np.repeat([0, 0.1, 1, 10, 100], 6)
+    ranking = rank(shifted(0.02 * noise(30), 0, 0.02 * doses**0.9), doses**0.9)
+    np.testing.assert_allclose(kp.drivers(ranking, "P00").effect, 0.02, rtol=0.05)
+
+
+def test_joined_and_masked_rankings():
+    y = pd.Series([*"abc"] * 8)
+    first, second = (rank(shifted(noise(24, seed), 0, 4 * (y == "b")), y) for seed in (0, 1))
+    both = xr.concat([first, second], pd.Index(["first", "second"], name="study"))
+    expected = kp.drivers(first[["inputs", "score"]], "P00", "b")
+    pd.testing.assert_frame_equal(kp.drivers(both.sel(study="first"), "P00", "b"), expected)
+    with pytest.raises(kp.Kpnn2Error, match="joined with another"):
+        kp.drivers(both.sel(study="second"), "P00", "b")
+    with pytest.raises(kp.Kpnn2Error, match="further axis 'study'"):
+        kp.plot_ranking(both, "b")
+    passed = first.where(first.q < 0.05, drop=True)
+    pd.testing.assert_frame_equal(kp.drivers(passed, "P00", "b"), expected)
+    assert kp.plot_size(passed, "b").axes and kp.plot_heatmap(passed).axes
+
+
 def test_cells_of_two_donors_give_an_order_but_no_proof():
     donors, y, kinds = np.arange(400) % 2, np.arange(400) // 200, np.arange(400) // 2 % 5
     kinds[y == 1] = np.minimum(kinds[y == 1], 2)

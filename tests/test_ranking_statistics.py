@@ -10,9 +10,9 @@ from scipy import sparse, stats
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis.ranking import effects, tails
 from kpnn2_pyg.analysis.ranking.chance import chance_p
+from kpnn2_pyg.analysis.ranking.design import as_units
 from kpnn2_pyg.analysis.ranking.enrichment import enrichment
 from kpnn2_pyg.analysis.ranking.themes import theme_leaders
-from kpnn2_pyg.analysis.ranking.units import as_units
 from kpnn2_pyg.analysis.samples import as_samples
 
 GENES = [f"g{number:03}" for number in range(300)]
@@ -56,6 +56,69 @@ def test_effects_are_those_of_least_squares(design, seed, monkeypatch):
     np.testing.assert_allclose(found.effect, effect, atol=1e-5)
     exact = np.sign(t) * stats.norm.isf(stats.t.sf(np.abs(t), freedom))
     np.testing.assert_allclose(found.z, exact, rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(40) // 2])
+def test_effects_with_gaps_are_those_of_the_known_values(groups, monkeypatch):
+    monkeypatch.setattr(effects, "_variance_prior", lambda *_: (0.0, 0.0))
+    random = np.random.default_rng(0)
+    y, age = np.arange(40) % 2 == 1, random.normal(size=40)
+    x = 9 + random.normal(size=(40, 300)) + np.outer(y + age, random.normal(size=300))
+    x[random.random(x.shape) < 0.1 + 0.3 * y[:, None]] = np.nan
+    found = found_effects(x, y, covariates=age, groups=groups)
+    nuisance = np.column_stack([age] if groups is None else [age, np.eye(20)[groups]])
+    for column in range(30):
+        known = ~np.isnan(x[:, column])
+        effect, t, freedom = least_squares(x[known, column], y[known], nuisance[known])
+        exact = np.sign(t) * stats.norm.isf(stats.t.sf(abs(t), freedom))
+        assert (found.effect[column], found.z[column]) == pytest.approx((effect, exact), 0.02, 1e-4)
+
+
+def skewed_covariate(random, noise):
+    donors, y = np.arange(80) // 4, np.arange(80) % 2
+    design = {"groups": donors, "covariates": 2 * y + random.normal(size=80)}
+    return noise(80) + noise(20)[donors], y, design
+
+
+def gaps_in_the_larger_class(random, noise):
+    y, x = np.arange(60) >= 10, noise(60)
+    return np.where(random.random(x.shape) < 0.6 * y[:, None], np.nan, x), y, {}
+
+
+def gaps_and_a_covariate_of_cells(random, noise):
+    donors = np.arange(240) // 20
+    depth = (donors < 6) + random.normal(size=240)
+    x = noise(240) + np.outer(depth, 3 * noise(1)[0])
+    design = {"groups": donors, "covariates": depth}
+    return np.where(random.random(x.shape) < 0.3, np.nan, x), donors < 6, design
+
+
+def a_small_noisy_class(random, noise):
+    y = np.arange(48) >= 40
+    return noise(48) * (1 + y[:, None]), y, {}
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        skewed_covariate,
+        gaps_in_the_larger_class,
+        gaps_and_a_covariate_of_cells,
+        a_small_noisy_class,
+    ],
+)
+def test_awkward_designs_are_calibrated(design):
+    random, found = np.random.default_rng(0), []
+    members = sparse.csr_array(np.eye(30).repeat(10, axis=1))
+
+    def noise(rows):
+        return random.normal(size=(rows, 300)) + 0.6 * random.normal(size=(rows, 30)).repeat(10, 1)
+
+    for _ in range(25):
+        x, y, options = design(random, noise)
+        found += chance_p(found_effects(x, y, **options), members).tolist()
+    assert np.mean(np.less(found, 0.05)) < 0.07
+    assert np.mean(np.less(found, 0.002)) < 0.006
 
 
 def test_cells_count_as_their_donors_means():

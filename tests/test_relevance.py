@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.analysis.prediction import lesson
 from kpnn2_pyg.analysis.prediction.flows import follow
 from kpnn2_pyg.analysis.prediction.regression import Posterior, Spectrum
 from kpnn2_pyg.analysis.prediction.teacher import Teacher
@@ -88,6 +89,20 @@ def test_a_true_prior_pays_and_its_weights_say_where():
 def test_thresholds_are_fitted_better_than_any_line_could():
     train, new = planted(500, lambda total: (total > 0).astype(float))
     assert r2(kp.fit_predictor(SPEC, *train), *new) > 0.8 * 2 / np.pi
+
+
+@pytest.mark.parametrize("matter", [20, 1200])
+def test_samples_beyond_the_first_fit_are_used(matter, monkeypatch):
+    from sklearn.linear_model import LassoCV, RidgeCV
+
+    monkeypatch.setattr(lesson, "_LARGEST_SPECTRUM", 300)
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(3000, 1200)), columns=GENES)
+    y = table.sample(matter, axis=1, random_state=0) @ random.normal(size=matter)
+    y += random.normal(0, y.std(), len(y))
+    peer = RidgeCV(np.logspace(1, 5, 9)) if matter > 100 else LassoCV(cv=2, eps=0.03)
+    best = peer.fit(table[:2000], y[:2000]).score(table[2000:], y[2000:])
+    assert r2(kp.fit_predictor(SPEC, table[:2000], y[:2000]), table[2000:], y[2000:]) > best - 0.04
 
 
 def test_a_useless_prior_costs_nothing():

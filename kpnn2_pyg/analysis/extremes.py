@@ -22,9 +22,7 @@ def tame_inputs(inputs: Inputs, order: Indices, classes: Indices | None) -> list
 
     A sample is wild if it deviates four times as much as most samples do, in its class too.
     """
-    centre, usual = _centre_and_deviation(
-        inputs[order[:: -(-len(order) // _SAMPLES_FOR_SCALE)]].numpy()
-    )
+    centre, usual = _centre_and_deviation(_some(inputs, order))
     everyone = np.arange(len(inputs))
     deviations = np.concatenate(
         [_mean_deviation(inputs[rows].numpy(), centre, usual) for rows in inputs.parts(everyone)]
@@ -34,8 +32,13 @@ def tame_inputs(inputs: Inputs, order: Indices, classes: Indices | None) -> list
         in_class = pd.Series(deviations).groupby(classes).quantile(0.5, "lower").to_numpy()
         typical = np.maximum(typical, in_class[classes])
     is_wild = deviations > _EXTREME_RATIO * typical
+    # A small class may lie far from the rest, so the fence goes round the centres of all.
+    sound = order[~is_wild[order]]
+    each = [] if classes is None else [sound[classes[sound] == code] for code in np.unique(classes)]
+    centres = [centre, *(_quantile(_some(inputs, rows), 0.5) for rows in each if len(rows) > 1)]
     with np.errstate(over="ignore"):
-        inputs.clip(centre - _FENCE * usual, centre + _FENCE * usual)
+        reach = _FENCE * usual
+        inputs.clip(np.fmin.reduce(centres) - reach, np.fmax.reduce(centres) + reach)
     if not is_wild.any():
         return []
     low, high = np.full((2, inputs.width), np.nan, np.float32)
@@ -70,6 +73,10 @@ def tamed_outcome(y: Floats, samples: Sequence[str]) -> tuple[Floats, list[str]]
         stacklevel=4,
     )
     return y.clip(low, high), names
+
+
+def _some(inputs: Inputs, rows: Indices) -> np.ndarray:
+    return inputs[rows[:: -(-len(rows) // _SAMPLES_FOR_SCALE)]].numpy()
 
 
 def _centre_and_deviation(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

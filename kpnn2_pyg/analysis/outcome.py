@@ -57,7 +57,7 @@ class Outcome:
         if self.classes is None:
             _, levels, counts = np.unique(self.values, return_inverse=True, return_counts=True)
             scores = ndtri((counts.cumsum() - counts / 2) / len(levels))[levels]
-            return [Contrast(self.name, 0, everyone, scores * self.values.std() / scores.std())]
+            return [Contrast(self.name, 0, everyone, scores)]
         controls = self.values == 0 if self.has_reference else everyone
         return [
             Contrast(name, self.targets.index(name), members | controls, members.astype(float))

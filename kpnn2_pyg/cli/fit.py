@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kpnn2_pyg.cli import inputs, labels
 from kpnn2_pyg.cli.flags import Flags, switch, valued
-from kpnn2_pyg.cli.related import refuse_forgotten_groups
+from kpnn2_pyg.cli.related import check_groups
 
 if TYPE_CHECKING:
     from kpnn2_pyg.analysis.workflow.study import Study
@@ -87,8 +87,7 @@ def run(options: Namespace) -> int:
     table, y, groups, covariates = labels.read(options, table)
     with inputs.DATA.in_errors():
         study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer, covariates)
-    if groups is None and not options.no_groups:
-        refuse_forgotten_groups(options, table, study.labels)
+    study.notes.extend(check_groups(options, table, study))
     study = replace(study, notes=list(map(inputs.DATA.translate, study.notes)))
     named = *given, ", ".join(options.covariates)
     titles = zip(("Prior", "Data", "Labels", "Groups", "Covariates"), named, strict=True)

@@ -3,16 +3,20 @@
 import re
 import shlex
 from argparse import Namespace
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from kpnn2_pyg.cli.labels import GROUPS, LABELS, is_file, read_beside
 from kpnn2_pyg.data.readers.geo import sample_descriptions
 from kpnn2_pyg.data.readers.h5ad import open_h5ad
-from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.files.source import Source
 from kpnn2_pyg.files.tables import read_grid
+
+if TYPE_CHECKING:
+    from kpnn2_pyg.analysis.workflow.study import Study
 
 # Whole titles such as "Donor ID" or "bcr_patient_barcode", but not "donor_age".
 _INDIVIDUAL = re.compile(
@@ -22,24 +26,39 @@ _INDIVIDUAL = re.compile(
 )
 
 
-def refuse_forgotten_groups(options: Namespace, table: Any, labels: pd.Series) -> None:
-    """Ask for a decision if a column such as ``donor`` repeats among the labelled samples."""
+def check_groups(options: Namespace, table: Any, study: "Study") -> list[str]:
+    """Ask for a decision if a column such as ``donor`` repeats. Note one that joins the groups."""
+    found = {} if options.no_groups else _sources(options, table, study.labels)
+    if study.groups is not None:
+        return [
+            f"Several groups share one value of {brief(title)}. If that is their donor or the "
+            f"like, they are not independent and q is too small: pass --groups {shlex.quote(title)}."
+            for title, values in found.items()
+            if study.groups.groupby(values).nunique().mean() > 1
+            and values.groupby(study.groups).nunique().max() == 1
+        ]
+    if not found:
+        return []
+    title, *others = sorted(found, key=lambda title: found[title].nunique())
+    raise Kpnn2Error(
+        f"The column {brief(title)} has {found[title].nunique():,} different values for "
+        f"{len(found[title]):,} samples{f' ({preview(others)} repeats too)' if others else ''}, so "
+        "some samples seem to share a source. Counted as independent, they give false discoveries. "
+        f"Pass --groups {shlex.quote(title)} to count each source once, or --no-groups if the "
+        "samples are independent."
+    )
+
+
+def _sources(options: Namespace, table: Any, labels: pd.Series) -> dict[str, pd.Series]:
+    """The columns that name an individual, and repeat among the labelled samples."""
+    found = {}
     for title in _titles(options, table):
         words = re.sub(r"[\W_]+", " ", re.sub("(?<=[a-z])(?=[A-Z])", " ", title)).lower().strip()
-        if title == labels.name or not _INDIVIDUAL.fullmatch(words):
-            continue
-        try:
-            values = read_beside(options, table, title, GROUPS, "--groups")
-        except Kpnn2Error:
-            continue
-        values = values.reindex(labels.index).dropna()
-        if 1 < values.nunique() < len(values):
-            raise Kpnn2Error(
-                f"The column {brief(title)} has {values.nunique():,} different values for "
-                f"{len(values):,} samples, so some samples seem to share a source. Counted as "
-                f"independent, they give false discoveries. Pass --groups {shlex.quote(title)} to "
-                "count each source once, or --no-groups if the samples are independent."
-            )
+        if title not in (labels.name, options.groups) and _INDIVIDUAL.fullmatch(words):
+            with suppress(Kpnn2Error):
+                values = read_beside(options, table, title, GROUPS, "--groups")
+                found[title] = values.reindex(labels.index).dropna().astype(str)
+    return {title: values for title, values in found.items() if 1 < values.nunique() < len(values)}
 
 
 def _titles(options: Namespace, table: Any) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import studies
 from methods import listed
+from scipy.sparse import csr_array
 from sklearn import linear_model, metrics, model_selection, pipeline, preprocessing
 from sklearn.base import clone
 from sklearn.multiclass import OneVsRestClassifier
@@ -19,7 +20,7 @@ GENES, NEW_SAMPLES, DRAWS = 4000, 1000, 10
 PLANTED = {(150, "normal"): 0.60, (500, "normal"): 0.74, (500, "real"): 0.72, (500, "steps"): 0.48}
 
 
-def baselines(is_regression, samples):
+def baselines(is_regression, table):
     """Ridge and lasso on standardised inputs, and ridge on the inputs as they are.
 
     Each chooses its penalty on held-out training samples.
@@ -29,17 +30,25 @@ def baselines(is_regression, samples):
         lasso = linear_model.LassoCV(cv=3, alphas=30, eps=1e-2)
     else:
         folds = (
-            3 if samples < 1000 else model_selection.ShuffleSplit(1, test_size=0.3, random_state=0)
+            3
+            if len(table) < 1000
+            else model_selection.ShuffleSplit(1, test_size=0.3, random_state=0)
         )
         ridge = linear_model.LogisticRegression(max_iter=300)
         ridge = model_selection.GridSearchCV(ridge, {"C": [1e-3, 1e-2, 0.1, 1, 10]}, cv=folds)
         lasso = linear_model.LogisticRegression(l1_ratio=1, solver="liblinear", tol=1e-2)
         penalties = {"estimator__C": [0.03, 0.1, 0.3, 1]}
         lasso = model_selection.GridSearchCV(OneVsRestClassifier(lasso), penalties, cv=folds)
+    # Centring would make single-cell data dense, and the lasso ten times slower.
+    as_sparse = (
+        preprocessing.StandardScaler(with_mean=False),
+        preprocessing.FunctionTransformer(csr_array),
+    )
+    as_dense, is_sparse = [preprocessing.StandardScaler()], (table == 0).mean(axis=None) > 0.5
     return {
         "ridge": pipeline.make_pipeline(preprocessing.StandardScaler(), ridge),
         "unscaled ridge": clone(ridge),
-        "lasso": pipeline.make_pipeline(preprocessing.StandardScaler(), lasso),
+        "lasso": pipeline.make_pipeline(*(as_sparse if is_sparse else as_dense), lasso),
     }
 
 
@@ -52,7 +61,7 @@ def predictions(specs, train, y, new, peers):
     inputs = list(specs["ours"].input_nodes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name, model in baselines(is_regression, len(y)).items() if peers else ():
+        for name, model in baselines(is_regression, train).items() if peers else ():
             found[name] = model.fit(train[inputs], y).predict(new[inputs])
     return found
 

@@ -91,7 +91,7 @@ def plot_heatmap(
 
     width = max(_widest(labels), 1) + 1.4 + max(0.42 * len(targets), 2.4)
     axes = axes_for(ax, width, 1.1 + below + _ROW * max(len(nodes), 4))
-    limit = max(scores.max(), 0.3)
+    limit = np.nanmax(scores, initial=0.3)
     cells = axes.pcolormesh(scores, cmap="Purples", vmin=0, vmax=limit, ec="white", lw=0.5)
     for direction, (marker, _) in _DIRECTIONS.items():
         is_marked = (part["q"] < SIGNIFICANT) & (part["direction"] == direction)
@@ -125,7 +125,7 @@ def plot_size(
     ranking = checked(ranking)
     if target is not None or ranking.sizes["target"] == 1:
         ranking = ranking.sel(target=[target := one_target(ranking, target)])
-    points = ranking[["score", "q"]].to_dataframe().query("n_inputs > 0")
+    points = ranking[["score", "q"]].to_dataframe().dropna().query("n_inputs > 0")
     sizes, scores = points["n_inputs"], points["score"]
     named = None if target is None else leaders(ranking, target, top).query("n_inputs > 0")
 

@@ -32,6 +32,7 @@ def ranked(ranking: xr.Dataset, target: str) -> pd.DataFrame:
     names = [*ABOUT_NODES, *MEASURES, "direction", "theme"]
     columns = {name: part[name].to_numpy() for name in names}
     table = pd.DataFrame(columns, pd.Index(part["node"].to_numpy(), name="node"))
+    table = table.dropna(subset="score")
     return table.iloc[
         np.lexsort([-table["reliance"], table["theme"] != table.index, -table["score"]])
     ]

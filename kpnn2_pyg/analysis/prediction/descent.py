@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kpnn2_pyg.analysis.prediction.lesson import Lesson
 from kpnn2_pyg.analysis.prediction.predictor import class_logits
-from kpnn2_pyg.analysis.prediction.teacher import Lesson, Teacher
+from kpnn2_pyg.analysis.prediction.teacher import Teacher
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.registry import Indices
 
@@ -59,13 +60,10 @@ class Descent:
         Training goes on from the present weights and, with ``afresh``, once more from those that
         this function sets.
         """
-        lesson = self.lesson
-        rows = self.random.permutation(lesson.rows)
-        # Rows that the teacher has not read come first, as they judge it fairly.
-        rows = rows[np.argsort(np.isin(rows, lesson.first), kind="stable")]
-        aside, rows = np.split(
-            rows, [min(math.ceil(_VALIDATION_SHARE * len(rows)), _MOST_VALIDATION)]
-        )
+        aside, rows = self.lesson.aside, self.lesson.taught
+        if len(aside) == 0:
+            count = min(math.ceil(_VALIDATION_SHARE * len(rows)), _MOST_VALIDATION)
+            aside, rows = np.split(self.random.permutation(rows), [count])
         best, weights = self._losses(aside), copy.deepcopy(self.model.state_dict())
         for start in (None, afresh) if afresh else (None,):
             if start:

@@ -17,8 +17,9 @@ from torch import nn
 
 from kpnn2_pyg.analysis.prediction.descent import Descent
 from kpnn2_pyg.analysis.prediction.flows import follow
+from kpnn2_pyg.analysis.prediction.lesson import Lesson
 from kpnn2_pyg.analysis.prediction.predictor import Factory, Predictor
-from kpnn2_pyg.analysis.prediction.teacher import Lesson
+from kpnn2_pyg.analysis.prediction.teacher import fit_teacher
 from kpnn2_pyg.analysis.samples import as_samples
 from kpnn2_pyg.analysis.upstream import node_members
 from kpnn2_pyg.arguments import is_integer, positive_integer, require
@@ -109,25 +110,25 @@ def train_network(spec: Spec, members: Any, lesson: Lesson, recipe: Recipe) -> P
     predictor.mean, predictor.gain = lesson.mean, lesson.gain
     predictor.float()
     afresh = partial(predictor.load_state_dict, copy.deepcopy(predictor.state_dict()))
-    teacher = lesson.teacher(members)
+    teacher = fit_teacher(lesson, members)
     if recipe.model is None:
         spread = float((lesson.spectrum.x @ teacher.weights.astype(np.float32)).std(axis=0).max())
         follow(predictor, teacher, spread, random)
     descent = Descent(predictor.to(recipe.device), predictor.from_scaled, lesson, random)
     descent.imitate(teacher, recipe.steps, _CUSTOM_RATE if recipe.model else _IMITATION_RATE)
     is_plenty = len(lesson.rows) >= _PLENTY * lesson.inputs.width
-    if is_plenty or len(lesson.first) < len(lesson.rows):
+    if is_plenty or len(lesson.aside):
         descent.learn(recipe.steps, _LEARNING_RATE, afresh if is_plenty else None)
     return predictor.eval()
 
 
 def train_linear(lesson: Lesson, recipe: Recipe) -> nn.Module:
     """What `train_network` does, without a prior. The model takes scaled inputs."""
-    teacher = lesson.teacher(sparse.csr_array((0, lesson.inputs.width)))
+    teacher = fit_teacher(lesson, sparse.csr_array((0, lesson.inputs.width)))
     model = nn.Linear(lesson.inputs.width, len(teacher.bias), device="cpu", dtype=torch.float32)
     model.weight.detach().copy_(torch.from_numpy(teacher.weights.T))
     model.bias.detach().copy_(torch.from_numpy(teacher.bias))
-    if len(lesson.first) < len(lesson.rows):
+    if len(lesson.aside):
         Descent(model, model, lesson, _generator()).learn(recipe.steps, _LEARNING_RATE, None)
     return model
 

@@ -77,8 +77,8 @@ class _Halves:
         # Dealt out by outcome, so that a rare class is in both halves.
         rows = rows[np.argsort(axis[rows], kind="stable")][: len(rows) // 2 * 2].reshape(-1, 2).T
         x = np.empty((inputs.width, *rows.shape), np.float32)
-        for columns, block in units.blocks(inputs):
-            block = (block - np.outer(axis, axis @ block))[rows.ravel()]
+        for columns, _, _, residuals in units.blocks(inputs):
+            block = residuals[rows.ravel()]
             block /= block.std(axis=0).clip(min=1e-300)
             x[columns] = block.clip(-_LARGEST_VALUE, _LARGEST_VALUE).T.reshape(-1, *rows.shape)
         y = axis[rows] - axis[rows].mean(axis=1, keepdims=True)

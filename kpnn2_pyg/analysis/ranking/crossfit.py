@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kpnn2_pyg.analysis.inputs import Floats
+from kpnn2_pyg.analysis.prediction.lesson import Lesson
 from kpnn2_pyg.analysis.prediction.predictor import Predictor, as_estimates
-from kpnn2_pyg.analysis.prediction.teacher import Lesson
 from kpnn2_pyg.analysis.prediction.training import Recipe, repeatable, train_linear, train_network
 from kpnn2_pyg.analysis.samples import Samples
 from kpnn2_pyg.explain.attribution import node_attributions

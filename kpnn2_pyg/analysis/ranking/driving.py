@@ -2,6 +2,7 @@
 
 import base64
 import json
+import zlib
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy import sparse
 
 from kpnn2_pyg.analysis.ranking.enrichment import excess
 from kpnn2_pyg.analysis.ranking.findings import Findings
-from kpnn2_pyg.analysis.ranking.stored import checked, node_of, one_target
+from kpnn2_pyg.analysis.ranking.stored import checked, node_of, one_target, target_names
 from kpnn2_pyg.analysis.upstream import computed_nodes
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.prior.spec import Spec
@@ -46,27 +47,32 @@ def drivers(ranking: xr.Dataset, node: Any, target: Any = None) -> pd.DataFrame:
     >>> kp.drivers(ranking, "P").index[0]
     'b'
     """
-    ranking = checked(ranking)
+    ranking = checked(ranking, ["label"])
     return Drivers(ranking).of(node_of(ranking, node), one_target(ranking, target))
 
 
-def stored_inputs(spec: Spec, members: Any, findings: dict[str, Findings]) -> xr.DataArray:
-    """The number of inputs, with what `drivers` reads in its attributes.
+def stored_inputs(spec: Spec, members: Any, findings: list[Findings]) -> xr.DataArray:
+    """A checksum per target, with what `drivers` reads in its attributes.
 
-    Axes of their own would multiply the rows of every table that is made from the ranking.
+    Axes of their own would multiply the rows of every table that is made from the ranking. Joining
+    rankings keeps the attributes of the first only, which the checksums reveal.
     """
-    pairs = sparse.vstack([found.pair_shares for found in findings.values()], format="coo")
+    pairs = sparse.vstack([found.pair_shares for found in findings], format="coo")
     arrays = {
         "starts": members.indptr.astype(np.int64),
         "members": members.indices.astype(np.int32),
-        "z": np.array([found.z for found in findings.values()], np.float32),
-        "effect": np.array([found.effect for found in findings.values()], np.float32),
+        "z": np.array([found.z for found in findings], np.float32),
+        "effect": np.array([found.effect for found in findings], np.float32),
         "pairs": np.array([pairs.row, pairs.col], np.int32),
         "pair_shares": pairs.data.astype(np.float32),
     }
-    names = {"targets": list(findings), "nodes": computed_nodes(spec), "inputs": spec.input_nodes}
+    names = {"nodes": computed_nodes(spec), "inputs": spec.input_nodes}
     attrs = {"names": json.dumps(names), "arrays": base64.b64encode(save(arrays)).decode()}
-    return xr.DataArray(len(spec.input_nodes), attrs=attrs)
+    return xr.DataArray(list(map(_checksum, arrays["z"])), dims="target", attrs=attrs)
+
+
+def _checksum(z: np.ndarray) -> int:
+    return zlib.crc32(z.astype("<f4").tobytes()) >> 1
 
 
 class Drivers:
@@ -84,7 +90,10 @@ class Drivers:
             ) from None
         self.inputs = pd.Index(names["inputs"], name="input")
         self.nodes = {name: row for row, name in enumerate(names["nodes"])}
-        self.targets = {name: row for row, name in enumerate(names["targets"])}
+        own = {_checksum(z): row for row, z in enumerate(self.arrays["z"])}
+        found = ranking["inputs"].max([dim for dim in ranking["inputs"].dims if dim != "target"])
+        checksums = zip(target_names(ranking), np.ravel(found).tolist(), strict=False)
+        self.targets = {name: own[value] for name, value in checksums if value in own}
 
     def strongest(self, node: str, target: str, count: int = 5) -> list[str]:
         """Names, each with the sign of its effect."""
@@ -96,7 +105,7 @@ class Drivers:
         if node not in self.nodes or target not in self.targets:
             raise Kpnn2Error(
                 f"The ranking has no inputs for {brief(node)} and {brief(target)}. Pass it as "
-                "rank_nodes gave it, neither renamed nor joined with another."
+                "rank_nodes gave it, not joined with another."
             )
         arrays, row, number = self.arrays, self.nodes[node], self.targets[target]
         z, effect = arrays["z"][number].astype(float), arrays["effect"][number].astype(float)

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg, optimize, special
 
 from kpnn2_pyg.analysis.inputs import Floats, Inputs
+from kpnn2_pyg.analysis.ranking.tails import normal_score
 from kpnn2_pyg.analysis.ranking.units import Units
 
 # Fewer units have too few permutations to show a small p, so they are rotated.
@@ -36,14 +37,20 @@ def input_effects(units: Units, inputs: Inputs, random: np.random.Generator) -> 
     """A moderated t per input (Smyth 2004), as a standard normal score."""
     is_rotated = units.dimensions <= MOST_ROTATED
     probes = _axes(units) if is_rotated else _permutations(units, random)
-    along, total = np.zeros((2, inputs.width))
+    effect, along, residual, local = np.zeros((4, inputs.width))
     others, axis = np.zeros((inputs.width, probes.shape[1]), probes.dtype), units.axis
-    for columns, block in units.blocks(inputs):
-        along[columns], total[columns] = axis @ block, np.einsum("ij,ij->j", block, block)
-        others[columns] = block.T.astype(probes.dtype) @ probes
+    pull = axis**2 / units.freedoms.clip(min=_LEAST_PLAUSIBLE)
+    for block in units.blocks(inputs):
+        columns, squares = block.columns, np.square(block.residuals)
+        effect[columns], along[columns] = block.effect, block.along
+        residual[columns], local[columns] = squares.sum(axis=0), pull @ squares
+        others[columns] = (block.residuals.T + np.outer(block.along, axis)).astype(
+            probes.dtype
+        ) @ probes
+    total, freedom = residual + along**2, units.dimensions - 1
     measured = np.flatnonzero(total)
-    along, total, freedom = along[measured], total[measured], units.dimensions - 1
-    residual = np.maximum(total - along**2, 1e-6 * total)
+    along, total = along[measured], total[measured]
+    residual = np.maximum(residual[measured], 1e-6 * total)
     prior_freedom, prior = _variance_prior(residual / freedom, freedom)
     count = prior_freedom + freedom
 
@@ -55,14 +62,11 @@ def input_effects(units: Units, inputs: Inputs, random: np.random.Generator) -> 
     t = along / deviation(residual, residual + along**2 / freedom, count)
     scale = deviation(total, total, count + 1)
     others = others[measured] / scale[:, None].astype(others.dtype)
-    effect = along / np.linalg.norm(units.effect)
-    return Effects(measured, effect, normal_score(t, count), along / scale, others, is_rotated)
-
-
-def normal_score(t: Floats, freedom: float) -> Floats:
-    """Wallace's (1959) approximation, which holds far into the tails, where p would be 0."""
-    size = np.sqrt(freedom * np.log1p(t**2 / freedom))
-    return np.sign(t) * size * (8 * freedom + 1) / (8 * freedom + 3)
+    # The units that decide an effect, such as a small class, may be noisier than the rest (HC2).
+    noisier = local[measured] * freedom / residual
+    noisier = np.maximum(noisier, max(1, noisier.sum() / max(len(noisier), 1)))
+    observed = along / scale / np.sqrt(noisier)
+    return Effects(measured, effect[measured], normal_score(t, count), observed, others, is_rotated)
 
 
 def _variance_prior(variances: Floats, freedom: int) -> tuple[float, float]:

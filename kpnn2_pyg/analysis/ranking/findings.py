@@ -40,8 +40,13 @@ class Findings(NamedTuple):
 
 
 @one_thread()
-def find(units: Units, inputs: Inputs, members: Any, seed: np.random.SeedSequence) -> Findings:
-    """``members`` ``[nodes, inputs]`` is 1 where an input is upstream of a node."""
+def find(
+    units: Units, plain: Units, inputs: Inputs, members: Any, seed: np.random.SeedSequence
+) -> Findings:
+    """``members`` ``[nodes, inputs]`` is 1 where an input is upstream of a node.
+
+    ``plain`` are the units that give the effects: of a quantity itself, not its normal scores.
+    """
     random = np.random.default_rng(seed)
     effects = input_effects(units, inputs, random)
     measured = effects.measured
@@ -73,6 +78,8 @@ def find(units: Units, inputs: Inputs, members: Any, seed: np.random.SeedSequenc
     chance, competitive = np.clip([chance, competitive], np.finfo(float).tiny, 1)
     z, effect = np.full((2, inputs.width), np.nan)
     z[measured], effect[measured] = effects.z, effects.effect
+    if plain is not units:
+        effect[measured] = np.concatenate([b.effect for b in plain.blocks(inputs)])[measured]
     entries = shares.data * is_combined.repeat(sizes), measured[shares.indices], shares.indptr
     pair_shares = sparse.csr_array(entries, (len(sizes), len(z)), copy=True)
     pair_shares.eliminate_zeros()

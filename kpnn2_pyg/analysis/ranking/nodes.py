@@ -11,13 +11,13 @@ from tqdm import tqdm
 from kpnn2_pyg.analysis.prediction.predictor import Factory
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
 from kpnn2_pyg.analysis.ranking.crossfit import Fit, Wiring, fit_fold
+from kpnn2_pyg.analysis.ranking.design import as_units
 from kpnn2_pyg.analysis.ranking.driving import stored_inputs
 from kpnn2_pyg.analysis.ranking.enrichment import directions
 from kpnn2_pyg.analysis.ranking.findings import Findings, find
 from kpnn2_pyg.analysis.ranking.folds import checked_folds, draw_folds
 from kpnn2_pyg.analysis.ranking.performance import metrics
 from kpnn2_pyg.analysis.ranking.stored import FORMAT
-from kpnn2_pyg.analysis.ranking.units import as_units
 from kpnn2_pyg.analysis.samples import Samples, as_samples
 from kpnn2_pyg.analysis.upstream import computed_nodes, first_alike, node_members
 from kpnn2_pyg.arguments import is_integer, name_collection, require
@@ -116,10 +116,12 @@ def rank_nodes(
     outcome, members = samples.outcome, node_members(spec)
     contrasts = outcome.contrasts()
     comparisons = [as_units(samples, contrast) for contrast in contrasts]
+    plain = None if outcome.classes else as_units(samples, contrasts[0]._replace(y=outcome.values))
     splits = [draw_folds(samples, folds, seeds(seed, _FOLDS, r)) for r in range(repeats)]
 
     jobs: list[Any] = [
-        (find, (units, samples.inputs, members, seeds(seed, _CHANCE)), {}) for units in comparisons
+        (find, (units, plain or units, samples.inputs, members, seeds(seed, _CHANCE)), {})
+        for units in comparisons
     ]
     for repeat, split in enumerate(splits):
         models: dict[str, Any] = {"prior": Wiring(spec, members), **dict.fromkeys(controls)}
@@ -144,7 +146,7 @@ def rank_nodes(
             **_tested_variables(findings, coordinates["node"]),
             **_held_out_variables(fits, coordinates["n_inputs"][1], top),
             "performance": _performance(fits, samples, splits),
-            "inputs": stored_inputs(spec, members, dict(zip(targets, findings, strict=True))),
+            "inputs": stored_inputs(spec, members, findings),
         },
         {"target": targets, **coordinates, "repeat": np.arange(repeats)},
     )

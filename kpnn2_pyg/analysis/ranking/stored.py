@@ -1,5 +1,6 @@
 """A ranking as a user hands it back: whole or a selection, of this format or an earlier one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ MEASURES = ["score", "p", "q", "reliance", "stability"]
 ABOUT_NODES = ["label", "n_inputs", "indistinguishable", "n_indistinguishable"]
 
 
-def checked(ranking: Any) -> xr.Dataset:
+def checked(ranking: Any, needed: Sequence[str] = (*MEASURES, *ABOUT_NODES)) -> xr.Dataset:
     """With an axis of targets, a ``theme`` and a ``direction``.
 
     Format 1 has neither. There, nodes with the same inputs are a theme, and directions are blank.
     """
-    needed = [*MEASURES, *ABOUT_NODES, "target"]
+    needed = [*needed, "target"]
     if absent := [name for name in needed if name not in require(ranking, xr.Dataset, "ranking")]:
         raise Kpnn2Error(f"`ranking` lacks {preview(absent)}. Pass the result of rank_nodes.")
     if (found := ranking.attrs.get("format", FORMAT)) not in range(1, FORMAT + 1):
@@ -26,7 +27,13 @@ def checked(ranking: Any) -> xr.Dataset:
     if not ranking.sizes.get("node") or not ranking["target"].size:
         raise Kpnn2Error("`ranking` has no list of nodes or no target. Select more of it.")
     ranking = ranking if "target" in ranking.dims else ranking.expand_dims("target")
+    if "score" not in needed:
+        return ranking
     score = ranking["score"]
+    if extra := [str(dim) for dim in score.dims if dim not in ("target", "node")]:
+        raise Kpnn2Error(
+            f"`ranking` has the further axis {preview(extra)}. Select one entry of it."
+        )
     if "theme" not in ranking:
         alike = ranking["indistinguishable"].broadcast_like(score).transpose(*score.dims)
         ranking = ranking.assign(theme=alike.variable)

@@ -11,6 +11,12 @@ _LEAST_SKEW = 0.05
 _TILTS = np.geomspace(1e-3, 1e3, 160)
 
 
+def normal_score(t: Floats, freedom: float | Indices) -> Floats:
+    """Wallace's (1959) approximation, which holds far into the tails, where p would be 0."""
+    size = np.sqrt(freedom * np.log1p(t**2 / freedom))
+    return np.sign(t) * size * (8 * freedom + 1) / (8 * freedom + 3)
+
+
 def gamma_tail(observed: Floats, draws: np.ndarray) -> Floats:
     """Per row, by the shifted gamma that has the mean, variance and skew of its ``draws``."""
     mean = draws.mean(axis=-1)

@@ -1,38 +1,46 @@
 """One comparison, reduced to a linear model on independent units: the samples, or their groups."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
+from scipy import sparse
 
 from kpnn2_pyg.analysis.inputs import Floats, Inputs
-from kpnn2_pyg.analysis.outcome import Contrast
-from kpnn2_pyg.analysis.samples import Samples
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.analysis.ranking.tails import normal_score
 from kpnn2_pyg.registry import Indices
 
-_NEGLIGIBLE = 1e-8
-# A covariate that has this share of its variance within groups is estimated there.
-_INNER_SHARE = 0.25
-_REWEIGHTINGS = 2
+NEGLIGIBLE = 1e-8
+
+_FILLING_STEPS = 25
+_VALUES_AT_ONCE = 2**22
+
+
+class Block(NamedTuple):
+    """Some inputs: their ``effect``, the same as a length ``along`` the outcome's axis, and the
+    weighted ``residuals`` ``[units, inputs]``. All are 0 for an input that shows nothing."""
+
+    columns: slice
+    effect: Floats
+    along: Floats
+    residuals: Floats
 
 
 @dataclass(frozen=True)
 class Units:
     """A unit is a group's mean or, if ``is_paired``, the effect of the outcome within the group.
 
-    ``summary`` ``[units, rows]`` gives the units' values. ``inner`` holds the two factors of
-    what covariates that vary within groups add to those. The model of the units has the columns
-    ``outcome`` and ``nuisance``, and each unit counts with its ``weight``.
+    ``summary`` ``[units, rows]`` gives the units' values, which have the model ``outcome`` plus
+    ``nuisance``, and count with their ``weights``. A covariate that varies within groups adds a
+    unit that measures its effect there. ``local`` holds orthonormal rows that span all that is
+    fitted within groups.
     """
 
     rows: Indices
-    summary: Any
-    means: Any
-    inner: tuple[Floats, Floats]
+    summary: sparse.csr_array
+    local: sparse.csr_array
     outcome: Floats
     nuisance: Floats
     weights: Floats
@@ -41,12 +49,15 @@ class Units:
     @cached_property
     def basis(self) -> Floats:
         """Orthonormal columns that span the nuisance."""
-        return orthonormal(self.nuisance * np.sqrt(self.weights)[:, None])
+        weighted = self.nuisance * np.sqrt(self.weights)[:, None]
+        vectors, sizes, _ = np.linalg.svd(weighted, full_matrices=False)
+        return vectors[:, sizes**2 > NEGLIGIBLE * len(weighted)]
 
     @cached_property
     def effect(self) -> Floats:
         """The part of the outcome that the nuisance leaves."""
-        return self.without_nuisance(self.outcome * np.sqrt(self.weights))
+        weighted = self.outcome * np.sqrt(self.weights)
+        return weighted - self.basis @ (self.basis.T @ weighted)
 
     @property
     def axis(self) -> Floats:
@@ -57,121 +68,67 @@ class Units:
         """Of the space in which ``axis`` lies: the residual degrees of freedom and one."""
         return len(self.outcome) - self.basis.shape[1]
 
-    def without_nuisance(self, values: Floats) -> Floats:
-        return values - self.basis @ (self.basis.T @ values)
+    @property
+    def freedoms(self) -> Floats:
+        """The share of each unit's variance that is left in its residual."""
+        return 1 - self.axis**2 - np.square(self.basis).sum(axis=1)
 
-    def blocks(self, inputs: Inputs) -> Iterator[tuple[slice, Floats]]:
-        """``[units, some inputs]``, weighted and without the nuisance. All 0 if nothing is left."""
+    def blocks(self, inputs: Inputs) -> Iterator[Block]:
+        axis, basis, length = self.axis, self.basis, np.linalg.norm(self.effect)
         for columns, block in inputs.column_blocks():
-            x = self._filled(block[self.rows].astype(np.float64))
-            values = self.summary @ x
-            if self.inner[1].size:
-                values -= self.inner[0] @ (self.inner[1] @ x)
-            values = self.without_nuisance(values * np.sqrt(self.weights)[:, None])
+            x = block[self.rows].astype(np.float64)
+            gappy = np.flatnonzero(np.isnan(x).any(axis=0))
+            x[:, gappy], is_known = self._filled(x[:, gappy])
+            values = self.summary @ x * np.sqrt(self.weights)[:, None]
+            along = axis @ values
+            residuals = values - basis @ (basis.T @ values) - np.outer(axis, along)
+            effect = along / length
+            step = max(1, _VALUES_AT_ONCE // (basis.size + 1))
+            for first in range(0, len(gappy), step):
+                some, known = gappy[first : first + step], is_known[:, first : first + step]
+                effect[some], along[some], residuals[:, some] = self._among(known, values[:, some])
             # The table is float32, so less than this is its rounding.
             rounding = 1e-13 * self.weights.sum() * np.einsum("ij,ij->j", x, x) / len(x)
-            values[:, np.einsum("ij,ij->j", values, values) <= rounding] = 0
-            yield columns, values
+            is_flat = along**2 + np.einsum("ij,ij->j", residuals, residuals) <= rounding
+            along[is_flat], residuals[:, is_flat] = 0, 0
+            yield Block(columns, effect, along, residuals)
 
-    def _filled(self, x: Floats) -> Floats:
-        """A missing value becomes the mean of its group, or else of all groups."""
-        is_missing = np.isnan(x)
-        if not is_missing.any():
-            return x
+    def _filled(self, x: Floats) -> tuple[Floats, np.ndarray]:
+        """Gaps filled by the fit within their group, and the units that the rest determines."""
+        is_missing, local = np.isnan(x), self.local
+        sides = self.summary.maximum(0), (-self.summary).maximum(0)
+        is_known = np.all(
+            [(side @ ~is_missing > 0) | (side.sum(axis=1) == 0)[:, None] for side in sides], axis=0
+        )
         x[is_missing] = 0
-        known = self.means @ ~is_missing
-        means = self.means @ x / np.maximum(known, _NEGLIGIBLE)
-        overall = means.sum(axis=0) / np.maximum(np.count_nonzero(known, axis=0), 1)
-        return np.where(is_missing, self.means.sign().T @ np.where(known > 0, means, overall), x)
+        if local.shape[0] < len(x) and x.size:
+            ones = local.T @ (local @ ~is_missing)
+            fit = local.T @ (local @ x) / np.where(ones > 1e-3, ones, np.inf)
+            for _ in range(_FILLING_STEPS):
+                x = np.where(is_missing, fit, x)
+                fit = local.T @ (local @ x)
+        return x, is_known
 
-
-def as_units(samples: Samples, contrast: Contrast) -> Units:
-    """Compare within groups if most of the outcome's variance is there, else between them."""
-    rows = samples.order[contrast.used[samples.order]]
-    groups = np.unique(samples.groups[rows], return_inverse=True)[1]
-    places = groups, np.arange(len(rows))
-    members = sparse.csr_array((np.ones(len(rows)), places))
-    means = sparse.csr_array((1 / np.bincount(groups)[groups], places))
-
-    def within(values: Floats) -> Floats:
-        return values - (means @ values)[groups]
-
-    y, covariates = contrast.y[rows], _standardised_covariates(samples, rows)
-    varying = within(y)
-    squares = members @ varying**2
-    total = len(rows) * y.var()
-    informative = np.flatnonzero(squares > _NEGLIGIBLE * total / len(rows))
-    is_paired = len(informative) > 1 and 2 * squares.sum() >= total
-    rest = within(covariates)
-    if is_paired:
-        slopes = varying / np.maximum(squares, _NEGLIGIBLE * total / len(rows))[groups]
-        summary = sparse.csr_array((slopes, places))[informative]
-        covariates = rest
-        rest = rest - varying[:, None] * (members[informative].T @ (summary @ covariates))
-    else:
-        summary = means
-
-    # Combinations of covariates that are orthonormal, and uncorrelated within groups too.
-    sizes, turn = np.linalg.eigh(covariates.T @ covariates)
-    turn = turn[:, sizes > _NEGLIGIBLE * len(rows)] / np.sqrt(
-        sizes[sizes > _NEGLIGIBLE * len(rows)]
-    )
-    shares, second_turn = np.linalg.eigh(turn.T @ rest.T @ rest @ turn)
-    outer, rest = summary @ covariates @ turn @ second_turn, rest @ turn @ second_turn
-    is_inner = shares > _INNER_SHARE
-    inner = outer[:, is_inner], (rest[:, is_inner] / shares[is_inner]).T
-    ones = np.ones(summary.shape[0])
-    nuisance = outer[:, ~is_inner] * np.sqrt(len(rows))
-    if not is_paired:
-        nuisance = np.column_stack([ones, nuisance])
-    units = Units(
-        rows, summary, means, inner, ones if is_paired else means @ y, nuisance, ones, is_paired
-    )
-    _check_testable(units, contrast, list(samples.covariates))
-    return _weighted(units, samples.inputs)
-
-
-def orthonormal(columns: Floats) -> Floats:
-    """A basis for columns whose entries are of order 1."""
-    vectors, sizes, _ = np.linalg.svd(columns, full_matrices=False)
-    return vectors[:, sizes**2 > _NEGLIGIBLE * len(columns)]
-
-
-def _standardised_covariates(samples: Samples, rows: Indices) -> Floats:
-    columns = np.hstack([np.zeros((len(samples.order), 0)), *samples.covariates.values()])
-    used = columns[rows][:, np.ptp(columns[rows], axis=0) > 0]
-    return (used - used.mean(axis=0)) / used.std(axis=0)
-
-
-def _check_testable(units: Units, contrast: Contrast, covariates: list[str]) -> None:
-    target, count = brief(contrast.name), len(units.outcome)
-    if np.square(units.effect).mean() < _NEGLIGIBLE * contrast.y.var():
-        cause = f"the covariates ({preview(covariates)})" if covariates else "the groups"
-        raise Kpnn2Error(
-            f"The effect of {target} cannot be told from that of {cause}, which determine it "
-            "fully. Leave out the one that does; the result may then be due to either.",
-            covariates,
+    def _among(self, is_known: np.ndarray, values: Floats) -> tuple[Floats, Floats, Floats]:
+        """Least squares on each input's known units, restated as if all units were known."""
+        basis = is_known.T[:, :, None] * self.basis
+        sizes, turns = np.linalg.eigh(basis.swapaxes(1, 2) @ basis)
+        basis = basis @ (turns / np.sqrt(np.where(sizes > NEGLIGIBLE, sizes, np.inf))[:, None])
+        both = np.stack([is_known * values, is_known * self.effect[:, None]]).T
+        x, y = (both - basis @ (basis.swapaxes(1, 2) @ both)).T
+        freedom = is_known.sum(axis=0) - np.count_nonzero(sizes > NEGLIGIBLE, axis=1) - 1
+        squares = np.square(y).sum(axis=0)
+        is_testable = (freedom > 0) & (squares > NEGLIGIBLE * self.effect @ self.effect)
+        effect = (x * y).sum(axis=0) / np.where(is_testable, squares, np.inf)
+        residuals, freedom, full = (
+            (x - effect * y) * is_testable,
+            freedom.clip(min=1),
+            self.dimensions - 1,
         )
-    if units.dimensions < 2:
-        raise Kpnn2Error(
-            f"{target} is compared in {count} samples or groups, which leave nothing to estimate "
-            "the noise from. Use fewer covariates, or more samples."
-        )
-
-
-def _weighted(units: Units, inputs: Inputs) -> Units:
-    """A group's variance is its own plus that of its samples' mean, so small groups count less."""
-    sampling = units.summary.power(2).sum(axis=1)
-    if np.ptp(sampling) < _NEGLIGIBLE * sampling.max():
-        return units
-    terms = np.column_stack([np.ones(len(sampling)), sampling / sampling.mean()])
-    for _ in range(_REWEIGHTINGS):
-        axis, observed = units.axis, np.zeros(len(sampling))
-        for _, block in units.blocks(inputs):
-            squares = np.square(block - np.outer(axis, axis @ block))
-            observed += squares @ (1 / (squares.sum(axis=0) + np.finfo(float).tiny))
-        free = (1 - axis**2 - np.square(units.basis).sum(axis=1)) * units.weights
-        variances = terms @ optimize.nnls(terms * free[:, None], observed)[0]
-        if variances.all():
-            units = replace(units, weights=variances.mean() / variances)
-    return units
+        deviation = np.sqrt(np.square(residuals).sum(axis=0) / freedom)
+        along = effect * np.sqrt(squares)
+        # The t that is as surprising with all degrees of freedom.
+        z = normal_score(along / np.maximum(deviation, 1e-3 * np.abs(along) + 1e-300), freedom)
+        t = np.sqrt(full * np.expm1((z * (8 * full + 3) / (8 * full + 1)) ** 2 / full))
+        along = np.sign(along) * t * np.maximum(deviation, 1e-3 * np.abs(along))
+        return effect, along, residuals * np.sqrt(full / freedom)

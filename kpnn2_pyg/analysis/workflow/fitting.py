@@ -31,7 +31,7 @@ FILES = (REPORT, "nodes.csv", "edges.csv", "network.graphml", "ranking.nc", CHEC
 
 _PRINTED = 3
 _THEMES_WITH_DRIVERS = 25
-_FURTHER_COLUMNS = ("correlation", "p_chance", "p_competitive", "combination")
+_FURTHER_COLUMNS = ("balance", "correlation", "p_chance", "p_competitive", "combination")
 
 
 def check_folder(folder: Path, inputs: Iterable[Any] = ()) -> None:

@@ -46,6 +46,8 @@ def judge(ranking: xr.Dataset, labels: pd.Series) -> Verdict:
     # Unlike the other metrics, r2 hardly ever exceeds chance without a signal.
     if own < chance + margin * (1 if metric == "r2" else 2):
         headline = "The network does not predict clearly better than guessing."
+        if own > (1 + chance) / 2:
+            headline = "There are too few independent samples to tell."
     else:
         helped = "Yes" if own - linear >= -margin else "In part"
         wiring = _compared(own - rewired, margin, (helped, "Not measurably", "No"))
