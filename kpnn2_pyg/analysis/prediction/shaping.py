@@ -11,7 +11,7 @@ from kpnn2_pyg.registry import Indices
 
 _BEND_WIDTHS, _BEND_CENTRES = (0.15, 0.3, 0.6, 1.2), (0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9)
 _BEND_PRICE = 5
-_MIXING_PENALTY = 3.0
+_MIXING_PENALTY = 1.0
 
 
 class Bend(NamedTuple):

@@ -14,7 +14,9 @@ def chance_p(effects: Effects, members: Any) -> Floats:
     """Per row of ``members``: the better of the tests for moving together, and at all."""
     observed, others = effects.observed, effects.others
     members = members.astype(others.dtype)
-    together, apart = np.square(members @ observed), members @ observed**2
+    noisier = members @ effects.noisier / np.diff(members.indptr).clip(min=1)
+    noisier = noisier.clip(min=max(1, effects.noisier.mean()))
+    together, apart = np.square(members @ observed) / noisier, members @ observed**2 / noisier
     if effects.is_rotated:
         # The outcome's axis is uniform on a sphere (Langsrud 2005).
         size = others.shape[1]

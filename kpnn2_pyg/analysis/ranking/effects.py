@@ -22,7 +22,8 @@ class Effects(NamedTuple):
 
     ``observed`` is the effect on a scale that no relabelling changes. ``others``
     ``[inputs, draws]`` is the same for permuted outcomes or, if ``is_rotated``, along each axis
-    of the space in which the outcome could lie.
+    of the space in which the outcome could lie. ``noisier`` is the effect's variance by the units
+    that decide it, such as those of a small class (HC2), over its variance by all units.
     """
 
     measured: np.ndarray
@@ -30,6 +31,7 @@ class Effects(NamedTuple):
     z: Floats
     observed: Floats
     others: np.ndarray
+    noisier: Floats
     is_rotated: bool
 
 
@@ -62,11 +64,8 @@ def input_effects(units: Units, inputs: Inputs, random: np.random.Generator) -> 
     t = along / deviation(residual, residual + along**2 / freedom, count)
     scale = deviation(total, total, count + 1)
     others = others[measured] / scale[:, None].astype(others.dtype)
-    # The units that decide an effect, such as a small class, may be noisier than the rest (HC2).
-    noisier = local[measured] * freedom / residual
-    noisier = np.maximum(noisier, max(1, noisier.sum() / max(len(noisier), 1)))
-    observed = along / scale / np.sqrt(noisier)
-    return Effects(measured, effect[measured], normal_score(t, count), observed, others, is_rotated)
+    z, noisier = normal_score(t, count), local[measured] * freedom / residual
+    return Effects(measured, effect[measured], z, along / scale, others, noisier, is_rotated)
 
 
 def _variance_prior(variances: Floats, freedom: int) -> tuple[float, float]:
