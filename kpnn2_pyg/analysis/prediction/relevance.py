@@ -40,7 +40,7 @@ def learn_relevance(spectrum: Spectrum, members: Any) -> tuple[Posterior, dict[i
     nodes = np.flatnonzero((sizes > 1) & (sizes <= _LARGEST_NODE))
     members = members[nodes].astype(float)
     components: list[Component] = []
-    fit = _posterior(spectrum, *_ridge_variances(spectrum), components)
+    fit = ridge(spectrum)
     untried = np.ones(len(nodes), dtype=bool)
     for _ in range(_ROUNDS):
         added = _additions(fit, components, members, untried)
@@ -55,8 +55,8 @@ def learn_relevance(spectrum: Spectrum, members: Any) -> tuple[Posterior, dict[i
     ), chosen
 
 
-def _ridge_variances(spectrum: Spectrum) -> tuple[float, float]:
-    """The noise and the base, averaged over the share of the variance that the inputs explain."""
+def ridge(spectrum: Spectrum) -> Posterior:
+    """One variance for all inputs: the mean over the shares of y that they may explain."""
     samples, targets = spectrum.y.shape
     scale = (samples - 1) / max(spectrum.values.sum(), 1e-9)
     shares = expit(np.linspace(-7, 7, 57))
@@ -67,7 +67,7 @@ def _ridge_variances(spectrum: Spectrum) -> tuple[float, float]:
     evidence = -targets / 2 * (volume + (samples - 1) * np.log(squares))
     odds = np.exp(evidence - evidence.max()) * shares * (1 - shares)
     share, total = odds @ np.stack([shares, squares / (targets * (samples - 1))], 1) / odds.sum()
-    return max((1 - share) * total, _LEAST_NOISE), share * scale * total
+    return _posterior(spectrum, max((1 - share) * total, _LEAST_NOISE), share * scale * total, [])
 
 
 def _posterior(

@@ -23,8 +23,8 @@ class Bend(NamedTuple):
     height: float
 
 
-def calibration(estimates: Floats, y: Indices, classes: int) -> tuple[Floats, Floats]:
-    """The matrix and bias that turn ``estimates`` into logits.
+def calibration(estimates: Floats, y: Indices, classes: int) -> tuple[Floats, Floats, float]:
+    """The matrix and bias that turn ``estimates`` into logits, and the entropy's share explained.
 
     The matrix is a positive temperature, plus a penalised mixing where there are several columns.
     """
@@ -58,9 +58,12 @@ def calibration(estimates: Floats, y: Indices, classes: int) -> tuple[Floats, Fl
     start = np.zeros(1 + targets + targets**2)
     found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 100})
     matrix, bias = unpacked(found.x)
+    logits = np.pad(estimates @ matrix + bias, [(0, 0), (classes - targets, 0)])
+    left = -special.log_softmax(logits, axis=1)[np.arange(len(y)), y].mean()
+    explained = 1 - left / max(special.entr(counts / len(y)).sum(), 1e-9)
     if targets == 1:
-        return matrix, bias
-    return matrix - matrix.mean(axis=1, keepdims=True), bias - bias.mean()
+        return matrix, bias, explained
+    return matrix - matrix.mean(axis=1, keepdims=True), bias - bias.mean(), explained
 
 
 def bends(

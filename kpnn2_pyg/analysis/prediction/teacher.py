@@ -1,7 +1,8 @@
 """The function that a network is to compute, fitted without a single gradient step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,11 @@ from torch import Tensor
 from kpnn2_pyg.analysis.inputs import Floats
 from kpnn2_pyg.analysis.prediction.lesson import Lesson
 from kpnn2_pyg.analysis.prediction.refinement import refined_weights
-from kpnn2_pyg.analysis.prediction.relevance import learn_relevance
+from kpnn2_pyg.analysis.prediction.regression import Posterior
+from kpnn2_pyg.analysis.prediction.relevance import learn_relevance, ridge
 from kpnn2_pyg.analysis.prediction.shaping import Bend, bends, calibration
+
+_TRUST_POWER = 4
 
 
 @dataclass
@@ -34,32 +38,68 @@ class Teacher:
         return out
 
 
+class _Trial(NamedTuple):
+    """A fit's ``weights``, and its ``estimates`` of the labels ``y`` of samples it has not seen.
+
+    ``part`` gives what some shares of the weights add to the estimates.
+    """
+
+    weights: Floats
+    estimates: Floats
+    y: np.ndarray
+    part: Callable[[Floats], Floats]
+
+
 def fit_teacher(lesson: Lesson, members: Any) -> Teacher:
     """``members`` ``[nodes, inputs]`` holds the nodes to choose among, if any."""
-    spectrum, y = lesson.spectrum, lesson.labels(lesson.first).numpy()
-    weights = np.zeros((lesson.inputs.width, spectrum.y.shape[1]))
-    estimates, relevance, centre = np.zeros_like(spectrum.y), {}, spectrum.centre
-    if len(spectrum.values) and spectrum.y.any():
-        fit, chosen = learn_relevance(spectrum, members)
-        relevance = {node: variance / fit.base for node, variance in chosen.items()}
-        if len(lesson.aside):
-            weights = refined_weights(fit, lesson.blocks, len(lesson.taught), members)
-            x, y = lesson.scaled(lesson.aside).numpy() - centre, lesson.labels(lesson.aside).numpy()
-            estimates = x @ weights
-
-            def part(shares: Floats) -> Floats:
-                return x @ (shares[:, None] * weights)
-        else:
-            # A sample that is left out also moves the mean away from itself.
-            weights, estimates = fit.weights(), fit.left_out() + spectrum.y / (len(y) - 1)
-            part = fit.left_out_part
-
-    if lesson.classes is not None:
-        mixing, bias = calibration(estimates, y, len(lesson.classes))
-        return Teacher(weights @ mixing, bias - centre @ weights @ mixing, relevance)
-    teacher = Teacher(weights, np.zeros(1), relevance)
-    if relevance:
-        teacher.bends = bends(weights[:, 0], (y - estimates)[:, 0], part, members, relevance)
-    errors = lesson.labels(lesson.first) - teacher(lesson.scaled(lesson.first))
-    teacher.bias += float(errors.mean())
+    spectrum, y = lesson.spectrum, lesson.labels(lesson.first)
+    if not (len(spectrum.values) and spectrum.y.any()):
+        return _constant(lesson)
+    fit, chosen = learn_relevance(spectrum, members)
+    relevance = {node: variance / fit.base for node, variance in chosen.items()}
+    weights, estimates, labels, part = trial = _trial(lesson, fit, members)
+    if lesson.classes is None:
+        teacher = Teacher(weights, np.zeros(1), relevance)
+        if relevance:
+            errors = (labels - estimates)[:, 0]
+            teacher.bends = bends(weights[:, 0], errors, part, members, relevance)
+        teacher.bias += float((y - teacher(lesson.scaled(lesson.first))).mean())
+        return teacher
+    teacher = _for_classes(lesson, trial, relevance)[0]
+    if len(lesson.aside) == 0:
+        # Where ridge regression leaves little to explain, choosing inputs mostly adds variance.
+        plain, explained = _for_classes(lesson, _trial(lesson, ridge(spectrum), members), {})
+        trust = max(explained, 0) ** _TRUST_POWER
+        teacher.weights += trust * (plain.weights - teacher.weights)
+        teacher.bias += trust * (plain.bias - teacher.bias)
     return teacher
+
+
+def _constant(lesson: Lesson) -> Teacher:
+    """Where the inputs or the labels of a fold do not vary."""
+    bias = np.zeros(len(lesson.outcome.targets))
+    if lesson.classes is not None:
+        counts = np.bincount(lesson.outcome.values[lesson.rows], minlength=len(lesson.classes))
+        logits = np.log(counts + 0.5)
+        bias = logits[1:] - logits[0] if len(bias) == 1 else logits - logits.mean()
+    return Teacher(np.zeros((lesson.inputs.width, len(bias))), bias, {})
+
+
+def _trial(lesson: Lesson, fit: Posterior, members: Any) -> _Trial:
+    if len(lesson.aside) == 0:
+        y = lesson.labels(lesson.first).numpy()
+        # A sample that is left out also moves the mean away from itself.
+        estimates = fit.left_out() + fit.spectrum.y / (len(y) - 1)
+        return _Trial(fit.weights(), estimates, y, fit.left_out_part)
+    weights = refined_weights(fit, lesson.blocks, len(lesson.taught), members)
+    x, y = lesson.scaled(lesson.aside).numpy() - fit.spectrum.centre, lesson.labels(lesson.aside)
+    return _Trial(weights, x @ weights, y.numpy(), lambda shares: x @ (shares[:, None] * weights))
+
+
+def _for_classes(
+    lesson: Lesson, trial: _Trial, relevance: dict[int, float]
+) -> tuple[Teacher, float]:
+    """Also the share of the labels' entropy that the estimates explain."""
+    mixing, bias, explained = calibration(trial.estimates, trial.y, len(lesson.classes or ()))
+    weights = trial.weights @ mixing
+    return Teacher(weights, bias - lesson.spectrum.centre @ weights, relevance), explained
