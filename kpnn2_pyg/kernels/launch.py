@@ -18,6 +18,7 @@ import numba
 import numpy as np
 import torch
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from kpnn2_pyg.collector import collector_paused
@@ -60,32 +61,36 @@ class Kernel:
 
     @collector_paused()
     def _compile(self, itemsize: int) -> Any:
-        """Cached on disk, if that is writable."""
+        """Cached on disk. A cache that is unwritable or damaged only costs the time to compile."""
         entry = _entry_point(self.function, self.job, np.dtype(f"f{itemsize}").type(0))
         try:
             compiled = numba.cfunc(_SIGNATURE, cache=True)(entry)
-        except RuntimeError:
+        except Exception:  # A fault of the kernel itself is raised again here.
             compiled = numba.cfunc(_SIGNATURE)(entry)
         return self.compiled.setdefault(itemsize, compiled)
 
 
 def _entry_point(function: Any, job: np.dtype, zero: np.floating) -> FunctionType:
     """Numba's cache finds a function by its name and closure, so ``function`` is a global."""
-    revision = _revision()
 
     def run_parts(first: int, end: int, address: Any) -> None:
-        _ = revision
         for part in range(first, end):
             run(numba.carray(address, 1, job)[0], part, zero)  # type: ignore[name-defined]  # noqa: F821
 
     scope = {**globals(), "run": function}
     entry = FunctionType(run_parts.__code__, scope, closure=run_parts.__closure__)
-    entry.__qualname__ = f"{function.__module__.split('.')[-1]}_{function.__name__}_{zero.dtype}"
+    module = function.__module__.split(".")[-1]
+    entry.__qualname__ = f"{module}_{function.__name__}_{zero.dtype}_{_revision()}"
     return entry
 
 
 @cache
 def _revision() -> str:
-    """A digest of the kernels' source, since Numba's cache notices changes to one file only."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    """A digest of the kernels' source, the compiler and the processor, for the cache's file names.
+
+    Numba writes its index before the code. If it numbered the files of several revisions under
+    one name, a failed write would leave the index pointing to an older kernel.
+    """
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    target = numba.__version__, cpu_target.target_context.codegen().magic_tuple()
+    return hashlib.sha256(b"".join([*sources, repr(target).encode()])).hexdigest()[:16]
