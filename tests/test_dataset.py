@@ -491,3 +491,21 @@ def test_samples_are_selected_by_name():
         dataset[["p", "q"]]
     with pytest.raises(IndexError):
         dataset[pd.Index([0, 1])]
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.Series, torch.tensor])
+@pytest.mark.parametrize(
+    ("labels", "dtype"),
+    [
+        (20240101.0 + np.arange(4), torch.float64),
+        (np.array([20240101.0, 20250101.0, 0, 0]), torch.float64),
+        (1.7e9 + np.arange(4) * 1000.5, torch.float64),
+        (np.array([0, 0.5, 1, 1 + 1e-9]), torch.float64),
+        (np.array([0.1, 0.2, 0.3, 1e6]), torch.float32),
+    ],
+)
+def test_float_labels_are_narrowed_only_if_that_keeps_them_apart(labels, dtype, form):
+    spec = kp.parse_layered(pd.DataFrame({"source": ["a"], "target": "Y"}))
+    dataset = kp.PriorDataset(spec, pd.DataFrame({"a": np.ones(4)}), form(labels))
+    assert torch.equal(dataset.y, torch.tensor(labels).to(dtype)) and dataset.y.dtype == dtype
+    assert dataset.num_classes == len(set(labels))

@@ -15,6 +15,10 @@ from kpnn2_pyg.registry import Indices
 
 Classes = tuple[Any, ...]
 
+# Rounding may move a label by this share of the range of its column.
+_BLUR = 1e-4
+_MOST_CLASSES = 100
+
 
 def encode_labels(
     y: Any, tables: Sequence[Table], classes: Iterable[Any] | None
@@ -39,7 +43,9 @@ def encode_labels(
         )
     kinds = {dtype.kind for dtype in chosen.dtypes}
     if classes is None and kinds <= set("biuf"):
-        values = np.array(chosen.to_numpy(np.float32 if "f" in kinds else np.int64), order="C")
+        values = np.array(chosen.to_numpy(np.float64 if "f" in kinds else np.int64), order="C")
+        if "f" in kinds and _suit_float32(values):
+            values = values.astype(np.float32)
         return values[:, 0] if labels.ndim == 1 else values, None
     if frame.shape[1] > 1:
         raise Kpnn2Error(
@@ -81,7 +87,7 @@ def _locate(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataFrame, 
         return y, join_samples(samples, name_list(y.index, "y.index"), "`y`", fix)
 
     if isinstance(y, torch.Tensor):
-        y = (y.float() if y.is_floating_point() else y).numpy(force=True)
+        y = (y.double() if y.is_floating_point() else y).numpy(force=True)
     if not isinstance(y, pd.Index | pd.api.extensions.ExtensionArray):
         # As objects, or NumPy would turn a NaN among text into the class "nan".
         y = np.asarray(y, dtype=None if hasattr(y, "dtype") else object)
@@ -127,3 +133,19 @@ def _given_classes(classes: Any) -> Classes:
     if twice := repeated(listed):
         raise Kpnn2Error(f"`classes` repeats {preview(twice)}. Name each class once.", twice)
     return listed
+
+
+def _suit_float32(values: NDArray[np.float64]) -> bool:
+    """Whether float32 keeps each column's whole numbers, and the differences between its values."""
+    if not values.size:
+        return True
+    errors = np.abs(values - values.astype(np.float32)).max(axis=0)
+    spread = np.ptp(values, axis=0)
+    is_whole = (values == values.round()).all(axis=0)
+    is_blurred = (errors > _BLUR * spread) & (spread > 0)
+    # A measured outcome has too many values for a few that meet by chance to matter.
+    is_merged = [
+        len(np.unique(levels.astype(np.float32))) < len(levels) <= _MOST_CLASSES
+        for levels in map(np.unique, values.T)
+    ]
+    return not (is_blurred | (is_whole & (errors > 0)) | is_merged).any()
