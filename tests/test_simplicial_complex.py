@@ -323,3 +323,12 @@ def test_storing():
         kp.NamedComplex.from_dict({**stored, "vertices": list("abdc")})
     with pytest.raises(kp.CheckpointError, match="format 2"):
         kp.NamedComplex.from_dict({**stored, "kpnn2_complex": 2})
+
+
+def test_cells_are_not_taken_for_simplices():
+    toponetx = pytest.importorskip("toponetx")
+    square = toponetx.CellComplex([["a", "b", "c", "d"]])
+    for source in (square, square.cells, [toponetx.Cell(["a", "b", "c", "d"])]):
+        with pytest.raises(kp.PriorError, match="not made of simplices"):
+            kp.lift(source)
+    assert kp.lift(toponetx.SimplicialComplex([["a", "b", "c"]]).simplices).shape == (3, 3, 1)

@@ -96,7 +96,19 @@ def _data_edges(data: Data) -> Indices:
     return edges
 
 
+def _refuse_cells(value: Any) -> None:
+    """TopoNetX's cells, paths and hyperedges list their vertices, but do not link each pair."""
+    own = [kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("toponetx")]
+    if own and not any(name.startswith("Simpl") for name in own):
+        raise PriorError(
+            f"A {own[0]} of TopoNetX is not made of simplices: a square would become a solid "
+            "tetrahedron. Lift its graph, or cut each cell into triangles and lift a list of those "
+            "and of its edges."
+        )
+
+
 def _listed(source: Any) -> list[list[Any]]:
+    _refuse_cells(source)
     if isinstance(source, reportviews.OutEdgeView | reportviews.OutEdgeDataView):
         raise PriorError("Lift the graph itself, or list(graph.edges()) to fill no triangle.")
     if hasattr(source, "tolist"):
@@ -113,6 +125,8 @@ def _listed(source: Any) -> list[list[Any]]:
         )
     listed = []
     for simplex in source:
+        if type(simplex) not in (tuple, list):
+            _refuse_cells(simplex)
         if isinstance(simplex, nx.Graph | Data):
             raise PriorError("lift takes one graph. Lift each of them, and batch their Data.")
         fits = is_ordered(simplex) or isinstance(simplex, set | frozenset)
