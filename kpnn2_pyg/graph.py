@@ -131,6 +131,26 @@ def locate_edges(
     return places.positions
 
 
+def weights_in_prior_order(
+    edge_weight: Any, edge_index: Any, registry: NameRegistry, num_graphs: int, needed: Indices
+) -> Tensor:
+    """A weight per edge of ``edge_index`` as ``[samples, edges]``, as `locate_edges` finds them."""
+    positions = locate_edges(edge_index, registry, num_graphs, needed)
+    count = edge_index.shape[1]
+    if not isinstance(edge_weight, Tensor) or edge_weight.shape not in ((count,), (count, 1)):
+        raise AlignmentError(
+            f"`edge_weight` must be a tensor with one value for each of the {count:,} edges of "
+            "`edge_index`."
+        )
+    flat = edge_weight.flatten()
+    return flat.view(num_graphs, -1) if positions is None else flat[positions]
+
+
+def edge_weight_of(x: Any, edge_weight: Tensor | None) -> Tensor | None:
+    """The given weights, or else those of a ``Data`` or ``Batch``."""
+    return x.edge_weight if edge_weight is None and isinstance(x, Data) else edge_weight
+
+
 def match_edges(wanted: Tensor, edge_index: Tensor, num_nodes: int) -> Tensor:
     """The first position in ``edge_index`` of each wanted edge, or -1."""
     if edge_index.shape[1] == 0:

@@ -4,22 +4,33 @@ Apart from this, layers read their own ``_parameters`` and ``_modules``, which i
 ``explain/quick_masks.py`` overrides a private method.
 """
 
+import sys
+import typing
 from collections import OrderedDict
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils._pytree import tree_map_only
+from torch_geometric import inspector
 from torch_geometric.data import Batch
+from torch_geometric.explain.algorithm.utils import set_masks
 from torch_geometric.nn import MessagePassing
 
 # Other names and not wrappers, since every call of a kernel asks.
 is_transformed = torch._C._are_functorch_transforms_active
 is_tracing = torch._C._is_tracing
 has_storage = torch._C._has_storage
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+map_tensors = tree_map_only
 
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _initial_states: dict[tuple[type, str], dict[str, Any]] = {}
@@ -29,6 +40,17 @@ _HOOK_TABLES = [
     for when in ("forward_pre", "forward")
 ]
 _CONTAINERS = frozenset([dict, OrderedDict, set])
+_RECOMPUTING = BasePruningMethod, WeightNorm, SpectralNorm
+
+
+def _eval_type(value: Any, scope: dict[str, Any]) -> Any:
+    """PyG's own leaves out the last argument, which Python 3.13 asks for and 3.15 requires."""
+    value = typing.ForwardRef(value) if isinstance(value, str) else value
+    return typing._eval_type(value, scope, None, ())  # type: ignore[attr-defined]
+
+
+if sys.version_info >= (3, 13):
+    inspector.eval_type = _eval_type
 
 
 def _own_containers(state: dict[str, Any]) -> dict[str, Any]:
@@ -43,15 +65,35 @@ def stateless_copy(module: Any) -> Any:
     return other
 
 
-def cast_copy(module: Any, dtype: torch.dtype) -> Any:
-    """``module``, or a stand-in with its hooks whose parameters are cast differentiably."""
-    if all(parameter.dtype == dtype for parameter in module.parameters()):
-        return module
-    other = stateless_copy(module)
-    other._parameters = {k: p if p is None else p.to(dtype) for k, p in module._parameters.items()}
-    other._modules = {
-        k: m if m is None else cast_copy(m, dtype) for k, m in module._modules.items()
-    }
+@contextmanager
+def in_precision(module: Any, dtype: torch.dtype) -> Iterator[Any]:
+    """``module``, or a stand-in with its hooks whose state is cast differentiably.
+
+    What the stand-in writes to its buffers, such as running statistics, reaches the module.
+    """
+    tensors = *module.parameters(), *module.buffers()
+    if all(t.dtype == dtype or not t.is_floating_point() for t in tensors):
+        yield module
+        return
+    yield (other := _cast_copy(module, dtype))
+    with torch.no_grad():
+        for own, part in zip(module.modules(), other.modules(), strict=False):
+            for name, buffer in part._buffers.items():
+                before = own._buffers.get(name)
+                if before is not None and buffer is not before:
+                    before.copy_(buffer)
+
+
+def _cast_copy(module: Any, dtype: torch.dtype, copies: dict[Any, Any] | None = None) -> Any:
+    copies = {} if copies is None else copies
+    if module is None or module in copies:
+        return copies.get(module)
+    other = copies[module] = stateless_copy(module)
+    for table in (other._parameters, other._buffers):
+        table.update(
+            {k: t.to(dtype) for k, t in table.items() if t is not None and t.is_floating_point()}
+        )
+    other._modules = {k: _cast_copy(m, dtype, copies) for k, m in module._modules.items()}
     return other
 
 
@@ -66,6 +108,8 @@ class Explainable(MessagePassing):
     _edge_mask: Tensor | None
     _explain: bool | None
     has_had_hooks = False  # on a step of message passing
+    has_had_methods = False  # set on the instance
+    has_own_propagate = False
 
     def __init__(self, **options: Any) -> None:
         # PyG inspects a class's methods anew for each instance, which takes most of a millisecond.
@@ -75,6 +119,10 @@ class Explainable(MessagePassing):
             self.inspector.inspect_signature(self.explain_message, exclude=[0])
             for table in _HOOK_TABLES:
                 del self.__dict__[table]
+            # PyG compiles its own into a module of this name.
+            home = type(self).propagate.__module__
+            if home != MessagePassing.__module__ and not home.endswith("_propagate"):
+                self.has_own_propagate = True
             _initial_states[key] = dict(vars(self))
         self.__dict__.update(_own_containers(_initial_states[key]))
         for name, module in self._modules.items():
@@ -94,8 +142,51 @@ class Explainable(MessagePassing):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_edge_mask":
             self.__dict__[name] = value
+            _spare_other_graphs(self, sys._getframe(1))
         else:
+            if callable(value) and callable(getattr(type(self), name, None)):
+                object.__setattr__(self, "has_had_methods", True)
             super().__setattr__(name, value)
+
+
+def _spare_other_graphs(layer: Any, caller: Any) -> None:
+    """While PyG's own explainer has a mask on ``layer``, keep it off the model's other graphs.
+
+    ``set_masks`` gives the mask to every layer, whichever graph that reads, and tells none of
+    them about the model or the explained edges. Those are known only in its frame.
+    """
+    for handle in vars(layer).pop("_sparing", ()):
+        handle.remove()
+    if caller.f_code is not set_masks.__code__:
+        return
+    modules, explained = caller.f_locals["model"].modules(), caller.f_locals["edge_index"]
+    masked = [m for m in modules if isinstance(m, MessagePassing) and m.explain is not False]
+    if next(m for m in masked if isinstance(m, Explainable)) is layer:
+        handles: list[Any] = []
+        object.__setattr__(layer, "_sparing", handles)
+        for other in masked:
+            if not isinstance(other, Explainable):
+                handles += [
+                    other.register_propagate_forward_pre_hook(partial(_pause_mask, explained)),
+                    other.register_propagate_forward_hook(_resume_mask),
+                ]
+
+
+def _pause_mask(explained: Tensor, layer: Any, inputs: Any) -> None:
+    def links(edges: Tensor) -> Tensor:
+        """Whatever their direction, and without the self-loops that a layer may add."""
+        ends = torch.stack([edges[0], edges[1]]).as_subclass(Tensor).long()
+        return ends[:, ends[0] != ends[1]].sort(dim=0).values
+
+    edges = inputs[0]
+    is_listed = isinstance(edges, Tensor) and edges.layout == torch.strided
+    if layer._explain and is_listed and not torch.equal(links(edges), links(explained)):
+        layer._explain = None
+
+
+def _resume_mask(layer: Any, *_: Any) -> None:
+    if layer._explain is None and layer._edge_mask is not None:
+        layer._explain = True
 
 
 class _NoHooks(dict[int, Any]):
@@ -143,6 +234,13 @@ def set_model_arguments(explanation: Any, names: list[str]) -> None:
     explanation._model_args = names
 
 
+def draw_bars(scores: Tensor, labels: list[str], path: str | None, top_k: int | None) -> None:
+    """The picture of ``Explanation.visualize_feature_importance``, for any scores."""
+    from torch_geometric.explain.explanation import _visualize_score
+
+    _visualize_score(scores, labels, path, top_k)
+
+
 def assemble_batch(
     attributes: dict[str, Any], slices: dict[str, Tensor], increments: dict[str, Any], size: int
 ) -> Batch:
@@ -163,19 +261,89 @@ def is_hooked(module: Any) -> bool:
     )
 
 
+def is_call_watched(module: Any) -> bool:
+    """As `is_hooked`, apart from the hooks that `recomputed` can stand in for."""
+    return bool(
+        module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or not all(isinstance(hook, _RECOMPUTING) for hook in module._forward_pre_hooks.values())
+    )
+
+
+def recomputing_hook(module: Any, name: str) -> Any:
+    """The hook of torch's prune, or its older weight or spectral norm, that sets an attribute."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, _RECOMPUTING):
+            own = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+            if own == name:
+                return hook
+    return None
+
+
+def recomputed(module: Any, hook: Any) -> Tensor:
+    """The value that a `recomputing_hook` would set."""
+    if isinstance(hook, BasePruningMethod):
+        return hook.apply_mask(module)
+    if isinstance(hook, SpectralNorm):
+        return hook.compute_weight(module, do_power_iteration=False)
+    return hook.compute_weight(module)
+
+
 def is_hop_hooked(hop: Any) -> bool:
     """As `is_hooked`, for an `Explainable` module and all of its steps."""
-    return is_hooked(hop) or (hop.has_had_hooks and _are_steps_hooked(hop))
-
-
-def _are_steps_hooked(hop: Any) -> bool:
-    return bool(
-        are_messages_hooked(hop)
-        or hop._propagate_forward_pre_hooks
-        or hop._propagate_forward_hooks
-        or hop._message_and_aggregate_forward_pre_hooks
-        or hop._message_and_aggregate_forward_hooks
+    return is_hooked(hop) or (
+        hop.has_had_hooks
+        and (are_messages_hooked(hop) or is_fused_step_hooked(hop) or is_propagate_changed(hop))
     )
+
+
+def is_hop_untouched(hop: Any) -> bool:
+    """Whether it fuses, and has neither hooks nor an edge mask. A stack asks this of each hop."""
+    state = hop.__dict__
+    return state["fuse"] and not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or state["_edge_mask"] is not None
+        or ("has_had_hooks" in state and is_hop_hooked(hop))
+    )
+
+
+def is_propagate_changed(hop: Any) -> bool:
+    """Whether ``propagate`` itself is hooked or replaced."""
+    return bool(
+        hop.has_own_propagate
+        or "propagate" in hop.__dict__
+        or (
+            hop.has_had_hooks and (hop._propagate_forward_pre_hooks or hop._propagate_forward_hooks)
+        )
+    )
+
+
+def is_fused_step_hooked(hop: Any) -> bool:
+    return hop.has_had_hooks and bool(
+        hop._message_and_aggregate_forward_pre_hooks or hop._message_and_aggregate_forward_hooks
+    )
+
+
+def propagate_fused(hop: Any, edge_index: Tensor, size: Any, **given: Any) -> Tensor:
+    """The fused branch of ``propagate``, which PyG takes only for edges sorted by target."""
+    for hook in hop._propagate_forward_pre_hooks.values():
+        edge_index, size, given = hook(hop, (edge_index, size, given)) or (edge_index, size, given)
+    edges, arguments = edge_index, hop.inspector.collect_param_data("message_and_aggregate", given)
+    for hook in hop._message_and_aggregate_forward_pre_hooks.values():
+        edges, arguments = hook(hop, (edges, arguments)) or (edges, arguments)
+    out = hop.message_and_aggregate(edges, **arguments)
+    for hook in hop._message_and_aggregate_forward_hooks.values():
+        out = out if (changed := hook(hop, (edges, arguments), out)) is None else changed
+    out = hop.update(out, **hop.inspector.collect_param_data("update", given))
+    for hook in hop._propagate_forward_hooks.values():
+        out = out if (changed := hook(hop, (edge_index, size, given), out)) is None else changed
+    return out
 
 
 def are_messages_hooked(hop: Any) -> bool:
@@ -198,6 +366,26 @@ def is_forward_mode() -> bool:
 def is_faking() -> bool:
     """Whether new tensors have a shape but no values."""
     return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+def admit_to_compiled_code(kind: type) -> None:
+    """A compiled function's first call checks its operators, and fails on unlisted subclasses."""
+    # Only once the compiler is imported, as PyG has seen to; before, the import is circular.
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    if hasattr(runtime_wrappers, "HANDLED_TYPES"):
+        vars(runtime_wrappers)["HANDLED_TYPES"] += (kind,)
+
+
+def all_values(tensor: Tensor) -> list[Any] | None:
+    """A tensor's values, for every sample of a ``vmap``; None if it has only a shape."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    if type(tensor) is not Tensor or tensor.is_meta or is_faking():
+        return None
+    with torch._C._DisableFuncTorch():
+        return tensor.flatten().tolist()
 
 
 def unsaved_buffers(module: nn.Module) -> dict[str, Tensor | None]:

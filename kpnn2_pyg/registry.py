@@ -125,6 +125,11 @@ class NameRegistry(Immutable):
         return np.array(self.names, dtype=object)
 
     @cached_property
+    def name_ranks(self) -> Indices:
+        """Each node's place among the sorted names."""
+        return np.argsort(sorted(range(self.num_nodes), key=self.names.__getitem__))
+
+    @cached_property
     def _edge_keys(self) -> Indices:
         return self.targets * self.num_nodes + self.sources
 

@@ -285,7 +285,7 @@ def test_copies_and_checkpoints(tmp_path):
     kp.load_checkpoint(tmp_path / "model", loaded)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), loaded):
         torch.testing.assert_close(per_head(other, *inputs), per_head(layer, *inputs))
-    assert layer.identity == layer.slots.spec.fingerprint and not list(layer.buffers())
+    assert layer.identity == layer.slots.spec.fingerprint
     renamed = cyclic(text=CYCLE.replace("c", "d"), add_self_loops=True)
     for other in (renamed, cyclic(), cyclic(heads=1, add_self_loops=True)):
         with pytest.raises(kp.CheckpointError):
@@ -391,7 +391,8 @@ def test_masks_enter_the_softmax(path):
     mask = torch.rand(3, layer.nnz, dtype=torch.float64)
     mask[0], mask[1, 2] = 0, 0
     layer.prior_mask = mask.requires_grad_()
-    assert_same_function(per_head(layer, *inputs), dense(layer, *inputs, mask), [*inputs, mask])
+    expected = dense(layer, *inputs, mask[:, layer.slot_edges().tolist()])
+    assert_same_function(per_head(layer, *inputs), expected, [*inputs, mask])
     with pytest.raises(kp.AlignmentError, match="for 3 samples"):
         layer(*tokens(layer, 2))
 
@@ -460,7 +461,7 @@ def test_probe_and_sink():
     layer.probe = lambda values, units: values * torch.tensor(units).unsqueeze(-1)
     torch.testing.assert_close(layer(x, x, x)[0], out * torch.arange(6).view(6, 1, 1))
     ((alpha, edges),) = calls
-    assert not alpha.requires_grad and edges.tolist() == [*range(9), *[-1] * 5]
+    assert not alpha.requires_grad and edges.tolist() == [*layer.slots.edges, *[-1] * 5]
     torch.testing.assert_close(alpha, weights.transpose(0, 1))
 
 

@@ -285,3 +285,26 @@ def test_a_wrapped_or_annotated_model_is_called_as_it_expects():
         model.load_state_dict(plain.state_dict())
     for model in [*models, nn.DataParallel(plain)]:
         xr.testing.assert_equal(kp.node_attributions(model, batch, **options), expected)
+
+
+def test_an_output_that_feeds_another_node_is_scored():
+    stack = kp.HopStack(kp.parse_layered(prior("a>H H>Y"), outputs=["Y", "H"]))
+    x = torch.randn(4, 1)
+    scores = kp.node_attributions(stack, x, method="knockout", target="Y")
+    expected = (stack(x) - stack(x, knockout=["H"]))[:, 0].detach().numpy()
+    torch.testing.assert_close(scores.sel(node="H").values, expected)
+    assert "Y" not in scores.node
+
+
+def test_every_kind_of_table_and_subset_keeps_its_names():
+    anndata = pytest.importorskip("anndata")
+    spec = kp.parse_layered(prior("a>H b>H H>Y"))
+    table = pd.DataFrame(torch.randn(5, 3).numpy(), list("pqrst"), ["b", "other", "a"])
+    stack, subset = kp.HopStack(spec), torch.utils.data.Subset
+    expected = kp.node_attributions(stack, table.iloc[[4, 1]], n_steps=2)
+    for given in (
+        anndata.AnnData(table)[[4, 1]],
+        xr.DataArray(table.iloc[[4, 1]], dims=["sample", "gene"]),
+        subset(subset(kp.PriorDataset(spec, table), torch.tensor([1, 0, 4])), [2, 0]),
+    ):
+        xr.testing.assert_allclose(kp.node_attributions(stack, given, n_steps=2), expected)

@@ -1,3 +1,4 @@
+import copy
 import io
 import json
 import os
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import LoopNet, prior, small_spec, snapshot
 from torch import nn
+from version1_models import models, output
 
 import kpnn2_pyg as kp
 
@@ -158,7 +160,7 @@ def test_foreign_and_damaged_files_are_refused(path):
         (lambda: path.write_bytes(good[:-1] + b"!"), "checksum"),
         (lambda: torch.save(tensors, path), "torch.save"),
         (lambda: save_file(tensors, path), "not written by save_checkpoint"),
-        (lambda: save_file(tensors, path, {"kpnn2_pyg_checkpoint": "2"}), "Upgrade"),
+        (lambda: save_file(tensors, path, {"kpnn2_pyg_checkpoint": "3"}), "Upgrade"),
         (path.unlink, "no checkpoint file"),
     ]:
         write()
@@ -201,9 +203,13 @@ def test_extra_state_is_json_or_refused(path):
         kp.save_checkpoint(path, model, spec=small_spec())
 
 
-def test_stored_formats_still_open():
-    path = FIXTURES / "checkpoint_v1.safetensors"
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_formats_still_open(version):
+    path = FIXTURES / f"checkpoint_v{version}.safetensors"
     spec = kp.load_spec(path)
+    pickled = pickle.loads((FIXTURES / "spec_v1.pickle").read_bytes())
+    for other in (pickled, torch.load(FIXTURES / "spec_v2.pt", weights_only=True)):
+        assert other.to_dict() == spec.to_dict()
     assert kp.LayeredSpec.from_dict(json.loads((FIXTURES / "spec_v1.json").read_text())) == spec
     assert pickle.loads((FIXTURES / "registry_v1.pickle").read_bytes()) is spec.registry
     stack = kp.HopStack(spec, act=None, constraint=nn.Hardtanh(-9.0, 9.0))
@@ -211,3 +217,70 @@ def test_stored_formats_still_open():
     # H = (a - 2b, 3a - 4b), Y = 5 H[0] + 6 H[1] + 7a, and every bias is 0.
     assert stack(torch.tensor([1.0, 10.0])).tolist() == [-310, -19, -37]
     assert spec.to_edgelist().note.tolist() == ["y", "w", "z", "x"]
+
+
+@pytest.mark.parametrize("name", list(models()))
+def test_a_state_in_the_first_slot_order_gives_its_old_outputs(name):
+    state, expected = torch.load(FIXTURES / "states_v1.pt")[name]
+    model, arguments = models()[name]
+    for _ in range(2):
+        model.load_state_dict(state)
+        torch.testing.assert_close(output(model, arguments), expected)
+
+
+def test_specs_hops_and_complexes_load_with_weights_only():
+    columns = {
+        "kind": pd.Categorical(list("xyxyx"), ["y", "x", "z"], ordered=True),
+        "count": pd.array([1, None, 3, 4, 5], "Int64"),
+        "seen": pd.to_datetime(["2024-01-02", None, "2024-03-04", "2024-01-02", "2024-01-02"]),
+    }
+    spec = kp.parse_layered(EDGES.assign(**columns), sign="effect", labels={"H": "hub"})
+    saved = [spec, spec.hops[1], kp.parse_adjacency(EDGES), kp.lift(spec)]
+    torch.save(saved, buffer := io.BytesIO())
+    buffer.seek(0)
+    loaded = torch.load(buffer, weights_only=True)
+    assert loaded == saved and loaded[0].labels["H"] == "hub"
+    pd.testing.assert_frame_equal(loaded[0].to_edgelist(), spec.to_edgelist())
+
+
+def test_a_model_loads_its_own_checkpoints_while_its_settings_are_annealed(path):
+    model = kp.HopStack(small_spec(), nn.LeakyReLU(0.5), constraint=nn.Softplus(1))
+    fresh = copy.deepcopy(model)
+    for beta in (2, 3):
+        kp.save_checkpoint(path, model)
+        before = model.hops[0].weight.clone()
+        model.hops[0].constraint.beta, model.acts[0].negative_slope = beta, 1 / beta**2
+        model.reset_parameters()
+        kp.load_checkpoint(path, model)
+        assert torch.equal(model.hops[0].weight, before)
+    with pytest.raises(kp.CheckpointError, match="beta=2"):
+        kp.load_checkpoint(path, fresh)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda hop, same: kp.MaskedLinear(hop.to_mask() if same else hop.to_mask().clone()),
+        lambda hop, same: kp.PackedLinear(
+            hop.source_index if same else list(hop.source_index), hop.target_index, 2, 3
+        ),
+        lambda hop, same: kp.PackedMultiheadAttention(
+            hop.source_index if same else list(hop.source_index), hop.target_index, 2, 3, 2, 1
+        ),
+    ],
+)
+def test_a_layer_without_names_shares_checkpoints_with_one_of_the_same_wiring(build):
+    hop = kp.parse_layered(EDGES).hops[0]
+    for first in (True, False):
+        saved, loaded = build(hop, first), build(hop, not first)
+        loaded.load_state_dict(saved.state_dict())
+        torch.testing.assert_close(list(loaded.parameters()), list(saved.parameters()))
+
+
+def test_a_layer_without_names_refuses_signs_and_a_chosen_identity():
+    hop, signed = (kp.parse_layered(EDGES, sign=sign).hops[0] for sign in (None, "effect"))
+    bare = kp.PackedLinear(list(hop.source_index), hop.target_index, 2, 3)
+    for other in (kp.PackedLinear.from_hop(signed), kp.PackedLinear.from_hop(hop, identity="v1")):
+        for saved, loaded in ((bare, other), (other, bare)):
+            with pytest.raises(kp.CheckpointError):
+                loaded.load_state_dict(saved.state_dict())

@@ -1,9 +1,11 @@
 import copy
 import pickle
 
+import matplotlib
 import pytest
 import torch
 import xarray as xr
+from matplotlib import pyplot
 from support import ConvNet, LoopNet, cyclic_spec, graphs, narrow_spec, prior, random_spec, snapshot
 from torch import nn
 from torch_geometric import explain
@@ -242,8 +244,12 @@ def test_one_mask_serves_layers_over_a_second_edge_set():
         data.other_index = torch.tensor([[0, 1, 2], [1, 0, 0]])
     batch = type(sample(SPEC)).from_data_list(items)
     ours = explainer(model, CaptumExplainer("Saliency"))
-    assert ours(batch).edge_scores().sizes["edge"] == SPEC.registry.num_edges
+    scores = ours(batch).edge_scores()
+    assert scores.sizes["edge"] == SPEC.registry.num_edges + 3
+    together = ours(batch, cohort=True).edge_scores()
+    assert together.edge.equals(scores.edge)
     batch.edge_index = torch.cat([batch.edge_index, batch.other_index], dim=1)
+    xr.testing.assert_allclose(ours(batch).edge_scores(), scores)
     first, second = SPEC.input_nodes[:2]
     assert (ours(batch).edge_scores().sel(source=first, target=second) > 0).all()
 
@@ -312,3 +318,55 @@ def test_a_flat_regression_target_does_not_broadcast_and_caches_stay_empty():
         masks.append(ours(batch, target=target).node_mask)
     assert torch.equal(masks[0], masks[1]) and torch.equal(masks[0], masks[2])
     assert model.gnn._cached_edge_index is None
+
+
+class SecondGraph(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gnn, self.stack = GATConv(1, 1), kp.HopStack(SPEC)
+
+    def forward(self, x, edge_index, other_index):
+        return self.stack(self.gnn(x, other_index), edge_index)
+
+
+def test_pygs_own_explainer_keeps_its_mask_off_a_second_graph():
+    model, batch = SecondGraph(), sample(SPEC)
+    given = batch.x, batch.edge_index
+    masks = []
+    # As many edges as the explained graph has, which PyG would mask by position.
+    for other in (batch.edge_index[:, :3], batch.edge_index.roll(1, 1)):
+        for flag in (None, False):
+            model.gnn.explain = flag
+            stock = explainer(model, CaptumExplainer("Saliency"), kind=explain.Explainer)
+            masks.append(stock(*given, other_index=other).edge_mask)
+        torch.testing.assert_close(*masks[-2:])
+    assert not model.gnn._propagate_forward_pre_hooks
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_explainer_works_without_autograd_around_it(mode):
+    model, masks = ConvNet(SPEC, GATConv), []
+    for around in (torch.enable_grad, mode):
+        torch.manual_seed(0)
+        with around():
+            batch = sample(SPEC)
+            masks.append(explainer(model, GNNExplainer(3), "object")(batch).node_mask)
+            trained = (
+                explainer(model, PGExplainer(1)) if around is not torch.inference_mode else None
+            )
+            assert trained is None or trained.fit(batch, torch.tensor([0, 1, 0]))
+    torch.testing.assert_close(*masks)
+
+
+@pytest.mark.parametrize("cohort", [True, False])
+def test_pygs_pictures_show_names(cohort, tmp_path):
+    spec = kp.parse_layered(prior("CD3D>R1 CD3E>R1 R1>Y"), labels={"R1": "TCR"})
+    model = nn.Sequential(kp.HopStack(spec), nn.Linear(1, 2))
+    found = explainer(model, GNNExplainer(3), "object")(sample(spec, 2), cohort=cohort)
+    matplotlib.use("Agg")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        found.visualize_graph(str(tmp_path / "graph.svg"), "networkx")
+        found.visualize_feature_importance(str(tmp_path / "bars.svg"))
+    pyplot.close("all")
+    assert (">TCR<" if cohort else ">s1: TCR<") in (tmp_path / "graph.svg").read_text()
+    assert ">CD3E<" in (tmp_path / "bars.svg").read_text()

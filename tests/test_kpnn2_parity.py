@@ -88,3 +88,31 @@ def test_a_loop_over_hops_trains_and_refuses_a_rewired_prior():
     rewired = Network(kpnn2.parse_layered(prior("a>P b>Q c>Q P>Y Q>Y a>Y")))
     with pytest.raises(kpnn2.Kpnn2Error, match="lins.0"):
         rewired.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_slots_are_in_the_same_order(kpnn2, seed):
+    edges, options = random_dag(seed)
+    for parser, given in [
+        ("parse_layered", options),
+        ("parse_adjacency", {"widths": options["widths"]}),
+    ]:
+        ours, theirs = (getattr(library, parser)(edges, **given) for library in (kp, kpnn2))
+        assert ours.slot_table().values.tolist() == theirs.slot_table().values.tolist()
+        for pair in edges.values:
+            assert ours.edge_location(*pair) == theirs.edge_location(*pair)
+    assert (ours.source_index, ours.target_index) == (theirs.source_index, theirs.target_index)
+
+
+def test_column_offsets_give_the_right_column_or_raise():
+    whole, cut = (kp.parse_layered(prior(f"a>H b>H H>Y b>Y{more}")) for more in (" a>Y", ""))
+    assert whole.hops[1].column_offsets == (0, 2)
+    with pytest.raises(kp.PriorError, match="hop_units"):
+        _ = cut.hops[1].column_offsets
+
+
+@pytest.mark.parametrize("name", ["label", "unit"])
+def test_a_dim_may_be_named_like_one_of_our_coordinates(name):
+    spec = kp.parse_layered(prior("a>H H>Y"), widths={"H": 2}, labels={"H": "hub"})
+    scores = kp.map_node_attributions(torch.ones(3, 2), spec, 1, dims=[name, "node"])
+    assert scores[name].values.tolist() == [0, 1, 2] and set(scores.coords) >= {"label", "unit"}

@@ -21,12 +21,12 @@ def test_a_layered_spec_checked_by_hand():
     assert spec.skips == (kp.Skip("z", "Y", 0, 2, 1, 0),)
     top = spec.hops[1]
     assert top.source_nodes == ("z", "H", "Q")
-    assert (top.source_layers, top.source_dims, top.column_offsets) == ((0, 1), (1, 3), (0, 1))
+    assert (top.source_layers, top.source_dims) == ((0, 1), (1, 3))
     assert top.to_mask().tolist() == [[1, 1, 1, 0]]
     assert spec.hop_units(top, "H") == slice(1, 3)
     assert spec.unit_index(["Q", "H", "Q"], layer=1) == (2, 0, 1, 2)
-    assert spec.edge_location("z", "H") == (0, (1, 3))
-    assert spec.edge_index(["a", "z"], ["Q", "H"], hop=spec.hops[0]) == (4, 1, 3)
+    assert spec.edge_location("z", "H") == (0, (3, 4))
+    assert spec.edge_index(["a", "z"], ["Q", "H"], hop=spec.hops[0]) == (2, 3, 4)
     assert spec.unit_index([], layer=0) == spec.edge_index([], [], hop=top) == ()
 
 

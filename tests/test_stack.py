@@ -180,13 +180,13 @@ def test_the_weight_table_names_the_weights_that_act():
     edges = prior("b>Y a>Y", effect=[-1, 1])
     spec = kp.parse_layered(edges, sign="effect", widths={"Y": 2})
     stack = kp.HopStack(spec, bias=False)
-    stack.hops[0].weight.data = torch.tensor([1.0, 2.0, -3.0, -4.0])
+    stack.hops[0].weight.data = torch.tensor([1.0, -3.0, 2.0, -4.0])
     table = kp.weight_table(nn.Sequential(stack))
     assert set(table.module) == {"0.hops.0"}
     for row in table.itertuples():
         x = torch.tensor([float(name == row.source) for name in spec.input_nodes])
         assert stack(x)[row.target_unit] == row.weight
-    assert table.weight.tolist() == [1, -2, 3, -4]
+    assert table.weight.tolist() == [1, 3, -2, -4]
     with pytest.raises(kp.Kpnn2Error, match="no layer"):
         kp.weight_table(nn.Linear(1, 1))
 

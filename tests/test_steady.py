@@ -9,7 +9,7 @@ from support import assert_same_function, cyclic_spec, dense_matrix, prior
 from torch import nn
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.nn import steady
+from kpnn2_pyg.kernels import settling
 
 SPEC = cyclic_spec()
 
@@ -47,7 +47,7 @@ def test_the_kernel_takes_the_same_steps_as_plain_pytorch(act, dtype, threads, m
     plain = copy.deepcopy(model)
     plain.layer.fuse = False
     plain.layer.weight, plain.layer.bias = model.layer.weight, model.layer.bias
-    monkeypatch.setattr(steady.settling, "settle", kernel := Mock(wraps=steady.settling.settle))
+    monkeypatch.setattr(settling, "settle", kernel := Mock(wraps=settling.settle))
     x = torch.randn(37, 7, dtype=dtype, requires_grad=True)
     results = [m(x, knockout=["40"], return_activations=True) for m in (model, plain)]
     assert_same_function(*results, [x, *model.parameters()], atol=1e-3, rtol=1e-3)
@@ -127,7 +127,7 @@ def test_nan_reaches_distant_descendants_and_no_other_sample():
 def test_a_faint_distant_signal_is_not_cut_off():
     spec = kp.parse_adjacency(prior("a>B B>C C>D D>E E>F F>Y"))
     model = kp.SteadyState(spec, None, bias=False)
-    model.layer.weight.data.copy_(torch.tensor([1e-4, 1e-4, 1e4, 1e4, 1, 1]))
+    model.layer.weight.data.copy_(torch.tensor([1e-4, 1e4, 1e4, 1, 1, 1e-4]))
     assert model(torch.ones(1)).item() == pytest.approx(1, rel=1e-5)
 
 

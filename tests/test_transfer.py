@@ -2,7 +2,7 @@ import pytest
 import torch
 from support import LoopNet, prior, random_dag, snapshot
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import kpnn2_pyg as kp
 
@@ -90,3 +90,42 @@ def test_weights_under_torchs_prune_are_current():
     prune.custom_from_mask(stack.hops[0], "weight", torch.tensor([1.0, 0.0]))
     stack.hops[0].weight_orig.data.fill_(7)
     assert weights(stack).tolist() == [7, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("both", [True, False])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda hop, name: parametrize.register_parametrization(hop, name, nn.Softplus()),
+        lambda hop, name: parametrizations.weight_norm(hop, name),
+        lambda hop, name: parametrizations.weight_norm(hop, name, dim=None),
+        lambda hop, name: nn.utils.weight_norm(hop, name),
+        lambda hop, name: nn.utils.weight_norm(hop, name, dim=None),
+    ],
+)
+def test_wrapped_parameters_act_the_same_after_a_transfer(wrap, both, name):
+    spec, x = kp.parse_layered(prior("a>H b>H a>K H>Y K>Y")), torch.randn(4, 2)
+    old, new = kp.HopStack(spec), kp.HopStack(spec)
+    for parameter in old.parameters():
+        parameter.data.abs_()
+    for hop in (*new.hops, *(old.hops if both else ())):
+        wrap(hop, name)
+    for parameter in old.parameters():  # As an optimiser would, after the last call.
+        parameter.data.mul_(1.5)
+    report = kp.transfer_weights(old, new)
+    assert (len(report.kept), report.untouched) == (5, ())
+    torch.testing.assert_close(weights(new).tolist(), weights(old).tolist(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(new(x), old(x))
+
+
+def test_an_overridden_effective_weight_is_applied_once():
+    class Doubled(kp.PackedLinear):
+        def effective_weight(self):
+            return 2 * super().effective_weight()
+
+    hop = kp.parse_layered(prior("a>Y b>Y")).hops[0]
+    old, new = kp.PackedLinear.from_hop(hop), Doubled.from_hop(hop)
+    kp.transfer_weights(old, new)
+    torch.testing.assert_close(new.effective_weight(), old.weight)

@@ -175,3 +175,9 @@ def test_labelling_all_nodes_at_once_cannot_confuse_layers_of_equal_width():
     for layer in (x, stack.hops[0](x)):
         with pytest.raises(kp.AlignmentError):
             kp.map_node_attributions(layer, spec, axis="nodes")
+
+
+@pytest.mark.parametrize("parse", [kp.parse_layered, kp.parse_adjacency])
+def test_a_sink_that_reaches_no_output_is_named(parse):
+    with pytest.warns(UserWarning, match="sink 'Dangling'"):
+        parse(prior("a>Y a>Dangling"), outputs=["Y"])

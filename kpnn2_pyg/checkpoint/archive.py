@@ -15,8 +15,10 @@ from kpnn2_pyg.files.source import FilePath, as_path
 from kpnn2_pyg.files.writing import replacing_file
 from kpnn2_pyg.nn.guard import tensor_text, text_tensor
 
-FORMAT = "1"
+FORMAT = "2"
 
+# Format 1 has its slots in another order, which each layer recognises by its digest.
+_READABLE = ("1", FORMAT)
 _FORMAT_KEY = "kpnn2_pyg_checkpoint"
 _STATE = "state/"
 
@@ -60,10 +62,10 @@ def read_archive(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _check_format(path: FilePath, version: str | None) -> None:
     if version is None:
         raise CheckpointError(f"'{path}' holds tensors, but was not written by save_checkpoint.")
-    if version != FORMAT:
+    if version not in _READABLE:
         raise CheckpointError(
-            f"'{path}' has checkpoint format {version[:20]}; this release reads format {FORMAT}. "
-            "Upgrade kpnn2_pyg."
+            f"'{path}' has checkpoint format {version[:20]}; this release reads formats up to "
+            f"{FORMAT}. Upgrade kpnn2_pyg."
         )
 
 

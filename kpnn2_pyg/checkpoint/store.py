@@ -5,6 +5,7 @@ import json
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -13,9 +14,9 @@ from kpnn2_pyg.checkpoint.archive import read_archive, write_archive
 from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import CheckpointError, preview
 from kpnn2_pyg.files.source import FilePath
-from kpnn2_pyg.nn.constraints import describe
+from kpnn2_pyg.nn.constraints import could_be, note_settings
 from kpnn2_pyg.nn.conv import HopConv
-from kpnn2_pyg.nn.guard import Guarded, check_guards
+from kpnn2_pyg.nn.guard import Guarded, check_guards, guard_keys
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
@@ -64,7 +65,7 @@ def save_checkpoint(
         "written_by": __version__,
         "specs": {fingerprint: found.to_dict() for fingerprint, found in specs.items()},
         "layers": {name: found.fingerprint for name, found in layers.items()},
-        "activations": _activations(model),
+        "activations": {name: _described(acts) for name, acts in _activations(model).items()},
         "extra_state": extra,
         "module_versions": getattr(state, "_metadata", {}),
     }
@@ -118,15 +119,17 @@ def load_checkpoint(
             "the spec from load_spec(path).",
             others,
         )
-    for name, found in _activations(model).items():
-        if (expected := manifest["activations"].get(name, found)) != found:
+    for name, acts in _activations(model).items():
+        expected = manifest["activations"].get(name, found := _described(acts))
+        if expected != found and not _are_rescheduled(acts, expected):
             raise CheckpointError(
                 f"The checkpoint was saved with activation {preview(expected)} in "
                 f"'{name or type(model).__name__}', not {preview(found)}. Use that `act`.",
                 [name],
             )
     current = model.state_dict()
-    _check_entries(state, current)
+    guards = guard_keys(model)
+    _check_entries(*({k: v for k, v in s.items() if k not in guards} for s in (state, current)))
     backup = {k: v.clone() if type(v) is Tensor else copy.deepcopy(v) for k, v in current.items()}
     try:
         model.load_state_dict(state)
@@ -184,10 +187,21 @@ def _layer_specs(model: nn.Module) -> dict[str, Spec | NamedComplex]:
     }
 
 
-def _activations(model: nn.Module) -> dict[str, list[str]]:
-    """The kinds of activation in each of our modules that has its own."""
+def _described(acts: list[nn.Module]) -> list[str]:
+    return list(dict.fromkeys(map(note_settings, acts)))
+
+
+def _are_rescheduled(acts: list[nn.Module], saved: list[str]) -> bool:
+    """Whether the activations differ from the saved ones only in settings that have moved."""
+    fits = np.array([[could_be(act, text) for text in saved] for act in acts], dtype=bool)
+    has_moved = any(act._is_scheduled for act in acts)
+    return bool(has_moved and fits.any(axis=0).all() and fits.any(axis=1).all())
+
+
+def _activations(model: nn.Module) -> dict[str, list[nn.Module]]:
+    """The activations of each of our modules that has its own."""
     return {
-        name: list(dict.fromkeys(map(describe, [m.act] if isinstance(m, HopConv) else m.acts)))
+        name: [m.act] if isinstance(m, HopConv) else list(m.acts)
         for name, m in model.named_modules()
         if isinstance(m, HopStack | SteadyState | HopConv | SAN)
     }

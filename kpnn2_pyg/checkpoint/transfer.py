@@ -1,7 +1,8 @@
 """Move trained weights onto a revised prior, by name."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 
 from kpnn2_pyg.errors import CheckpointError
 from kpnn2_pyg.nn.constraints import evaluating, solve
-from kpnn2_pyg.nn.linear import SparseLinear, assign, stored
+from kpnn2_pyg.nn.linear import SparseLinear
 from kpnn2_pyg.nn.mixing import ChannelMix
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.weights import live_weights, named_layers
+from kpnn2_pyg.nn.wrapped import assign, assignable, current, stored
 from kpnn2_pyg.prior.slots import Slots
 from kpnn2_pyg.registry import Indices, NameRegistry
 
@@ -62,8 +64,10 @@ class _Part(NamedTuple):
         sources, targets = self.layer.slot_columns()
         return self.slots.source_axis[sources], self.slots.target_axis[targets]
 
-    def per_unit(self, kind: str) -> Tensor | None:
-        return self.layer.bias if kind == "layer" else getattr(self.norm, kind, None)
+    def per_unit(self, kind: str) -> tuple[Any, str] | None:
+        """The module and name of a tensor with a value per unit, if this part has it."""
+        module, name = (self.layer, "bias") if kind == "layer" else (self.norm, kind)
+        return None if getattr(module, name, None) is None else (module, name)
 
 
 def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferReport:
@@ -82,7 +86,7 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
         old_networks = {name: old_networks[name] for name in new_networks}
     writes: list[tuple[nn.Module, str, Tensor]] = []
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
-    with torch.no_grad():
+    with torch.no_grad(), evaluating(old_model), evaluating(new_model):
         for old, new in zip(old_networks.values(), new_networks.values(), strict=True):
             old_registry, new_registry = old[0].slots.spec.registry, new[0].slots.spec.registry
             moved = _unit_map(old_registry, new_registry)
@@ -94,7 +98,7 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
                 tables[status].append(table)
         for module, name, value in writes:
             assign(module, name, value)
-    written = {id(stored(module, name)) for module, name, _ in writes}
+    written = {id(part) for module, name, _ in writes for part in stored(module, name)}
     return TransferReport(
         **{status: pd.concat(parts, ignore_index=True) for status, parts in tables.items()},
         untouched=tuple(n for n, p in new_model.named_parameters() if id(p) not in written),
@@ -149,14 +153,14 @@ def _plan_weights(
     size = new[0].slots.spec.registry.num_units
     sources, targets = moved[np.concatenate([part.units() for part in old], axis=1)]
     old_keys = np.where((sources >= 0) & (targets >= 0), targets * size + sources, -1)
-    raw = torch.cat([p.layer.slot_values(stored(p.layer, "weight")).cpu() for p in old])
+    raw = torch.cat([p.layer.slot_values(assignable(p.layer, "weight")).cpu() for p in old])
     effective = torch.cat([live_weights(part.layer).cpu() for part in old])
     units = [part.units() for part in new]
     matches = _match(old_keys, np.concatenate([t * size + s for s, t in units]))
     filled = []
     bounds = np.cumsum([len(s) for s, _ in units])[:-1]
     for part, found in zip(new, map(torch.from_numpy, np.split(matches, bounds)), strict=True):
-        weight, done = _fit(part.layer, raw[found], effective[found], found >= 0)
+        weight, done = _fit_weight(part.layer, raw[found], effective[found], found >= 0)
         writes.append((part.layer, "weight", weight))
         filled.append(done.cpu().numpy())
     copied = np.concatenate(filled)
@@ -165,58 +169,108 @@ def _plan_weights(
     return used, copied
 
 
-def _fit(
+def _fit_weight(
     layer: SparseLinear, raw: Tensor, effective: Tensor, matched: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A stored weight that acts like the old one wherever it can, and where that is."""
-    current = stored(layer, "weight")
-    values, wanted = layer.slot_values(current), effective.to(current)
-    coarsest = max(torch.finfo(kind).eps for kind in (current.dtype, effective.dtype))
-    matched = matched.to(current.device)
+    """A value to assign to ``weight`` that acts like the old one wherever it can, and where."""
+    whole = assignable(layer, "weight").clone()
 
     def acting(values: Tensor) -> Tensor:
-        with evaluating(layer):
-            return layer.slot_values(layer.constrain(layer.from_slot_values(values, current)))
+        with _tried(layer, "weight", layer.from_slot_values(values, whole)):
+            return live_weights(layer).clone()
+
+    values, done = _fit(acting, layer.slot_values(whole), raw, effective, matched)
+    return layer.from_slot_values(values, whole), done
+
+
+def _fit_tensor(
+    module: nn.Module, name: str, raw: Tensor, effective: Tensor, matched: Tensor
+) -> Tensor:
+    """A value to assign so that the attribute is ``effective`` wherever it is ``matched``."""
+
+    def acting(values: Tensor) -> Tensor:
+        with _tried(module, name, values), evaluating(module):
+            return current(module, name).clone()
+
+    values, done = _fit(acting, assignable(module, name).clone(), raw, effective, matched)
+    if not torch.equal(done.cpu(), matched.cpu()):
+        raise CheckpointError(
+            f"The `{name}` of a new {type(module).__name__} is parametrized so that it cannot take "
+            "its old values. Transfer the weights first, and then register the parametrization."
+        )
+    return values
+
+
+def _fit(
+    acting: Callable[[Tensor], Tensor],
+    values: Tensor,
+    raw: Tensor,
+    effective: Tensor,
+    matched: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """``values``, changed so that they act as ``effective`` where they can; and where that is."""
+    wanted, matched = effective.to(values), matched.to(values.device)
+    tolerance = 32 * max(torch.finfo(kind).eps for kind in (values.dtype, effective.dtype))
+    floor = torch.finfo(values.dtype).tiny
+
+    def fitting(trial: Tensor) -> Tensor:
+        return torch.isclose(acting(trial), wanted, tolerance, floor, equal_nan=True) & matched
 
     def candidates() -> Iterator[Tensor]:
-        yield raw.to(current)
+        yield raw.to(values)
         yield wanted
-        if layer.constraint is not None:
-            yield solve(acting, wanted, wanted)
+        yield solve(acting, wanted, wanted)
 
     done = torch.zeros_like(matched)
     for candidate in candidates():
         trial = torch.where(matched & ~done, candidate, values)
-        fits = torch.isclose(acting(trial), wanted, 32 * coarsest, 0) & matched & ~done
+        fits = fitting(trial) & ~done
         values, done = torch.where(fits, trial, values), done | fits
         if torch.equal(done, matched):
             break
-    return layer.from_slot_values(values, current), done
+    # A map that is not elementwise may have moved earlier values again.
+    return values, done & fitting(values)
+
+
+@contextmanager
+def _tried(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
+    """The module with another value for a while. Its own wrappers and overrides then act on it."""
+    parts = stored(module, name)
+    before, shown = [part.clone() for part in parts], vars(module).get(name)
+    try:
+        assign(module, name, value)
+        yield
+    finally:
+        for part, old in zip(parts, before, strict=True):
+            part.copy_(old)
+        if shown is not None:
+            vars(module)[name] = shown
 
 
 def _plan_units(old: list[_Part], new: list[_Part], moved: Indices) -> Iterator[Any]:
     """The new biases and batch-norm state."""
     for kind in ("layer", *_NORM_STATE):
-        givers = [(p, value) for p in old if (value := p.per_unit(kind)) is not None]
-        takers = [(p, value) for p in new if (value := p.per_unit(kind)) is not None]
+        givers = [(p, place) for p in old if (place := p.per_unit(kind)) is not None]
+        takers = [(p, place) for p in new if (place := p.per_unit(kind)) is not None]
         if not givers or not takers:
             continue
         old_keys = [_unit_keys(p, moved) for p, _ in givers]
         new_keys = [_unit_keys(p, None) for p, _ in takers]
-        values = torch.cat([value.cpu() for _, value in givers])
+        raw, effective = (
+            torch.cat([read(*place).cpu() for _, place in givers]) for read in (assignable, current)
+        )
         matches = torch.from_numpy(_match(np.concatenate(old_keys), np.concatenate(new_keys)))
-        for (part, current), found in zip(
-            takers, matches.split(list(map(len, new_keys))), strict=True
-        ):
-            merged = torch.where(found.to(current.device) >= 0, values[found].to(current), current)
-            yield (part.layer, "bias", merged) if kind == "layer" else (part.norm, kind, merged)
+        for (_, place), found in zip(takers, matches.split(list(map(len, new_keys))), strict=True):
+            yield *place, _fit_tensor(*place, raw[found], effective[found], found >= 0)
 
 
 def _mix_weight(old: ChannelMix, new: ChannelMix) -> Tensor:
     """By input node and channel."""
-    table = new.table()
-    table.update(old.table())
-    return torch.tensor(table.to_numpy()).to(new.weight)
+    before, after = old.table(), new.table()
+    rows = torch.from_numpy(before.index.get_indexer(after.index))[:, None]
+    columns = torch.from_numpy(before.columns.get_indexer(after.columns))
+    raw, effective = (read(old, "weight").cpu()[rows, columns] for read in (assignable, current))
+    return _fit_tensor(new, "weight", raw, effective, (rows >= 0) & (columns >= 0))
 
 
 def _unit_keys(part: _Part, moved: Indices | None) -> Indices:

@@ -13,7 +13,7 @@ from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.explain.feed import Feed, borrowed, in_order, model_spec
+from kpnn2_pyg.explain.feed import Feed, as_samples, borrowed, in_order, model_spec
 from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.nn.stack import HopStack
@@ -48,8 +48,9 @@ def node_attributions(
     Parameters
     ----------
     x, edge_index
-        A matrix, a DataFrame (aligned by name), a `PriorDataset`, a ``Data`` or ``Batch``, or node
-        rows with their ``edge_index``. Further keywords go to the model.
+        A matrix; a DataFrame, AnnData or DataArray (aligned by name); a `PriorDataset` or a
+        ``Subset`` of one; a ``Data`` or ``Batch``; or node rows with their ``edge_index``. Further
+        keywords go to the model.
     method
         ``"conductance"``: the node's share of the change from ``baseline`` to ``x``, along a
         straight path of ``n_steps`` steps. ``"activation_x_gradient"``: the two multiplied, at
@@ -74,6 +75,7 @@ def node_attributions(
     if isinstance(baseline, pd.Series):
         order = align_inputs(baseline.index, model_spec(model))
         baseline = torch.tensor(baseline.iloc[order].to_numpy(np.float64))
+    x = as_samples(x, model)
     if isinstance(x, PriorDataset):
         options = {"method": method, "n_steps": n_steps, **arguments}
         return _dataset_attributions(model, x, target, baseline, options)

@@ -17,7 +17,7 @@ from torch_geometric.nn import MessagePassing
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.explanation import NamedExplanation
-from kpnn2_pyg.explain.feed import Feed, borrowed, in_order
+from kpnn2_pyg.explain.feed import Feed, borrowed, in_order, ordinary
 from kpnn2_pyg.explain.proxy import Proxy
 from kpnn2_pyg.explain.quick_masks import quickened
 from kpnn2_pyg.nn.rows import NodeRows
@@ -42,6 +42,8 @@ class Explainer(explain.Explainer):
     ['a', 'b', 'H']
     """
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def __call__(
         self,
         x: Any,
@@ -82,6 +84,8 @@ class Explainer(explain.Explainer):
             found = inner(proxy.ones(), proxy.graph.edge_index, target=target, index=index)
         return _named(found, proxy, cohort)
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def fit(
         self, batches: Any, target: Any = None, cohort: bool = False, index: int | None = None
     ) -> list[float]:
@@ -156,6 +160,7 @@ class Explainer(explain.Explainer):
             target = torch.from_numpy(values)
         regression = self.model_config.mode == ModelMode.regression
         target = target.to(out) if regression else target.to(out.device)
+        target = ordinary(target)
         shape = out.shape if regression else (rows,)
         if target.dim() == 0:
             return target.expand(shape)

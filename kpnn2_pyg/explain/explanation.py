@@ -9,6 +9,7 @@ from torch_geometric.explain import Explanation
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.naming import name_scored_nodes
+from kpnn2_pyg.pyg_private import draw_bars
 from kpnn2_pyg.simplicial.naming import NEIGHBOURHOODS
 
 
@@ -56,6 +57,52 @@ class NamedExplanation(Explanation):
             labelled["source_label"] = "edge", labels[keys % registry.num_nodes]
             labelled["target_label"] = "edge", labels[keys // registry.num_nodes]
         return self._finished(labelled.assign_coords(observation=self._observations()))
+
+    def visualize_graph(
+        self,
+        path: str | None = None,
+        backend: str | None = None,
+        node_labels: list[str] | None = None,
+    ) -> None:
+        """PyG's picture of the edge mask, with the nodes' names unless ``node_labels`` are given.
+
+        ``path`` and ``backend`` are PyG's. Several samples are drawn apart, as ``sample: node``.
+        """
+        if node_labels is None:
+            node_labels = self._shown_names()[self.n_id.cpu().numpy()].tolist()
+            if len(samples := pd.Index(self._observations())) > 1:
+                samples = samples if samples.is_unique else pd.RangeIndex(len(samples))
+                pairs = zip(samples[self.batch.cpu().numpy()], node_labels, strict=True)
+                node_labels = [f"{sample}: {node}" for sample, node in pairs]
+        super().visualize_graph(path, backend, node_labels)
+
+    def visualize_feature_importance(
+        self,
+        path: str | None = None,
+        feat_labels: list[str] | None = None,
+        top_k: int | None = None,
+    ) -> None:
+        """PyG's bars, for the ``top_k`` input nodes by name, summed over samples and channels.
+
+        With ``feat_labels``, or a mask that is common to all nodes, the bars are the channels.
+        """
+        mask, inputs = self._mask("node_mask"), self.registry.inputs
+        if feat_labels is not None or len(mask) != len(self.n_id):
+            scores = mask.sum(dim=0)
+            labels = list(map(str, range(len(scores)))) if feat_labels is None else feat_labels
+        else:
+            totals = mask.new_zeros(self.registry.num_nodes)
+            scores = totals.index_add(0, self.n_id.cpu(), mask.sum(dim=1))[inputs.tolist()]
+            labels = self._shown_names()[inputs].tolist()
+        draw_bars(scores, labels, path, top_k)
+
+    def _shown_names(self) -> np.ndarray:
+        """Each node's label, or its ID where a label would not tell nodes apart."""
+        names = np.array(self.registry.names, dtype=object)
+        labels = getattr(self.feed.spec, "label_array", None)
+        return (
+            names if labels is None else np.where(pd.Index(labels).duplicated(False), names, labels)
+        )
 
     def _mask(self, name: str) -> Tensor:
         if self.get(name) is None:

@@ -7,26 +7,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from types import MethodType
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 from torch_geometric.data import Batch, Data
 
-from kpnn2_pyg.arguments import require
+from kpnn2_pyg.arguments import is_from, require
 from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
-from kpnn2_pyg.data.tables import in_sample_order
+from kpnn2_pyg.data.tables import in_sample_order, is_anndata
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
-from kpnn2_pyg.graph import check_graph, prior_edges, tile_edges
+from kpnn2_pyg.graph import check_graph, edge_weight_of, prior_edges, tile_edges
 from kpnn2_pyg.nn.mixing import ChannelMix
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.rows import input_rows, node_rows
 from kpnn2_pyg.prior.spec import Spec, registry_of
-from kpnn2_pyg.pyg_private import unwrapped
+from kpnn2_pyg.pyg_private import map_tensors, unwrapped
 from kpnn2_pyg.simplicial.conv import SANConv
 
 _GRAPH_ARGUMENTS = ("data", "batch", "graph")
@@ -48,10 +49,13 @@ class Feed:
         self.lifted = typed and check_graph(x)[0].layout == "simplicial"
         self.spec = check_graph(x)[0] if self.lifted else model_spec(model)
         self.registry = registry = registry_of(self.spec)
-        self.arguments = arguments
+        self.arguments = map_tensors(Tensor, ordinary, arguments)
+        x = as_samples(x, model)
         if isinstance(x, PriorDataset) and len(x):
             x = next(iter(DataLoader(x, len(x), device=next(model.parameters()).device)))
+        x, edge_index = ordinary(x), ordinary(edge_index)
         self.graph = x if isinstance(x, Data) else None
+        self.edge_weight = edge_weight_of(x, None)
         self.rows, self.edge_index, self.static = None, None, False
         names = getattr(self.graph, "sample_id", None)
         if isinstance(x, pd.DataFrame):
@@ -108,7 +112,8 @@ class Feed:
             and other.name not in self.arguments
         ]
         required = [other.name for other in others if other.default is other.empty]
-        takes_graph = _is_graph(first) or (self.lifted and isinstance(inner, nn.Sequential))
+        is_weighted = self.lifted or self.edge_weight is not None
+        takes_graph = _is_graph(first) or (is_weighted and _hands_on_graph(inner, first))
         takes_edges = self.rows is not None and any(o.name == "edge_index" for o in others)
         if not (takes_graph or takes_edges or required or self.lifted):
             out = model(features.squeeze(2), **self.arguments)
@@ -145,6 +150,30 @@ class Feed:
         rows = self.all_rows(features)
         graph.x, graph.edge_index = rows if self.static else rows.flatten(0, 1), self.edges(samples)
         return graph
+
+
+def ordinary(given: Any) -> Any:
+    """A tensor or graph that autograd can use, also if it was made in inference mode."""
+    if isinstance(given, Data):
+        tensors = (value for _, value in given if isinstance(value, Tensor))
+        return copy.copy(given).apply(ordinary) if any(t.is_inference() for t in tensors) else given
+    if isinstance(given, Tensor) and given.is_inference():
+        with torch.inference_mode(False):
+            return given.clone()
+    return given
+
+
+def as_samples(x: Any, model: nn.Module) -> Any:
+    """A table as a DataFrame or a `PriorDataset`, and a ``Subset`` as a dataset of its own."""
+    if isinstance(x, Subset):
+        whole = as_samples(x.dataset, model)
+        return whole[[int(i) for i in x.indices]] if isinstance(whole, PriorDataset) else x
+    if is_anndata(x):
+        columns = x[:, align_inputs(x.var_names, model_spec(model))]
+        return (columns.to_memory() if x.isbacked else columns).to_df()
+    if isinstance(x, dict) or is_from(x, "xarray", "DataArray"):
+        return PriorDataset(model_spec(model), x)
+    return x
 
 
 def in_order(target: Any, names: pd.Index | None) -> Any:
@@ -227,6 +256,14 @@ def _is_graph(parameter: inspect.Parameter) -> bool:
     given = parameter.annotation
     kind = _MODULES.sub("", given) if isinstance(given, str) else getattr(given, "__name__", "")
     return kind in ("Data", "Batch") or (parameter.name in _GRAPH_ARGUMENTS and kind != "Tensor")
+
+
+def _hands_on_graph(model: nn.Module, parameter: inspect.Parameter) -> bool:
+    """Whether a graph is the only way to give the model its edges' weights."""
+    if isinstance(model, nn.Sequential):
+        return True
+    takes_either = Data in get_args(parameter.annotation)
+    return takes_either and all(other.name != "edge_weight" for other in _parameters(model))
 
 
 def _holds_san(model: nn.Module) -> bool:

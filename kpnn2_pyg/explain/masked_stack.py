@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from kpnn2_pyg.explain.feed import Feed
 from kpnn2_pyg.explain.masking import ExplainedGraph
+from kpnn2_pyg.explain.naming import final_nodes
 from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
+from kpnn2_pyg.kernels.permutation import permuted, unpermuted
 from kpnn2_pyg.kernels.walk import Walk
-from kpnn2_pyg.nn.fusing import are_hops_plain, joined_parameters, slot_units
+from kpnn2_pyg.nn.fusing import are_hops_plain, joined_parameters, walk_units
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.pyg_private import is_hooked
 
@@ -39,6 +41,7 @@ class MaskedStack:
             and are_hops_plain(hops, model._wirings)
             and all(hop.explain is not False for hop in hops)
             and not feed.arguments
+            and feed.edge_weight is None
             and has_kernel(x)
             and (x.shape[2], x.dtype) == (1, hops[0].weight.dtype)
             and (graph.graphs == 1 or graph.graphs * feed.registry.num_units <= _MOST_UNITS)
@@ -55,6 +58,7 @@ class MaskedStack:
         self.x = x.reshape(len(x) // copies, -1)
         self.walk = _copied(stack, copies)._replace(activation=form[0], slope=form[1])
         weight, bias = joined_parameters(hops)
+        weight = permuted(weight, stack._sorting)
         self.weight, self.bias = (
             weight.repeat(copies),
             None if bias is None else bias.repeat(copies),
@@ -66,11 +70,13 @@ class MaskedStack:
             torch.from_numpy(_tile(part, registry.num_nodes, copies))
             for part in (nodes[:inputs], nodes[inputs:])
         )
-        is_output = np.isin(nodes[inputs:], registry.outputs, kind="table")
-        self.is_output = torch.from_numpy(np.tile(is_output, copies))
+        is_unscored = np.isin(nodes[inputs:], final_nodes(registry), kind="table")
+        self.is_unscored = torch.from_numpy(np.tile(is_unscored, copies))
         self.edges = locate_edges(graph.edge_index, registry, copies)
         if registry.num_units != registry.num_nodes:
-            edges = np.concatenate([hop.slots.edges for hop in stack.spec.hops])
+            edges = np.concatenate(
+                [hop.slots.edges[hop.slots.by_target] for hop in stack.spec.hops]
+            )
             tiled = torch.from_numpy(_tile(edges, registry.num_edges, copies))
             self.edges = tiled if self.edges is None else self.edges.take(tiled)
 
@@ -83,7 +89,7 @@ class MaskedStack:
         if node_mask is not None:
             x = x * node_mask.take(self.inputs)
             if self.gates:
-                gate = node_mask.take(self.rows).masked_fill(self.is_output, 1)
+                gate = node_mask.take(self.rows).masked_fill(self.is_unscored, 1)
                 gate = gate.expand(x.shape[0], -1)
         if edge_mask is not None:
             weight = weight * (edge_mask if self.edges is None else edge_mask[self.edges].flatten())
@@ -92,8 +98,14 @@ class MaskedStack:
 
     def _definition(self, *operands: Any) -> tuple[Tensor]:
         """The stack's own, copy by copy."""
-        parts = [[None] * self.copies if t is None else t.chunk(self.copies, -1) for t in operands]
-        outs = [self.stack._definition(self.walk.taps, *own)[0] for own in zip(*parts, strict=True)]
+        parts: Any = [
+            [None] * self.copies if t is None else t.chunk(self.copies, -1) for t in operands
+        ]
+        stack, taps = self.stack, self.walk.taps
+        outs = [
+            stack._definition(taps, x, unpermuted(weight, stack._sorting), *rest)[0]
+            for x, weight, *rest in zip(*parts, strict=True)
+        ]
         return (torch.cat(outs, dim=1),)
 
 
@@ -107,7 +119,7 @@ def _copied(stack: HopStack, copies: int) -> Walk:
     walk = stack._walk
     if copies == 1:
         return walk
-    inputs, rows, (sources, targets) = walk.inputs, walk.rows, slot_units(stack.spec)
+    inputs, rows, (sources, targets) = walk.inputs, walk.rows, walk_units(stack.spec)
     is_input = sources < inputs
     firsts = np.where(is_input, sources, sources + (copies - 1) * inputs)
     return Walk.build(

@@ -55,6 +55,34 @@ class ExplainedGraph:
             stack.enter_context(self._watching(model, scale))
             yield
 
+    def add_edges_read_by(self, model: nn.Module, call: Callable[[], Any]) -> None:
+        """Take in the edges of further graphs on the same nodes that PyG's layers are given."""
+        layers = [m for m in _explained(model, MessagePassing) if not isinstance(m, Explainable)]
+        found = []
+
+        def note(layer: Any, inputs: Any) -> None:
+            if (
+                _is_edge_index(inputs[0])
+                and (edges := self._edges_of(layer, inputs)[0]) is not None
+            ):
+                found.append(edges)
+
+        if layers:
+            with ExitStack() as stack, torch.no_grad():
+                for layer in layers:
+                    stack.enter_context(layer.register_propagate_forward_pre_hook(note))
+                call()
+        if found:
+            edges = torch.cat(found, dim=1)
+            edges = edges % self.registry.num_nodes if self.graphs == 1 else edges
+            # Self-loops that a layer adds are part of the layer.
+            others = edges[:, (self._places(edges) < 0) & (edges[0] != edges[1])]
+            if others.numel():
+                size = self.graphs * self.registry.num_nodes
+                keys = (others[0] * size + others[1]).unique()
+                others = torch.stack([keys // size, keys % size]).to(self.edge_index)
+                self.edge_index = torch.cat([self.edge_index, others], dim=1)
+
     @contextmanager
     def attention(self, model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
         """Collects each attention layer's edge positions and coefficients ``[edges, heads]``."""
@@ -112,25 +140,31 @@ class ExplainedGraph:
             yield
 
     def _before_propagate(self, places: dict[Any, Any], layer: Any, inputs: Any) -> None:
-        edges, _, arguments = inputs
-        if not isinstance(edges, Tensor) or edges.layout != torch.strided:
+        if not _is_edge_index(inputs[0]):
             raise Kpnn2Error(
                 f"{type(layer).__name__} gets a sparse matrix, which cannot be masked. Give it an "
                 "edge_index, or set its `explain` to False."
             )
+        edges, shape = self._edges_of(layer, inputs)
+        places[layer] = None if edges is None else self._places(edges).view(shape)
+
+    def _edges_of(self, layer: Any, inputs: Any) -> tuple[Tensor | None, tuple[int, ...]]:
+        """A call's edges for all samples, and the shape of a value per message."""
+        edges, _, arguments = inputs
         edges = torch.stack([edges[0], edges[1]]).as_subclass(Tensor)
         x = arguments.get("x", next(iter(arguments.values()), None))
         x = x[0] if isinstance(x, tuple | list) else x
         nodes = self.registry.num_nodes
         rows = x.shape[layer.node_dim] if isinstance(x, Tensor) else self.samples * nodes
         if rows == self.samples * nodes:
-            places[layer] = self._places(edges)
-        elif rows == nodes:
-            places[layer] = self._places(tile_edges(edges, nodes, self.graphs)).view(
-                self.graphs, -1
-            )
-        else:
-            places[layer] = None  # A pooled or unrelated graph.
+            return edges, (edges.shape[1],)
+        if rows == nodes:
+            return tile_edges(edges, nodes, self.graphs), (self.graphs, edges.shape[1])
+        return None, ()  # A pooled or unrelated graph.
+
+
+def _is_edge_index(edges: Any) -> bool:
+    return isinstance(edges, Tensor) and edges.layout == torch.strided
 
 
 def _explained(model: nn.Module, kind: Any) -> list[Any]:

@@ -18,8 +18,6 @@ from kpnn2_pyg.prior.layered import check_hop, check_layer
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
-_OWN_COORDINATES = ("node", "label", "layer", "unit")
-
 
 def map_node_attributions(
     attributions: Tensor | Sequence[Tensor],
@@ -50,7 +48,7 @@ def map_node_attributions(
     -------
     DataArray
         ``node`` has one entry per unit, with its ``layer``; its ``label``, if the spec has
-        labels; and its ``unit``, if nodes are wide.
+        labels; and its ``unit``, if nodes are wide. A dim of either name takes its place.
 
     Examples
     --------
@@ -102,15 +100,26 @@ def _name_units(
     indexes["node"] = (PandasIndex if names.is_unique else NodeIndex)(names, "node")
     variables = {dim: index.create_variables()[dim] for dim, index in indexes.items()}
     variables.update(
-        {key: xr.Variable("node", value, fastpath=True) for key, value in about.items()}
+        {
+            key: xr.Variable("node", value, fastpath=True)
+            for key, value in about.items()
+            if key not in dims
+        }
     )
     data = xr.Variable(dims, values, fastpath=True)
     return xr.DataArray(data, variables, indexes=indexes, fastpath=True)
 
 
+def final_nodes(registry: NameRegistry) -> Indices:
+    """The positions of the outputs that feed no other node."""
+    feeds = np.zeros(registry.num_nodes, dtype=bool)
+    feeds[registry.sources[registry.sources != registry.targets]] = True
+    return registry.outputs[~feeds[registry.outputs]]
+
+
 def scored_nodes(registry: NameRegistry) -> Indices:
-    """The positions of the input and hidden nodes."""
-    return np.setdiff1d(np.arange(registry.num_nodes), registry.outputs)
+    """The positions of the input and hidden nodes, and of the outputs that feed others."""
+    return np.setdiff1d(np.arange(registry.num_nodes), final_nodes(registry))
 
 
 def name_scored_nodes(scores: Tensor, spec: Spec | NameRegistry, observations: Any) -> xr.DataArray:
@@ -174,11 +183,11 @@ def _dimensions(dims: Any, count: int, stacked: bool) -> list[str]:
         len(names) != count
         or not all(isinstance(name, str) for name in names)
         or repeated(names)
-        or set(names) & set(_OWN_COORDINATES) != {"node"}
+        or set(names) & {"node", "layer"} != {"node"}
     ):
         raise Kpnn2Error(
             f"`dims` must list {count} different names, one per axis, with 'node' among them and "
-            f"without 'label', 'layer' or 'unit'; got {brief(dims)}."
+            f"without 'layer'; got {brief(dims)}."
         )
     return names
 

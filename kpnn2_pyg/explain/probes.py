@@ -1,20 +1,18 @@
 """Reaching each node's value where the model computes it, so that every later use is covered."""
 
-import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.feed import Feed, assigned
-from kpnn2_pyg.kernels.columns import join_columns
+from kpnn2_pyg.explain.naming import final_nodes
+from kpnn2_pyg.explain.trial import Trial, Use, Watcher, edges_behind, may_go_on_unseen
 from kpnn2_pyg.nn.activation import gated
 from kpnn2_pyg.nn.conv import HopConv
 from kpnn2_pyg.nn.linear import SparseLinear
@@ -23,11 +21,12 @@ from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.registry import Indices, NameRegistry
 
-# Operations after which a column is no longer the same node, even if the shape is.
-_MIXING = re.compile(
-    "linear|matmul|mm$|einsum|tensordot|conv|softmax|cumsum|^cat|sort|flip|roll|select|gather|getitem"
-    "|permute|transpose|^t$|__get__"
+_UNREACHABLE = (
+    "The model's node values cannot be reached, as they are inside a scripted function or an "
+    "autograd.Function, or are read there unseen. Apply the activation in a step of its own, and "
+    "pass on a clone of its result."
 )
+_UNSTEADY = "The model's node values cannot be reached, as it takes other steps in each call."
 
 
 class Gates:
@@ -40,7 +39,7 @@ class Gates:
         self.registry, self.repeats = registry, repeats
         self.factors = factors.clone()
         self.factors[:, torch.tensor(registry.inputs)] = 1
-        self.factors[:, torch.tensor(registry.outputs)] = 1
+        self.factors[:, torch.tensor(final_nodes(registry))] = 1
 
     def gate(self, units: Indices) -> Tensor:
         nodes = torch.from_numpy(self.registry.owners(units)[0])
@@ -94,17 +93,35 @@ class Sites:
             m for m in layers if isinstance(m, SparseLinear) and not isinstance(m, HopConv)
         ]
         self.own = whole + [layer for layer in layers if layer not in self.bare]
-        self.steps = self._try(model, feed) if self.bare else {}
+        self.model = model
+        self.plan = self._try(feed) if self.bare else {}
 
-    def _try(self, model: nn.Module, feed: Feed) -> dict[int, int]:
-        with torch.inference_mode(False), torch.enable_grad():
-            features = feed.features[:2] if feed.resizable else feed.features
-            with _Follower(self.bare, {}, None).following() as trial:
-                out = feed.call(model, features.clone().requires_grad_())
-            return {
-                call: trial.passed_on[call] if call in trial.passed_on else _bottleneck(chain, out)
-                for call, chain in trial.chains.items()
-            }
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _try(self, feed: Feed) -> dict[Use, Indices]:
+        """Where each tensor of node values is first seen, and its units."""
+        features = feed.features[:2] if feed.resizable else feed.features
+        features = features.clone().requires_grad_()
+        with (trial := Trial(self.model, self.bare)).watching():
+            out = feed.call(self.model, features)
+        final = feed.registry.units(final_nodes(feed.registry))
+        plan, scored = {}, set()
+        for value, units in zip(trial.node_values(out), trial.units, strict=True):
+            plan[value.first_seen] = units
+            if not np.isin(units, final).all():
+                scored.add(value.first_seen)
+                if may_go_on_unseen(value, out):
+                    raise Kpnn2Error(_UNREACHABLE)
+
+        # Each use that can be seen now reads a copy, so any other reader is out of sight.
+        with (check := _Replay(self.model, self.bare, plan, _copied)).watching():
+            out = feed.call(self.model, features)
+        readers = Counter(edges_behind([(out.grad_fn, out.output_nr)]))
+        for use in scored:
+            edge, copy = check.edges[use]
+            if edge[0] is not None and readers[edge] > (readers[copy] > 0):
+                raise Kpnn2Error(_UNREACHABLE)
+        return plan
 
     @contextmanager
     def probed(self, probe: Probe) -> Iterator[None]:
@@ -112,94 +129,50 @@ class Sites:
             for module in self.own:
                 stack.enter_context(assigned(module, "probe", probe))
             if self.bare:
-                stack.enter_context(_Follower(self.bare, self.steps, probe).following())
+                stack.enter_context(_Replay(self.model, self.bare, self.plan, probe).watching())
             yield
 
 
-def _bottleneck(chain: list[Tensor], out: Tensor) -> int:
-    """The last tensor of a chain through which all of the first one's effect on ``out`` passes."""
-    if not (out.requires_grad and chain[0].requires_grad):
-        return 0
-    gradient = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
-    direction = torch.linspace(1, 2, out.numel()).view(out.shape).to(out)
-    (total,) = gradient(out, chain[0], direction)
-    for step in range(len(chain) - 1, 0, -1):
-        if total is not None and chain[step].requires_grad:
-            (there,) = gradient(out, chain[step], direction)
-            (through,) = (None,) if there is None else gradient(chain[step], chain[0], there)
-            if through is not None and torch.allclose(through, total, 1e-4, 0, equal_nan=True):
-                return step
-    return 0
+def _copied(values: Tensor, units: Indices) -> Tensor:
+    return values.clone()
 
 
-class _Follower(TorchFunctionMode):
-    """Numbers the tensors of equal shape that follow from each call of a bare layer.
+class _Replay(Watcher):
+    """Puts each planned tensor through the probe, for that use and all later ones."""
 
-    The ``steps[call]``-th of them goes through the probe.
-    """
-
-    def __init__(self, layers: list[Any], steps: dict[int, int], probe: Probe | None) -> None:
-        super().__init__()
-        self.layers, self.steps, self.probe = layers, steps, probe
-        self.units: list[Indices] = []
-        self.places = WeakTensorKeyDictionary()
-        self.chains: dict[int, list[Tensor]] = defaultdict(list)
-        self.passed_on: dict[int, int] = {}
-        self.paused = False
+    def __init__(
+        self, model: nn.Module, layers: list[Any], plan: dict[Use, Indices], probe: Any
+    ) -> None:
+        super().__init__(model, layers)
+        self.plan, self.probe = plan, probe
+        self.replaced: dict[int, tuple[Tensor, Tensor]] = {}
+        # Per use: where autograd has the tensor, and its replacement.
+        self.edges: dict[Use, tuple[Any, Any]] = {}
 
     @contextmanager
-    def following(self) -> Iterator["_Follower"]:
-        with ExitStack() as stack:
-            for layer in self.layers:
-                stack.enter_context(layer.register_forward_pre_hook(self._enter))
-                stack.enter_context(layer.register_forward_hook(self._leave))
-            with self:
-                yield self
-        if any(self.steps.get(call, step) != step for call, step in self.passed_on.items()):
-            raise Kpnn2Error(
-                "The model's node values cannot be reached. Assign each activation's result, as "
-                "in `h = h.relu()`, and take the same steps in every call."
-            )
+    def watching(self) -> Iterator[None]:
+        with super().watching():
+            yield
+        if self.edges.keys() != self.plan.keys():
+            raise Kpnn2Error(_UNSTEADY)
 
-    def _enter(self, layer: Any, inputs: tuple[Any, ...]) -> None:
-        self.paused = True
-        self._note_use(inputs)
+    def made(self, result: Any, use: Use) -> Any:
+        return self.used(result, use) if use in self.plan else result
 
-    def _leave(self, layer: Any, inputs: Any, out: Tensor) -> Tensor:
-        self.units.append(layer.slots.target_axis)
-        out = self._number(out, len(self.units) - 1)
-        self.paused = False
-        return out
-
-    def _note_use(self, tensors: Any) -> None:
-        for call, step, _ in self._known(tensors):
-            self.passed_on.setdefault(call, step)
-
-    def _known(self, values: Any) -> list[Any]:
-        tensors = (value for value in values if isinstance(value, Tensor))
-        return [self.places[tensor] for tensor in tensors if tensor in self.places]
-
-    def _number(self, tensor: Tensor, call: int) -> Tensor:
-        step = len(self.chains[call])
-        self.chains[call].append(tensor)
-        if self.probe is not None and self.steps.get(call) == step:
-            # The probe wants units on axis 1; any axes between are channels.
-            flat = tensor.reshape(len(tensor), -1, tensor.shape[-1]).transpose(1, 2)
-            tensor = self.probe(flat, self.units[call]).transpose(1, 2).reshape(tensor.shape)
-        self.places[tensor] = call, step, tensor.shape
-        return tensor
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if self.paused or not isinstance(result, Tensor):
-            return result
-        if function is join_columns:
-            self._note_use(args[0])
-            return result
-        if _MIXING.search(getattr(function, "__name__", "")):
-            return result
-        sources = self._known([*args, *(kwargs or {}).values()])
-        calls = [call for call, _, shape in sources if shape == result.shape]
-        if not calls or max(calls) in self.passed_on:
-            return result
-        return self._number(result, max(calls))
+    def used(self, tensor: Tensor, use: Use) -> Tensor:
+        given = tensor
+        if (known := self.replaced.get(id(tensor))) is not None:
+            tensor = known[1]
+        if (units := self.plan.get(use)) is None:
+            return tensor
+        if tensor.dim() < 2 or tensor.shape[-1] != len(units):
+            raise Kpnn2Error(_UNSTEADY)
+        # The probe wants units on axis 1; any axes between are channels.
+        flat = tensor.reshape(len(tensor), -1, tensor.shape[-1]).transpose(1, 2)
+        probed = self.probe(flat, units).transpose(1, 2).reshape(tensor.shape)
+        self.edges[use] = (tensor.grad_fn, tensor.output_nr), (flat.grad_fn, flat.output_nr)
+        for key, (original, replacement) in list(self.replaced.items()):
+            if replacement is tensor:
+                self.replaced[key] = original, probed
+        self.replaced[id(given)] = given, probed
+        return probed

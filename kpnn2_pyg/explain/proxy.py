@@ -55,6 +55,8 @@ class Proxy(nn.Module):
         elif feed.static:
             edges = tile_edges(edges, nodes, samples)
         self.graph = ExplainedGraph(edges, feed.registry, samples, cohort)
+        if not feed.lifted:
+            self.graph.add_edges_read_by(model, lambda: feed.call(model, feed.features))
 
     def ones(self) -> Tensor:
         channels = (

@@ -27,6 +27,7 @@ _CODES = {
     nn.Mish: MISH,
     nn.GELU: GELU,
 }
+WITHOUT_SETTINGS = (nn.Tanh, nn.ReLU, nn.Sigmoid, nn.Identity, nn.SiLU, nn.Mish)
 # Beyond this size the normal tail is below 1e-32, and its shape no longer matters.
 _FAR = 12.0
 

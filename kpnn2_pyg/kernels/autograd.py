@@ -8,26 +8,41 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
 from kpnn2_pyg.kernels import cpu, cuda
+from kpnn2_pyg.kernels.reorder import picked
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.triton_trial import triton_works
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.pyg_private import has_storage, is_forward_mode, is_tracing, is_transformed
 
-# (x, weight, bias, gate) -> (emitted, tapped), in plain PyTorch.
-Definition = Callable[[Tensor, Tensor, Any, Any], Sequence[Tensor]]
+# (x, weight, bias, gate, and any nudge) -> (emitted, tapped), in plain PyTorch.
+Definition = Callable[..., Sequence[Tensor]]
 
 _DTYPES = (torch.float32, torch.float64)
 PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
 
+class Nudge:
+    """Zeros ``[batch, units]`` that count as added to each unit's value.
+
+    Their gradient is the whole gradient at those values. It is found only if it ``is_wanted``,
+    and is then also given to the ``observers``.
+    """
+
+    def __init__(self, x: Tensor, units: int) -> None:
+        self.zeros = x.new_zeros(()).expand(x.shape[0], units).requires_grad_()
+        self.is_wanted = False
+        self.observers: list[Callable[[Tensor], None]] = []
+
+
 def has_kernel(x: Tensor) -> bool:
     """Whether the CPU kernels can take ``x``."""
-    return x.is_cpu and x.dtype in _DTYPES and _is_ordinary(x)
+    return x.is_cpu and x.dtype in _DTYPES and is_ordinary(x)
 
 
 def has_walk_kernel(x: Tensor) -> bool:
     """Whether `run_walk` can take ``x``, which may also be on a CUDA device."""
     if x.is_cuda:
-        return x.dtype == torch.float32 and _is_ordinary(x) and triton_works(x.device)
+        return x.dtype == torch.float32 and is_ordinary(x) and triton_works(x.device)
     return has_kernel(x)
 
 
@@ -41,7 +56,7 @@ def _is_exporting() -> bool:
     return is_exporting()
 
 
-def _is_ordinary(x: Tensor) -> bool:
+def is_ordinary(x: Tensor) -> bool:
     """Whether ``x`` is in memory, or will be, and outside of other transforms."""
     if is_transformed():
         return False
@@ -57,19 +72,26 @@ def run_walk(
     bias: Tensor | None,
     gate: Tensor | None,
     definition: Definition,
+    sorting: tuple[Tensor, Tensor] | None = None,
+    nudge: Nudge | None = None,
 ) -> tuple[Tensor, Any]:
     """The emitted sums and tapped values of ``x`` ``[batch, inputs]``, if `has_walk_kernel`.
 
-    ``gate`` is ``[batch, rows]``. Second derivatives are those of ``definition``.
+    ``gate`` is ``[batch, rows]``. Second derivatives are those of ``definition``. ``sorting`` is
+    the `Permutation` from the order of ``weight`` to that of the walk.
     """
     kernels = _kernels(x)
     check_operands(walk, x, weight, bias, gate)
     save = torch.is_grad_enabled()
     if is_compiling():
+        if sorting is not None:
+            weight = weight.index_select(0, resident(sorting[0], weight.device))
         emitted, tapped, _ = _forward_op(x, weight, bias, gate, save, *walk)
         return emitted, tapped
     if save:
-        return _apply_walk(x, weight, bias, gate, walk, definition)
+        zeros = None if nudge is None else nudge.zeros
+        return _apply_walk(x, weight, bias, gate, zeros, (walk, definition, sorting, nudge))
+    weight = weight if sorting is None else picked(weight, sorting[0])
     return kernels.forward(walk, x, weight, bias, gate, False)[:2]
 
 
@@ -98,26 +120,34 @@ class _Walk(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, gate: Any, walk: Walk, definition: Any
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, gate: Any, zeros: Any, plan: Any
     ) -> tuple[Tensor, Tensor]:
-        emitted, tapped, saved = _kernels(x).forward(walk, x, weight, bias, gate, True)
+        ctx.walk, ctx.definition, sorting, ctx.nudge = plan
+        in_order = weight if sorting is None else picked(weight, sorting[0])
+        emitted, tapped, saved = _kernels(x).forward(ctx.walk, x, in_order, bias, gate, True)
         ctx.save_for_backward(x, weight, bias, gate, saved)
-        ctx.walk, ctx.definition = walk, definition
+        ctx.reordered = None if sorting is None else (in_order, sorting[1])
         ctx.set_materialize_grads(False)
         return emitted, tapped
 
     @staticmethod
     def backward(ctx: Any, emitted: Tensor | None, tapped: Tensor | None) -> Any:
         x, weight, bias, gate, saved = ctx.saved_tensors
-        needed = ctx.needs_input_grad
-        if torch.is_grad_enabled() or not (is_plain(emitted) and is_plain(tapped)):
-            found = differentiate(
-                ctx.definition, (x, weight, bias, gate), needed, (emitted, tapped)
-            )
-            return *found, None, None
+        needed, nudge = ctx.needs_input_grad, ctx.nudge
+        is_nudged = nudge is not None and nudge.is_wanted
+        if is_nudged or torch.is_grad_enabled() or not (is_plain(emitted) and is_plain(tapped)):
+            operands = (x, weight, bias, gate, *([] if nudge is None else [nudge.zeros]))
+            found = differentiate(ctx.definition, operands, needed, (emitted, tapped))
+            for observer in nudge.observers if is_nudged and found[4] is not None else ():
+                observer(found[4])
+            return *found, *[None] * (len(needed) - len(found))
         wanted = needed[0], needed[1] or needed[2], needed[3]
+        weight, places = ctx.reordered or (weight, None)
         found = _kernels(x).backward(ctx.walk, x, weight, gate, saved, emitted, tapped, wanted)
-        return *split_gradients(ctx.walk, found, needed), None, None
+        for_x, for_weight, for_bias, for_gate = split_gradients(ctx.walk, found, needed)
+        if places is not None and for_weight is not None:
+            for_weight = picked(for_weight, places)
+        return for_x, for_weight, for_bias, for_gate, None, None
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:

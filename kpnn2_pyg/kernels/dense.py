@@ -1,7 +1,9 @@
 """Layers with so many of their possible edges that a matrix product beats the sparse kernels."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from kpnn2_pyg.kernels import reorder
-from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel, is_plain
+from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel, is_ordinary, is_plain
 from kpnn2_pyg.kernels.walk import index_tensor
 
 # From this share of the possible edges, and this many samples, spreading the weights out pays.
@@ -18,6 +20,8 @@ _DENSE_SHARE = 0.7
 _SAMPLES = 128
 # Up to this many possible edges, calling a kernel costs more than the whole product.
 _TINY = 128
+# Up to this many values, comparing them is quicker than summing them.
+_FEW = 1024
 # From this many bytes, NumPy asks for huge pages.
 _HUGE = 2**22
 _NOTHING = nullcontext()
@@ -38,32 +42,94 @@ def is_dense_faster(edges: int, size: tuple[int, int], x: Tensor) -> bool:
 
 
 def dense_places(sources: np.ndarray, targets: np.ndarray, size: tuple[int, int]) -> Tensor | None:
-    """Where `dense_product` puts each weight; None if it would never have to spread them out."""
+    """Each weight's place in a matrix of ``size``, if `partial_product` may ever be faster."""
     edges, possible = len(sources), size[0] * size[1]
     if edges < possible <= _TINY:
         return torch.from_numpy(sources * size[1] + targets)
     if _DENSE_SHARE * possible <= edges < possible:
-        return index_tensor(targets * size[0] + sources)
+        return index_tensor(sources * size[1] + targets)
     return None
 
 
-def dense_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, places: Tensor | None, size: tuple[int, int]
+def partial_product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    places: Tensor,
+    size: tuple[int, int],
+    transposed: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor | None:
-    """None for unfit weights, or a result with a NaN: an absent edge's 0 may have spread it."""
-    sources, targets = size
-    if places is None:
-        if 1 in size and sources * targets <= _TINY:
-            return _product(x, weight.view(size), bias)
-        return linear(x, weight.view(targets, sources), bias)
-    if sources * targets <= _TINY:
-        # Each operation counts here, so the weights go straight into the transposed matrix.
-        out = _product(x, weight.new_zeros(size).put_(places, weight, True), bias)
-        return out if out.equal(out) else None
-    if weight.shape != places.shape or not has_kernel(weight):
+    """A product with zeros for the absent edges, which must pass nothing on: 0 * inf is NaN.
+
+    None for unfit weights, or a result with a NaN. ``transposed(gradient, weight)`` is the
+    gradient of ``x`` over the edges alone.
+    """
+    if is_tiny(size):
+        matrix = weight.new_zeros(size).put_(places, weight, True)
+    elif weight.shape == places.shape and has_kernel(weight):
+        matrix = _apply_spread(weight, places, size)
+    else:
         return None
-    out = linear(x, _apply_spread(weight, places, (targets, sources)), bias)
-    return None if math.isnan(out.detach().sum()) else out
+    out = product(x, matrix, bias)
+    if _has_nan(out):
+        return None
+    if x.requires_grad and out.grad_fn is not None:
+        out.grad_fn.register_hook(partial(_confine, int(bias is not None), transposed, weight))
+    return out
+
+
+def masked_product(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> Tensor:
+    """`linear`, where the zeros that ``mask`` has put into ``weight`` pass no NaN on.
+
+    That takes a look at the results, so it holds for ordinary tensors on CPU.
+    """
+    if is_compiling() or not (x.is_cpu and is_ordinary(x) and is_plain(weight)):
+        return linear(x, weight, bias)
+    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+    out = product(rows, weight.t(), bias)
+    if _has_nan(out) and not mask.requires_grad:
+        out = _along_edges(rows, weight, mask)
+        out = out if bias is None else out + bias
+    elif out.grad_fn is not None and not mask.requires_grad:
+        out.grad_fn.register_hook(partial(_confine_to_mask, int(bias is not None), weight, mask))
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], len(weight))
+
+
+def _along_edges(x: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
+    targets, sources = _is_edge(weight, mask).nonzero().unbind(1)
+    messages = x.index_select(1, sources) * weight[targets, sources]
+    return messages.new_zeros(len(x), len(weight)).index_add(1, targets, messages)
+
+
+def _is_edge(weight: Tensor, mask: Tensor) -> Tensor:
+    """An overridden ``effective_weight`` may have weights outside of the mask."""
+    return (mask != 0) | (weight.nan_to_num(0) != 0)
+
+
+def _confine_to_mask(place: int, weight: Tensor, mask: Tensor, found: Any, given: Any) -> Any:
+    """A product's gradients of x, at ``place``, and of the weights, without the absent edges."""
+    (gradient,), (for_x, for_matrix) = given, found[place:]
+    if gradient is None or not is_plain(gradient) or math.isfinite(gradient.detach().sum()):
+        return None
+    return (
+        *found[:place],
+        None if for_x is None else _along_edges(gradient, weight.t(), mask.t()),
+        None if for_matrix is None else for_matrix.where(_is_edge(weight, mask).t(), 0),
+    )
+
+
+def _has_nan(values: Tensor) -> bool:
+    if values.numel() <= _FEW:
+        return not values.equal(values)
+    return math.isnan(values.detach().sum())
+
+
+def _confine(place: int, transposed: Any, weight: Tensor, found: Any, given: Any) -> Any:
+    """A product's gradients, where the one at ``place`` has not crossed an absent edge."""
+    for_x = found[place]
+    if for_x is None or (is_plain(for_x) and not torch.is_grad_enabled() and not _has_nan(for_x)):
+        return None
+    return *found[:place], transposed(given[0], weight), *found[place + 1 :]
 
 
 class _Spread(torch.autograd.Function):
@@ -88,9 +154,11 @@ class _Spread(torch.autograd.Function):
 _apply_spread = direct_apply(_Spread)
 
 
-def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+def product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """``x @ matrix + bias`` as one operation, in the matrix's own precision."""
     if is_autocasting(x):
-        return linear(x, matrix.t(), bias)
+        with autocast_off(x):
+            return product(x, matrix, bias)
     return x.mm(matrix) if bias is None else bias.addmm(x, matrix)
 
 

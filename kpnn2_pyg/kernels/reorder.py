@@ -3,13 +3,29 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kpnn2_pyg.kernels.lanes import compiled, pointer
 from kpnn2_pyg.kernels.launch import Kernel, record
+from kpnn2_pyg.kernels.resident import resident
 
 # With no copies to collect, the job spreads.
 _JOB, _pack_job = record("places placed plain count parts copies length")
+# From this many values the kernel beats PyTorch's indexing, and from this many threads help.
+_KERNEL_FROM, _PARALLEL = 2**11, 2**17
+
+
+def picked(values: Tensor, order: Tensor) -> Tensor:
+    """``values[order]`` outside of autograd, for a vector and a 32-bit ``order`` within it."""
+    count = order.shape[0]
+    if not values.is_cpu:
+        return values.index_select(0, resident(order, values.device))
+    if count < _KERNEL_FROM:
+        return values.index_select(0, order)
+    found = values.new_empty(count)
+    collect(values.contiguous(), order, found, 1 if count < _PARALLEL else torch.get_num_threads())
+    return found
 
 
 def spread(plain: Tensor, places: Tensor, placed: Tensor, parts: int) -> None:

@@ -36,14 +36,14 @@ def resident(constant: Tensor, device: torch.device) -> Tensor:
     """``constant.to(device)``, for a tensor that a layer keeps and never changes."""
     if constant.device == device:
         return constant
-    if _is_traced():
+    if is_traced():
         return constant.to(device)
     return derived(constant, device, lambda: constant.to(device))
 
 
 def recent(values: Tensor, device: torch.device) -> Tensor:
     """``values.to(device)``, for a vector that each call makes anew. Do not change the result."""
-    if values.device == device or _is_traced() or not values.is_cpu or values.numel() == 0:
+    if values.device == device or is_traced() or not values.is_cpu or values.numel() == 0:
         return values.to(device)
     return kept_if_captured(_copy_of(values.numpy().tobytes(), values.dtype, device), device)
 
@@ -65,6 +65,6 @@ def _copy_of(content: bytes, dtype: torch.dtype, device: torch.device) -> Tensor
         return torch.frombuffer(bytearray(content), dtype=dtype).to(device)
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """Whether new tensors are stand-ins, which must not be kept."""
     return is_compiling() or is_transformed() or is_tracing() or is_faking()

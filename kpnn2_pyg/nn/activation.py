@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.parameter import is_lazy
 from torch_geometric.nn.resolver import activation_resolver
 
 from kpnn2_pyg.arguments import probability
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.kernels.activations import fused_form
+from kpnn2_pyg.nn.constraints import note_settings
 from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked, stateless_copy
 
 Activation = str | Callable[[Tensor], Tensor] | None
@@ -70,6 +72,12 @@ def _named(name: str) -> nn.Module:
 
 
 def make_activation(act: Any) -> nn.Module:
+    module = _as_module(act)
+    note_settings(module, is_new=True)
+    return module
+
+
+def _as_module(act: Any) -> nn.Module:
     if isinstance(act, str) and act.lower().replace("_", "") == "michaelismenten":
         return MichaelisMenten()
     if isinstance(act, str):
@@ -80,7 +88,10 @@ def make_activation(act: Any) -> nn.Module:
     if isinstance(act, type):
         act = act()
     if isinstance(act, nn.Module):
-        return copy.deepcopy(act)
+        # PyTorch can copy a lazy parameter, but not a lazy buffer.
+        buffers: list[Any] = [buffer for buffer in act.buffers() if is_lazy(buffer)]
+        lazy = {id(b): type(b)(device=b.device, dtype=b.dtype) for b in buffers}
+        return copy.deepcopy(act, lazy)
     if act is not None and not callable(act):
         raise Kpnn2Error(
             f"`act` is {brief(act)}. Give the name of a torch.nn activation such as 'tanh' or "

@@ -12,11 +12,13 @@ from torch_geometric import EdgeIndex
 from torch_geometric.typing import OptTensor
 
 from kpnn2_pyg.kernels.attention import edge_dots, edge_mix, edge_softmax, has_attention_kernel
+from kpnn2_pyg.kernels.permutation import permuted
 from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.segments import Csr, pair_dots, segment_softmax, segment_sum
+from kpnn2_pyg.nn.overrides import has_own_fused_step, has_own_messages, has_own_steps
 from kpnn2_pyg.nn.wiring import Wiring
-from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, is_forward_mode, is_transformed
+from kpnn2_pyg.pyg_private import Explainable, is_forward_mode, is_transformed
 
 
 class Attending(Explainable):
@@ -27,23 +29,25 @@ class Attending(Explainable):
     """
 
     SUPPORTS_FUSED_EDGE_INDEX = True
+    _order: Tensor | None
+    _rank: Tensor | None
 
     def __init__(self, wiring: Wiring, chunk_size: int | None) -> None:
         super().__init__(aggr="sum", node_dim=0)
         self.wiring, self.chunk_size = wiring, chunk_size
-        sources, targets = wiring.edge_index().numpy()
+        sources, targets = permuted(wiring.edge_index(), wiring.sorting).numpy()
         size, self.live = wiring.size, None
         live, rows = np.unique(targets, return_inverse=True)
         if 2 * len(live) <= size[1]:
             targets, size, self.live = rows, (size[0], len(live)), torch.from_numpy(live)
         self.csr = Csr.build(sources, targets, size)
-        self._rank = None if wiring.order is None else wiring.order.argsort()
+        self._order, self._rank = wiring.sorting or (None, None)
         self._targets = targets.tolist()
         edges = torch.stack([self.csr.sources, self.csr.targets])
         self._sorted_edges = EdgeIndex(edges, sparse_size=size, sort_order="col")
 
     def sort_slots(self, values: Tensor) -> Tensor:
-        return take(values, 0, self.wiring.order)
+        return take(values, 0, self._order)
 
     def unsort_slots(self, values: Tensor) -> Tensor:
         return take(values, 0, self._rank)
@@ -68,13 +72,17 @@ class Attending(Explainable):
 
     def mix(self, value: Tensor, alpha: Tensor) -> Tensor:
         """Each target's weighted sum of values."""
-        if self.fuses(value, alpha) and not are_messages_hooked(self):
-            if not self.has_had_hooks:
-                return self.message_and_aggregate(self._sorted_edges, value, alpha)
+        is_stock = not has_own_steps(self)
+        if is_stock and self.fuses(value, alpha):
+            return self.message_and_aggregate(self._sorted_edges, value, alpha)
+        if not is_stock and self.fuse and has_own_fused_step(self) and not has_own_messages(self):
             # propagate_type: (value: Tensor, alpha: Tensor, offsets: OptTensor)
             return self.propagate(self._sorted_edges, value=value, alpha=alpha, offsets=None)
         csr, chunks = self._csr_on(value.device), list(self._chunks())
         edges = torch.stack([csr.sources, csr.targets])
+        if not is_stock:  # The user's code gets all messages at once, in slot order.
+            edges, alpha = self.unsort_slots(edges.T).T, self.unsort_slots(alpha)
+            return self._send(edges, value, alpha, None, csr.size[1])
         if len(chunks) == 1:
             return self._send(edges, value, alpha, csr.ptr, csr.size[1])
         pieces, rows = [], []

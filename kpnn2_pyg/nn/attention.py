@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import is_integer, optional, positive_integer, probability, require
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
-from kpnn2_pyg.graph import locate_edges
+from kpnn2_pyg.graph import edge_weight_of, locate_edges
 from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.dropout import dropout_gate
 from kpnn2_pyg.kernels.projections import take
@@ -21,10 +21,12 @@ from kpnn2_pyg.nn import attention_axes as axes
 from kpnn2_pyg.nn.attending import Attending
 from kpnn2_pyg.nn.attention_heads import any_parameter, project_in, project_out
 from kpnn2_pyg.nn.guard import digest
-from kpnn2_pyg.nn.linear import assign, stored
-from kpnn2_pyg.nn.named import NamedLayer
+from kpnn2_pyg.nn.overrides import with_stock_methods
 from kpnn2_pyg.nn.rows import node_rows
+from kpnn2_pyg.nn.version1 import saved_order
+from kpnn2_pyg.nn.wired import WiredLayer
 from kpnn2_pyg.nn.wiring import Wiring
+from kpnn2_pyg.nn.wrapped import assign, assignable
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.slots import Slots
@@ -35,7 +37,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-class PackedMultiheadAttention(NamedLayer, Attending):
+@with_stock_methods
+class PackedMultiheadAttention(WiredLayer, Attending):
     """``nn.MultiheadAttention`` over listed slots only. Targets are queries; sources are keys.
 
     Nothing is learned per edge, and signs do not apply. A query without a source returns the bias
@@ -108,8 +111,7 @@ class PackedMultiheadAttention(NamedLayer, Attending):
         self.batch_first = require(batch_first, bool, "batch_first")
         self.slots = slots = given.slots
         self._set_identity(identity)
-        named = () if slots is None else (slots.source_axis, slots.target_axis)
-        self._digest = digest(wiring.sources, wiring.targets, (*size, width, num_heads), *named)
+        self._key_by_wiring()
         self._edges = np.full(self.nnz, -1, dtype=np.int64)
         if slots is not None:
             self._edges[: len(slots.edges)] = slots.edges
@@ -145,21 +147,11 @@ class PackedMultiheadAttention(NamedLayer, Attending):
         """Draw Xavier-uniform projections with zero biases."""
         optional(generator, torch.Generator, "generator")
         for projection in (self.q_proj, self.k_proj, self.v_proj, self.out_proj):
-            weight = stored(projection, "weight")
+            weight = assignable(projection, "weight")
             draw = torch.empty_like(weight, device=(generator or weight).device)
             assign(projection, "weight", nn.init.xavier_uniform_(draw, generator=generator))
             if projection.bias is not None:
                 assign(projection, "bias", torch.zeros_like(projection.bias))
-
-    @property
-    def source_index(self) -> Tensor:
-        """A copy of each slot's key token."""
-        return torch.tensor(self.wiring.sources, device=any_parameter(self).device)
-
-    @property
-    def target_index(self) -> Tensor:
-        """A copy of each slot's query token."""
-        return torch.tensor(self.wiring.targets, device=any_parameter(self).device)
 
     def slot_edges(self) -> Indices:
         return self._edges
@@ -189,6 +181,7 @@ class PackedMultiheadAttention(NamedLayer, Attending):
 
         ``(x, edge_index)`` and ``(data)`` give every node's row, paired only if ``need_weights``.
         """
+        self.check_wiring()
         require(need_weights, bool, "need_weights")
         require(average_attn_weights, bool, "average_attn_weights")
         if attn_mask is not None or is_causal is not False:
@@ -242,9 +235,10 @@ class PackedMultiheadAttention(NamedLayer, Attending):
                 "layer(query, key, value) with one token per unit, or parse without `widths`."
             )
         shape = axes.check_tokens(x.x if isinstance(x, Data) else x, "x", self.embed_dim).shape
+        edge_weight = edge_weight_of(x, None)
         nodes, edge_index, graphs = node_rows(x, edge_index, registry)
         nodes, stacked = nodes.to(any_parameter(self).dtype), len(shape) == 3
-        mask = self.slot_mask(edge_index, graphs)
+        mask = self.slot_mask(edge_index, graphs, edge_weight)
         watched = not (stacked or is_compiling()) and are_messages_hooked(self)
         sources, targets = self._rows
         query, key = take(nodes, 1, targets), take(nodes, 1, sources)
@@ -304,8 +298,14 @@ class PackedMultiheadAttention(NamedLayer, Attending):
             )
         return self.slots
 
-    def guards(self) -> dict[str, str]:
-        return {"identity": self.identity or "", "index_digest": self._digest}
+    def edges_digest(self) -> str:
+        return digest(self.wiring.sources, self.wiring.targets, self._sizes())
+
+    def is_version1(self, saved: str) -> bool:
+        return saved_order(saved, self.wiring, self._sizes(), self.slots, False) is not None
+
+    def _sizes(self) -> tuple[int, ...]:
+        return *self.wiring.size, self.embed_dim, self.num_heads
 
     def extra_repr(self) -> str:
         names = "query_features", "key_features", "embed_dim", "num_heads", "nnz", "dropout"

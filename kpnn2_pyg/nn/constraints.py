@@ -1,6 +1,7 @@
 """Constraints map a stored weight to the weight that acts. Signs are applied after them."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from kpnn2_pyg.pyg_private import unsaved_buffers
 
 _SEARCH_RANGE = 30.0
 _SEARCH_STEPS = 48
+_CLASSES = re.compile(r"(\w+)\(")
 
 
 def hold_signs(weight: Tensor, signs: Tensor) -> Tensor:
@@ -55,8 +57,58 @@ def solve(constraint: Callable[[Tensor], Tensor], wanted: Tensor, fallback: Tens
     return torch.where(torch.isclose(constraint(high), wanted, tolerance, 1e-7), high, fallback)
 
 
-def describe(constraint: nn.Module | None) -> str:
-    """A module's classes and settings: all that its ``state_dict`` leaves out."""
+def revived(constraint: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
+    """``weight``, moved out of the flat parts of a constraint, where it would never be trained."""
+    is_dead = _is_flat(constraint, weight)
+    if is_dead.any():
+        edge, size = constraint(weight.clone()), weight.abs()
+        for candidate in (-weight, edge + size, edge - size):
+            is_better = is_dead & ~_is_flat(constraint, candidate)
+            weight, is_dead = torch.where(is_better, candidate, weight), is_dead & ~is_better
+    return weight
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _is_flat(constraint: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
+    leaf = weight.clone().requires_grad_()
+    out = constraint(leaf.clone())
+    if not out.requires_grad:
+        return torch.zeros_like(leaf, dtype=torch.bool)
+    return torch.autograd.grad(out, leaf, uneven_like(out), materialize_grads=True)[0] == 0
+
+
+def uneven_like(tensor: Tensor) -> Tensor:
+    """Values from 1 to 3 without a pattern, which draw no random numbers."""
+    values = torch.arange(tensor.numel(), device=tensor.device).square().float().cos() + 2
+    return values.view(tensor.shape).to(tensor.dtype)
+
+
+def note_settings(module: nn.Module | None, is_new: bool = False) -> str:
+    """`describe`, and note whether the settings have moved since the module was new."""
+    text = describe(module)
+    if module is not None:
+        state = vars(module)
+        if is_new or "_first_settings" not in state:
+            state.update(_first_settings=text, _is_scheduled=False)
+        elif text != state["_first_settings"]:
+            state["_is_scheduled"] = True
+    return text
+
+
+def could_be(module: nn.Module | None, saved: str) -> bool:
+    """Whether ``saved`` describes the module. If its settings follow a schedule, any will do."""
+    if (text := note_settings(module)) == saved:
+        return True
+    is_scheduled = module is not None and module._is_scheduled
+    return bool(is_scheduled) and _CLASSES.findall(text) == _CLASSES.findall(saved)
+
+
+def describe(constraint: nn.Module | None, order: np.ndarray | None = None) -> str:
+    """A module's classes and settings: all that its ``state_dict`` leaves out.
+
+    Settings that have a value per slot are read in ``order``.
+    """
     if constraint is None:
         return ""
     public = {
@@ -65,14 +117,21 @@ def describe(constraint: nn.Module | None) -> str:
         if not name.startswith("_") and name not in ("training", "inplace")
     }
     settings = {**public, **unsaved_buffers(constraint), **constraint._modules}
-    texts = ((name, _setting(value)) for name, value in sorted(settings.items()))
+    texts = ((name, _setting(value, order)) for name, value in sorted(settings.items()))
     listed = ", ".join(f"{name}={text}" for name, text in texts if text)
     return f"{type(constraint).__name__}({listed})"
 
 
-def _setting(value: Any) -> str:
+def _setting(value: Any, order: np.ndarray | None = None) -> str:
     if isinstance(value, nn.Module):
-        return describe(value)
+        return describe(value, order)
+    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim == 1
+    if (
+        order is not None
+        and (is_array or isinstance(value, list | tuple))
+        and len(value) == len(order)
+    ):
+        value = value[order] if is_array else [value[slot] for slot in order]
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, np.ndarray):

@@ -9,6 +9,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.graph import edge_weight_of
 from kpnn2_pyg.kernels.rows import update_rows
 from kpnn2_pyg.nn.activation import Activation, activate, make_activation
 from kpnn2_pyg.nn.packed import PackedLinear
@@ -87,8 +88,14 @@ class HopConv(PackedLinear):
         if (mix := self._parameters.get("mix")) is not None:
             nn.init.xavier_uniform_(mix, generator=generator)
 
-    def forward(self, x: Tensor | Data, edge_index: Tensor | None = None) -> Tensor:
-        """``x`` may also be a ``Data``, or ``[samples, nodes, channels]`` over one graph."""
+    def forward(
+        self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        """``x`` may also be a ``Data``, or ``[samples, nodes, channels]`` over one graph.
+
+        ``edge_weight``, by default that of the ``Data``, scales the message along each edge.
+        """
+        edge_weight = edge_weight_of(x, edge_weight)
         rows, edge_index, graphs = node_rows(x, edge_index, self.registry)
         samples, _, channels = rows.shape
         if self.channels not in (None, channels):
@@ -96,7 +103,7 @@ class HopConv(PackedLinear):
                 f"This HopConv has {self.channels} channels, but `x` has {channels}. Project the "
                 f"features first, for instance with nn.Linear({channels}, {self.channels})."
             )
-        mask = self.slot_mask(edge_index, graphs)
+        mask = self.slot_mask(edge_index, graphs, edge_weight)
         if mask is not None:
             mask = mask[0] if len(mask) == 1 else mask[:, None]
         out = update_rows(rows, self._sources, slice(*self._targets), partial(self._update, mask))

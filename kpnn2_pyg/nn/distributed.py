@@ -33,6 +33,9 @@ def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> N
     """The wrapper adopts its model after choosing a group, and before its first exchange."""
     if isinstance(parent, DistributedDataParallel) and name == "module" and model is not None:
         layers = {name: part for name, part in model.named_modules() if isinstance(part, Guarded)}
+        # The ranks are compared once, so these need no exchange in each step.
+        keys = (f"{name}.wiring_key".lstrip(".") for name in layers)
+        parent.parameters_to_ignore.update(keys)
         if layers and _may_communicate():
             _compare_ranks(layers, parent.process_group, next(model.parameters()).device)
 

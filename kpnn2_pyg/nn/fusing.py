@@ -1,5 +1,6 @@
 """A stack's hops as one: whether they may be joined, and their joined wiring and weights."""
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,11 @@ import torch
 from torch import Tensor
 
 from kpnn2_pyg.kernels.walk import Walk
+from kpnn2_pyg.nn.overrides import SKIPPED, has_own_steps, overrides
 from kpnn2_pyg.nn.packed import PackedLinear
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.layered import LayeredSpec
-from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hop_hooked
+from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hop_untouched
 
 # Edges per hop from which calling each hop costs little.
 _LARGE_HOP = 4096
@@ -20,17 +22,20 @@ def are_hops_plain(hops: list[Any], wirings: list[Wiring]) -> bool:
     """Whether the hops' weights may be used without calling the hops."""
     unbiased = hops[0]._parameters.get("bias") is None
     for hop, wiring in zip(hops, wirings, strict=True):
+        if type(hop) is not PackedLinear or not is_hop_untouched(hop):
+            return False
+        parameters = hop._parameters
         if (
-            type(hop) is not PackedLinear
-            or hop.wiring is not wiring
-            or not ("weight" in hop._parameters and "bias" in hop._parameters)
-            or not hop.fuse
-            or (hop._parameters["bias"] is None) != unbiased
-            or hop.is_masked()
-            or is_hop_hooked(hop)
+            hop.wiring is not wiring
+            or not ("weight" in parameters and "bias" in parameters)
+            or (parameters["bias"] is None) != unbiased
+            or hop.prior_mask is not None
+            or (hop.has_had_methods and (overrides(hop, *SKIPPED) or has_own_steps(hop)))
         ):
             return False
-    return not is_every_module_hooked()
+        if hop._buffers.get("wiring_key") is not hop._own_key or hop._shown:
+            hop.check_wiring()
+    return not (overrides(hops[0], *SKIPPED) or is_every_module_hooked())
 
 
 def joined_parameters(hops: list[Any]) -> tuple[Tensor, Tensor | None]:
@@ -43,12 +48,21 @@ def joined_parameters(hops: list[Any]) -> tuple[Tensor, Tensor | None]:
     return torch.cat(weights), None if biases[0] is None else torch.cat(biases)
 
 
-def slot_units(spec: LayeredSpec) -> tuple[np.ndarray, np.ndarray]:
-    """The source and target unit of every weight."""
-    slots = [hop.slots for hop in spec.hops]
+def walk_order(spec: LayeredSpec) -> np.ndarray:
+    """The slots of all hops, joined, in the order of a walk: by target and then source."""
+    orders = [hop.slots.by_target for hop in spec.hops]
+    firsts = accumulate(map(len, orders), initial=0)
+    return np.concatenate([order + first for order, first in zip(orders, firsts, strict=False)])
+
+
+def walk_units(spec: LayeredSpec) -> tuple[np.ndarray, np.ndarray]:
+    """The source and target unit of every weight of a walk."""
+    registry, slots = spec.registry, [hop.slots for hop in spec.hops]
+    if registry.num_units == registry.num_nodes:
+        return registry.sources, registry.targets
     return (
-        np.concatenate([s.source_axis[s.sources] for s in slots]),
-        np.concatenate([s.target_axis[s.targets] for s in slots]),
+        np.concatenate([s.source_axis[s.sources[s.by_target]] for s in slots]),
+        np.concatenate([s.target_axis[s.targets[s.by_target]] for s in slots]),
     )
 
 
@@ -61,8 +75,7 @@ def dense_hop(wirings: list[Wiring]) -> tuple[int, tuple[int, int]] | None:
 
 def whole_walk(spec: LayeredSpec) -> Walk:
     registry, inputs = spec.registry, spec.layer_dims[0]
-    is_wide = registry.num_units != registry.num_nodes
-    sources, targets = slot_units(spec) if is_wide else (registry.sources, registry.targets)
+    sources, targets = walk_units(spec)
     return Walk.build(
         sources,
         targets - inputs,

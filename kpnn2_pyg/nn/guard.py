@@ -34,14 +34,24 @@ class Guarded(nn.Module):
         """The spec or complex that names this layer's weights, if any."""
         return None if self.slots is None else self.slots.spec
 
+    def tolerates(self, key: str, saved: dict[str, str]) -> bool:
+        """Whether the guard ``key`` of a checkpoint fits, although its text is another."""
+        return False
+
+    def translate(self, state: dict[str, Any], prefix: str, saved: dict[str, str]) -> None:
+        """Change the tensors of a checkpoint that fits into what this layer holds."""
+
+    def _saved_guards(self, state: Mapping[str, Any], prefix: str, keys: Any) -> dict[str, str]:
+        return {k: tensor_text(state[prefix + k]) if prefix + k in state else "" for k in keys}
+
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
         """Raise unless this layer's part of ``state`` was saved by a layer like it."""
-        for key, expected in self.guards().items():
-            saved = state.get(prefix + key)
-            found = "" if saved is None else tensor_text(saved)
-            if found == expected:
+        guards = self.guards()
+        saved = self._saved_guards(state, prefix, guards)
+        for key, expected in guards.items():
+            if (found := saved[key]) == expected or self.tolerates(key, saved):
                 continue
-            if saved is None and not any(name.startswith(prefix) for name in state):
+            if not found and not any(name.startswith(prefix) for name in state):
                 return  # The layer is absent altogether, which is for `strict` to judge.
             layer = f"layer '{prefix[:-1]}'" if prefix else f"this {type(self).__name__}"
             limit = 200 if key in ("constraint_kind", "settings") else 16
@@ -61,8 +71,10 @@ class Guarded(nn.Module):
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         self.check_state(state, prefix)
-        for key in self.guards():
+        saved = self._saved_guards(state, prefix, self.guards())
+        for key in saved:
             state.pop(prefix + key, None)
+        self.translate(state, prefix, saved)
         if metadata.get("assign_to_params_buffers"):
             self._assign_in_place(state, prefix)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
@@ -84,6 +96,16 @@ def check_guards(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Guarded):
             module.check_state(state, f"{prefix}{name}." if name else prefix)
+
+
+def guard_keys(model: nn.Module) -> set[str]:
+    """The ``state_dict`` keys that `check_guards` judges."""
+    return {
+        f"{name}.{key}".lstrip(".")
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, Guarded)
+        for key in module.guards()
+    }
 
 
 def digest(*parts: Any) -> str:

@@ -6,15 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.utils import parametrize
 
 from kpnn2_pyg.arguments import optional, require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import graphs_in
 from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.resident import resident
-from kpnn2_pyg.nn.constraints import checked, describe, evaluating, hold_signs, solve
+from kpnn2_pyg.nn.constraints import (
+    checked,
+    could_be,
+    evaluating,
+    hold_signs,
+    note_settings,
+    revived,
+    solve,
+)
 from kpnn2_pyg.nn.named import NamedLayer
+from kpnn2_pyg.nn.wrapped import assign, assignable, current
 
 
 class SparseLinear(NamedLayer):
@@ -52,6 +60,7 @@ class SparseLinear(NamedLayer):
             vars(self)["constraint"] = None
         else:
             self.constraint = require(constraint, nn.Module, "constraint")
+            note_settings(constraint, is_new=True)
 
     def _signs_like(self, weight: Tensor) -> Tensor | None:
         return None if self._signs is None else resident(self._signs, weight.device)
@@ -71,23 +80,21 @@ class SparseLinear(NamedLayer):
         weight = self._parameters.get("weight")
         if weight is not None and self.is_unconstrained():
             return weight
-        if "weight_orig" in self._parameters:  # torch's prune refreshes `weight` only in a call.
-            return self.constrain(stored(self, "weight") * self.get_buffer("weight_mask"))
-        return self.constrain(self.weight)
+        return self.constrain(current(self, "weight") if weight is None else weight)
 
     def effective_bias(self) -> Tensor | None:
         """``bias``, without a module's slow attribute lookup where that is possible."""
-        bias = self._parameters.get("bias")
-        return self.bias if bias is None else bias
+        parameters = self._parameters
+        return parameters["bias"] if "bias" in parameters else current(self, "bias")
 
-    def mask_for(self, x: Tensor, edge_index: Tensor | None) -> Tensor | None:
-        """An explainer's mask for ``x`` ``[samples, ..., in_features]``: ``[slots]`` if shared."""
-        if self.slots is None:
-            return None
-        graphs = 1
-        if edge_index is not None and not is_compiling():
+    def mask_for(
+        self, x: Tensor, edge_index: Tensor | None, edge_weight: Tensor | None = None
+    ) -> Tensor | None:
+        """`slot_mask` for ``x`` ``[samples, ..., in_features]``: ``[slots]`` if shared."""
+        graphs, is_read = 1, edge_weight is not None or not is_compiling()
+        if self.slots is not None and edge_index is not None and is_read:
             graphs = graphs_in(edge_index, self.slots.spec.registry)
-        mask = self.slot_mask(edge_index, graphs)
+        mask = self.slot_mask(edge_index, graphs, edge_weight)
         if mask is None or len(mask) == 1:
             return mask if mask is None else mask[0]
         if x.dim() < 2 or len(x) != len(mask):
@@ -106,7 +113,7 @@ class SparseLinear(NamedLayer):
         return self.from_slot_values(self._slot_bounds(self._unit_bounds()))
 
     def _slot_bounds(self, unit_bounds: np.ndarray) -> Tensor:
-        weight = stored(self, "weight")
+        weight = assignable(self, "weight")
         exact = unit_bounds.astype(np.float32) if weight.dtype == torch.float32 else unit_bounds
         return torch.from_numpy(exact[self.slot_columns()[1]]).to(weight)
 
@@ -118,20 +125,24 @@ class SparseLinear(NamedLayer):
 
     def _reset_bias(self, unit_bounds: np.ndarray, generator: torch.Generator | None) -> None:
         if self.effective_bias() is not None:
-            bounds = torch.from_numpy(unit_bounds).to(stored(self, "bias"))
+            bounds = torch.from_numpy(unit_bounds).to(assignable(self, "bias"))
             assign(self, "bias", _uniform(bounds, generator))
 
     def _reset_weight(self, unit_bounds: np.ndarray, generator: torch.Generator | None) -> None:
         bounds = self._slot_bounds(unit_bounds)
         if bounds.is_meta:
             return
-        draw = self.from_slot_values(_uniform(bounds, generator))
+        draw = self.from_slot_values(self._draw(bounds, generator))
         if (signs := self._signs_like(draw)) is not None:
             draw = hold_signs(draw, signs)
         if (constraint := self.constraint) is not None:
             with torch.no_grad(), evaluating(constraint):
                 draw = self._initial_weight(constraint, draw, self.from_slot_values(bounds))
+                draw = self.from_slot_values(self.slot_values(revived(constraint, draw)))
         assign(self, "weight", draw)
+
+    def _draw(self, bounds: Tensor, generator: torch.Generator | None) -> Tensor:
+        return _uniform(bounds, generator)
 
     def _initial_weight(self, constraint: Any, draw: Tensor, bounds: Tensor) -> Tensor:
         """Stored weights whose effective weights have the size of ``draw``."""
@@ -151,7 +162,12 @@ class SparseLinear(NamedLayer):
         )
 
     def guards(self) -> dict[str, str]:
-        return {"identity": self.identity or "", "constraint_kind": describe(self.constraint)}
+        return {**super().guards(), "constraint_kind": note_settings(self.constraint)}
+
+    def tolerates(self, key: str, saved: dict[str, str]) -> bool:
+        if key == "constraint_kind":
+            return could_be(self.constraint, saved[key])
+        return super().tolerates(key, saved)
 
     def extra_repr(self) -> str:
         return (
@@ -183,36 +199,6 @@ def check_input(x: Any, width: int, layer: str) -> None:
             "columns with align_inputs, and a hop's with gather_hop_inputs. Pass a batch whole, "
             "not its `x`."
         )
-
-
-def stored(module: nn.Module, name: str) -> Tensor:
-    """The Parameter behind an attribute, also under torch's ``prune`` and ``parametrize``."""
-    if (plain := module._parameters.get(name)) is not None:
-        return plain
-    if parametrize.is_parametrized(module, name):
-        steps: Any = module.get_submodule(f"parametrizations.{name}")
-        return next(steps.parameters(recurse=False))
-    return getattr(module, f"{name}_orig" if hasattr(module, f"{name}_orig") else name)
-
-
-def assign(module: nn.Module, name: str, value: Tensor) -> None:
-    """Write to a parameter in place, also under torch's ``prune`` and ``parametrize``."""
-    if (plain := module._parameters.get(name)) is not None:
-        plain.detach().copy_(value)
-    else:
-        _assign_wrapped(module, name, value)
-
-
-@torch.no_grad()
-def _assign_wrapped(module: nn.Module, name: str, value: Tensor) -> None:
-    if parametrize.is_parametrized(module, name):
-        steps: Any = module.get_submodule(f"parametrizations.{name}")
-        if all(hasattr(step, "right_inverse") for step in steps):
-            steps.right_inverse(value)
-            return
-    stored(module, name).copy_(value)
-    if hasattr(module, f"{name}_orig"):
-        setattr(module, name, value * getattr(module, f"{name}_mask"))
 
 
 def _uniform(bounds: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -9,26 +9,27 @@ from torch.compiler import is_compiling
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.kernels.autograd import has_walk_kernel
-from kpnn2_pyg.kernels.dense import linear, pick
-from kpnn2_pyg.kernels.resident import resident
+from kpnn2_pyg.kernels.autograd import has_kernel
+from kpnn2_pyg.kernels.dense import masked_product, pick
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.nn.linear import SparseLinear, check_input
+from kpnn2_pyg.nn.overrides import overrides, with_stock_methods
+from kpnn2_pyg.nn.version1 import mask_digest
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
-from kpnn2_pyg.prior.slots import slots_of_mask
+from kpnn2_pyg.prior.slots import refuse_lost_signs, slots_of_mask
 
 # A mask of this many entries, with at most this share of ones, goes through the sparse kernels.
 _LARGE, _SPARSE_SHARE = 2**15, 0.25
 
 
+@with_stock_methods
 class MaskedLinear(SparseLinear):
-    """A dense ``weight`` ``[out_features, in_features]`` times a fixed 0/1 ``mask``.
+    """A dense ``weight`` ``[out_features, in_features]`` times a 0/1 buffer ``mask``.
 
     The other arguments are those of `PackedLinear`. A mask straight from ``to_mask()`` brings its
-    prior's names and signs along. A large, sparse mask is multiplied sparsely; otherwise, as in any
-    dense product, one NaN input reaches every output.
+    prior's names and signs along. On CPU, a large, sparse mask is multiplied sparsely.
 
     Examples
     --------
@@ -36,8 +37,11 @@ class MaskedLinear(SparseLinear):
     torch.Size([5, 3])
     """
 
+    digest_key = "mask_digest"
+    fixed_buffers = ("wiring_key", "mask")
     mask: Tensor
-    _compiled: tuple[Tensor, int, tuple[Wiring, Tensor] | None] | None = None
+    # The ones that the mask had in the last call, and their places in it.
+    _ones: tuple[Wiring, Tensor] | None = None
 
     def __init__(
         self,
@@ -50,12 +54,18 @@ class MaskedLinear(SparseLinear):
     ) -> None:
         super().__init__()
         self.slots = slots_of_mask(_check_mask(mask))
-        self.mask = mask.detach().to("cpu", torch.float32, copy=True)
+        own = mask.detach().to(
+            "cpu", torch.float32, copy=True, memory_format=torch.contiguous_format
+        )
+        self.register_buffer("mask", own, persistent=False)
         self.out_features, self.in_features = mask.shape
         self._signs = None
         if (slots := self.slots) is not None and slots.signs.any():
             self._signs = torch.zeros_like(self.mask, dtype=torch.int8)
             self._signs.numpy()[slots.targets, slots.sources] = slots.signs
+        if slots is None:
+            refuse_lost_signs(*self.slot_columns(), (self.in_features, self.out_features))
+        self._set_wiring_key(*self._signed_slots())
         self._create_parameters(tuple(mask.shape), bias, identity, constraint)
         if not self.weight.is_meta:
             self.to(mask.device)
@@ -69,15 +79,17 @@ class MaskedLinear(SparseLinear):
     def from_adjacency(cls, spec: AdjacencySpec, bias: bool = True, **options: Any) -> Self:
         return cls(require(spec, AdjacencySpec, "spec").to_mask(), bias, **options)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        """The mask follows the weight's device, but no cast or ``to_empty`` touches it."""
-        super()._apply(fn, recurse)
-        if not self.weight.is_meta:
-            self.mask = self.mask.to(self.weight.device)
-        return self
+    def _signed_slots(self) -> list[np.ndarray]:
+        """The signs with their columns, if there are any."""
+        slots = self.slots
+        return (
+            []
+            if slots is None or self._signs is None
+            else [slots.sources, slots.targets, slots.signs]
+        )
 
     def slot_columns(self) -> tuple[np.ndarray, np.ndarray]:
-        live = np.flatnonzero(self.mask.cpu().numpy() != 0)
+        live = np.flatnonzero(self.mask.numpy(force=True) != 0)
         targets, sources = np.divmod(live, self.in_features)
         return sources, targets
 
@@ -104,13 +116,14 @@ class MaskedLinear(SparseLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self.in_features, "MaskedLinear")
+        self.check_wiring()
         size = self.in_features * self.out_features
         if size >= _LARGE and (out := self._sparse_product(x)) is not None:
             return out
-        weight = self.effective_weight()
+        weight, bias = self.effective_weight(), self.effective_bias()
         if x.dtype != weight.dtype:
             x = x.to(weight.dtype)
-        out = linear(x, weight, self.effective_bias())
+        out = masked_product(x, weight, bias, self.mask)
         if self.prior_mask is not None and (mask := self.mask_for(x, None)) is not None:
             sources, targets = (torch.from_numpy(c).to(x.device) for c in self.slot_columns())
             withheld = x.index_select(-1, sources) * self.slot_values(weight) * (1 - mask.to(x))
@@ -118,34 +131,41 @@ class MaskedLinear(SparseLinear):
         return out
 
     def _sparse_product(self, x: Tensor) -> Tensor | None:
+        """Only on CPU, where the mask can be read on each call without waiting for a device."""
+        if is_compiling() or self.is_masked() or overrides(self, "effective_weight"):
+            return None
         mask = self.mask
-        if is_compiling() or self.is_masked() or mask.is_inference() or not has_walk_kernel(x):
+        is_plain = has_kernel(x) and has_kernel(mask) and not mask.requires_grad
+        if not is_plain or x.dtype != self.weight.dtype or mask.shape != self.weight.shape:
             return None
-        known = self._compiled
-        if known is None or known[0] is not mask or known[1] != mask._version:
-            known = self._compiled = mask, mask._version, self._sparse_wiring()
-        if known[2] is None or x.dtype != self.weight.dtype:
+        if (ones := self._sparse_ones()) is None:
             return None
-        (wiring, places), weight = known[2], super().effective_weight()
-        live = pick(weight, resident(places, weight.device))
-        out = wiring.apply(x.reshape(-1, self.in_features), live, self.bias)
+        live = pick(super().effective_weight(), ones[1])
+        out = ones[0].apply(x.reshape(-1, self.in_features), live, self.effective_bias())
         return out.view(*x.shape[:-1], self.out_features)
 
-    @torch.inference_mode(False)
-    def _sparse_wiring(self) -> tuple[Wiring, Tensor] | None:
-        """The ones of the mask, and their places in it."""
-        sources, targets = self.slot_columns()
-        are_ones = bool((self.slot_values(self.mask) == 1).all())
-        if not (are_ones and 0 < len(sources) <= _SPARSE_SHARE * self.mask.numel()):
+    def _sparse_ones(self) -> tuple[Wiring, Tensor] | None:
+        """None unless the mask is a few ones among zeros. No counter shows each change to it."""
+        values, known = self.mask.numpy().ravel(), self._ones
+        count = np.count_nonzero(values.view(f"i{values.itemsize}"))  # Far quicker than floats.
+        if not 0 < count <= _SPARSE_SHARE * len(values):
             return None
-        wiring = Wiring(sources, targets, (self.in_features, self.out_features), None)
-        return wiring, torch.from_numpy(targets * self.in_features + sources)
+        if known and count == len(known[1]) and (values[known[1].numpy()] == 1).all():
+            return known
+        if np.count_nonzero(values == 1) != count:
+            return None
+        sources, targets = self.slot_columns()
+        with torch.inference_mode(False):
+            wiring = Wiring(sources, targets, (self.in_features, self.out_features), None)
+            self._ones = wiring, torch.from_numpy(targets * self.in_features + sources)
+        return self._ones
 
-    def guards(self) -> dict[str, str]:
-        slots = self.slots
-        named = () if slots is None else (slots.source_axis, slots.target_axis, slots.signs)
-        mask_digest = digest(*self.slot_columns(), tuple(self.mask.shape), *named)
-        return {**super().guards(), "mask_digest": mask_digest}
+    def edges_digest(self) -> str:
+        return digest(*self.slot_columns(), tuple(self.mask.shape), *self._signed_slots())
+
+    def is_version1(self, saved: str) -> bool:
+        slots, shape = self.slots, tuple(self.mask.shape)
+        return slots is not None and saved == mask_digest(self.slot_columns(), shape, slots)
 
 
 def _check_mask(mask: Any) -> Tensor:

@@ -18,6 +18,7 @@ from kpnn2_pyg.kernels.autograd import has_walk_kernel
 from kpnn2_pyg.nn.guard import Guarded, tensor_text
 from kpnn2_pyg.nn.rows import input_rows, node_rows
 from kpnn2_pyg.nn.wiring import Wiring
+from kpnn2_pyg.nn.wrapped import assign, current
 from kpnn2_pyg.registry import NameRegistry
 
 # From this many values, the kernel pays for its call.
@@ -52,12 +53,12 @@ class ChannelMix(Guarded):
 
     def reset_parameters(self) -> None:
         """All channels count alike, and keep their direction."""
-        nn.init.constant_(self.weight, len(self.channels) ** -0.5)
+        assign(self, "weight", torch.full_like(self.weight, len(self.channels) ** -0.5))
 
     def table(self) -> pd.DataFrame:
         """A copy of the weights: input nodes in rows, channels in columns."""
         nodes = pd.Index(self.registry.names_at(self.registry.inputs), name="node")
-        values = self.weight.detach().cpu().double().numpy()
+        values = current(self, "weight").detach().cpu().double().numpy()
         return pd.DataFrame(values, nodes, list(self.channels), copy=True)
 
     def check_channels(self, x: Any) -> None:

@@ -6,24 +6,32 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch_geometric.typing import OptTensor
 
 from kpnn2_pyg.arguments import optional, positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.kernels.autograd import has_walk_kernel
-from kpnn2_pyg.kernels.resident import resident
+from kpnn2_pyg.nn import version1
+from kpnn2_pyg.nn.constraints import describe
 from kpnn2_pyg.nn.linear import SparseLinear, check_input
+from kpnn2_pyg.nn.overrides import (
+    has_own_fused_step,
+    has_own_messages,
+    has_own_steps,
+    with_stock_methods,
+)
+from kpnn2_pyg.nn.wired import WiredLayer
 from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
-from kpnn2_pyg.prior.slots import Slots
-from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked
+from kpnn2_pyg.prior.slots import Slots, refuse_lost_signs
+from kpnn2_pyg.pyg_private import Explainable, propagate_fused
 
 _OPTIONS = {"identity", "constraint", "generator"}
 
 
-class PackedLinear(SparseLinear, Explainable):
+@with_stock_methods
+class PackedLinear(SparseLinear, WiredLayer, Explainable):
     """A linear layer ``[..., in_features] -> [..., out_features]`` with one weight per slot.
 
     Output ``i`` is its bias plus the sum of weight times source over the slots into ``i``.
@@ -47,8 +55,6 @@ class PackedLinear(SparseLinear, Explainable):
     torch.Size([5, 2])
     """
 
-    SUPPORTS_FUSED_EDGE_INDEX = True
-    wiring: Wiring
     nnz: int
 
     def __init__(
@@ -67,7 +73,10 @@ class PackedLinear(SparseLinear, Explainable):
             positive_integer(in_features, "in_features"),
             positive_integer(out_features, "out_features"),
         )
-        self._build(Wiring.of_indices(source_index, target_index, size), bias, identity, constraint)
+        wiring = Wiring.of_indices(source_index, target_index, size)
+        if wiring.slots is None:
+            refuse_lost_signs(wiring.sources, wiring.targets, size)
+        self._build(wiring, bias, identity, constraint)
         self.reset_parameters(generator)
 
     def _build(self, wiring: Wiring, bias: Any, identity: Any, constraint: Any) -> None:
@@ -83,6 +92,7 @@ class PackedLinear(SparseLinear, Explainable):
             nnz=len(wiring.sources),
             _signs=signs,
         )
+        self._key_by_wiring()
         self._create_parameters((self.nnz,), bias, identity, constraint)
 
     @classmethod
@@ -135,26 +145,27 @@ class PackedLinear(SparseLinear, Explainable):
         layer._reset_bias(layer._unit_bounds(), optional(generator, torch.Generator, "generator"))
         return layer
 
-    @property
-    def source_index(self) -> Tensor:
-        """A copy of each slot's input column."""
-        return torch.tensor(self.wiring.sources, device=self.weight.device)
-
-    @property
-    def target_index(self) -> Tensor:
-        """A copy of each slot's output column."""
-        return torch.tensor(self.wiring.targets, device=self.weight.device)
-
     def slot_columns(self) -> tuple[np.ndarray, np.ndarray]:
         return self.wiring.sources, self.wiring.targets
 
-    def forward(self, x: Tensor, edge_index: Tensor | None = None) -> Tensor:
-        """``edge_index`` is needed only for PyG's own explainers, to read their mask by."""
+    def _draw(self, bounds: Tensor, generator: torch.Generator | None) -> Tensor:
+        """A prior's weights are drawn unit by unit."""
+        if self.slots is None:
+            return super()._draw(bounds, generator)
+        order = torch.tensor(self.slots.by_target, device=bounds.device)
+        return bounds.index_copy(0, order, super()._draw(bounds.index_select(0, order), generator))
+
+    def forward(
+        self, x: Tensor, edge_index: Tensor | None = None, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        """``edge_index`` is needed only to read ``edge_weight`` or a PyG explainer's mask by."""
         check_input(x, self.in_features, "PackedLinear")
-        mask = self.mask_for(x, edge_index) if edge_index is not None or self.is_masked() else None
+        is_scaled = edge_index is not None or edge_weight is not None or self.is_masked()
+        mask = self.mask_for(x, edge_index, edge_weight) if is_scaled else None
         return self._masked_linear(x, mask)
 
     def _masked_linear(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        self.check_wiring()
         weight = self.effective_weight()
         bias, dtype = self.effective_bias(), weight.dtype
         if mask is not None:
@@ -168,21 +179,14 @@ class PackedLinear(SparseLinear, Explainable):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The map with other effective weights: ``[slots]``, or ``[..., slots]`` like ``x``."""
-        wiring = self.wiring
-        if wiring.order is not None:
-            weight = weight.index_select(-1, resident(wiring.order, weight.device))
-        if not (self.fuse and weight.dim() == 1 and has_walk_kernel(x)):
-            return self._pass_messages(x, weight, bias)
-        if (type(self) is PackedLinear and not self.has_had_hooks) or is_compiling():
-            return self.message_and_aggregate(None, x, weight, bias)
-        if are_messages_hooked(self):
-            return self._pass_messages(x, weight, bias)
+        is_stock, wiring = not has_own_steps(self), self.wiring
+        if is_stock and self.fuse and weight.dim() == 1 and has_walk_kernel(x):
+            return self._in_kernel(x, weight, bias)
+        edge_index = wiring.edge_index(x.device)
+        if not is_stock and self.fuse and has_own_fused_step(self) and not has_own_messages(self):
+            return propagate_fused(self, edge_index, wiring.size, x=x, weight=weight, bias=bias)
         # propagate_type: (x: Tensor, weight: Tensor, bias: OptTensor)
-        return self.propagate(wiring.sorted_edge_index, x=x, weight=weight, bias=bias)
-
-    def _pass_messages(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        edge_index = self.wiring.edge_index(x.device)
-        return self.propagate(edge_index, x=x, weight=weight, bias=bias, size=self.wiring.size)
+        return self.propagate(edge_index, x=x, weight=weight, bias=bias, size=wiring.size)
 
     def message(self, x_j: Tensor, weight: Tensor) -> Tensor:
         return x_j * weight
@@ -193,13 +197,37 @@ class PackedLinear(SparseLinear, Explainable):
     def message_and_aggregate(
         self, edge_index: OptTensor, x: Tensor, weight: Tensor, bias: OptTensor
     ) -> Tensor:
+        if weight.dim() == 1 and has_walk_kernel(x):
+            return self._in_kernel(x, weight, bias)
+        return self.wiring.sums(x, weight, bias)
+
+    def _in_kernel(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if x.dim() == 2:
             return self.wiring.apply(x, weight, bias)
         out = self.wiring.apply(x.reshape(-1, self.in_features), weight, bias)
         return out.view(*x.shape[:-1], self.out_features)
 
-    def guards(self) -> dict[str, str]:
-        return {**super().guards(), "index_digest": self.wiring.digest}
+    def edges_digest(self) -> str:
+        return self.wiring.digest
+
+    def is_version1(self, saved: str) -> bool:
+        return self._version1_order(saved) is not None
+
+    def _version1_order(self, saved: str) -> np.ndarray | None:
+        if not saved or saved.startswith(self.wiring.digest):
+            return None
+        return version1.saved_order(saved, self.wiring, self.wiring.size, self.slots, True)
+
+    def tolerates(self, key: str, saved: dict[str, str]) -> bool:
+        order = self._version1_order(saved[self.digest_key]) if key == "constraint_kind" else None
+        if order is not None and describe(self.constraint, order) == saved[key]:
+            return True
+        return super().tolerates(key, saved)
+
+    def translate(self, state: dict[str, Any], prefix: str, saved: dict[str, str]) -> None:
+        order = self._version1_order(saved[self.digest_key])
+        if order is not None and (np.diff(order) < 0).any():
+            version1.reorder(state, prefix, order, self.wiring.size)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, nnz={self.nnz}"

@@ -19,6 +19,9 @@ _REMEMBERED = 16
 class Selections:
     """Remembers recent selections, since a training loop repeats them."""
 
+    # A tuple cannot change, so the very same one need not be read again.
+    _latest: tuple[Any, Any] = (None, None)
+
     def __init__(self, registry: NameRegistry) -> None:
         self.registry, self.fingerprint = registry, registry.fingerprint
         self.size = registry.num_units
@@ -46,6 +49,8 @@ class Selections:
             return torch.tensor(
                 _constant_units(self.fingerprint, *names), dtype=torch.int32, device="cpu"
             )
+        if names is self._latest[0]:
+            return self._latest[1]
         key = tuple(map(str, names))
         units = self._recent.get(key)
         if units is None:
@@ -53,6 +58,8 @@ class Selections:
                 self._recent = {}
             with torch.inference_mode(False):
                 units = self._recent[key] = index_tensor(_constant_units(self.fingerprint, *key))
+        if type(names) is tuple:
+            self._latest = names, units
         return units
 
 

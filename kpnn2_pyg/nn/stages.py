@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from kpnn2_pyg.kernels.autograd import is_plain
+from kpnn2_pyg.kernels.permutation import unpermuted
 from kpnn2_pyg.kernels.stages import make_stages, run_stage
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.routing import gather
@@ -32,10 +33,10 @@ class Stages:
         carry, is_carried = None, True
 
         def definition(i: int, weight: Tensor, bias: Tensor | None, *layers: Tensor) -> Tensor:
-            stage = self.stages[i]
+            stage, own = self.stages[i], weight[self.slots[i] : self.slots[i + 1]]
             return hops[i].linear(
                 gather(dict(zip(self.reads[i], layers, strict=True)), self.routes[i]),
-                weight[self.slots[i] : self.slots[i + 1]],
+                unpermuted(own, hops[i].wiring.sorting),
                 None if bias is None else bias[stage.middle : stage.high],
             )
 

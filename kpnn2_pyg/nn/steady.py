@@ -2,22 +2,21 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.compiler import is_compiling
+from torch.nn.parameter import is_lazy
 from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import positive_integer, probability, require
 from kpnn2_pyg.errors import ConvergenceError, Kpnn2Error, preview
-from kpnn2_pyg.kernels import cuda, settling
-from kpnn2_pyg.kernels.activations import IDENTITY, MICHAELIS_MENTEN, fused_form
-from kpnn2_pyg.kernels.autograd import has_walk_kernel
+from kpnn2_pyg.graph import edge_weight_of
+from kpnn2_pyg.kernels.activations import MICHAELIS_MENTEN, fused_form
 from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.resident import recent, resident
 from kpnn2_pyg.nn.activation import (
@@ -25,21 +24,27 @@ from kpnn2_pyg.nn.activation import (
     MichaelisMenten,
     activate,
     gated,
+    is_unobserved,
     make_activation,
     reset_modules,
 )
+from kpnn2_pyg.nn.constraints import evaluating
+from kpnn2_pyg.nn.fixed_point import LastStep, fixed_point, gradient_through
 from kpnn2_pyg.nn.linear import check_input
+from kpnn2_pyg.nn.linear_step import Kernel, LinearStep, must_be_called
 from kpnn2_pyg.nn.named import Probe
 from kpnn2_pyg.nn.packed import PackedLinear
+from kpnn2_pyg.nn.returned import is_differentiated, returned
 from kpnn2_pyg.nn.rows import NodeRows, input_matrix
 from kpnn2_pyg.nn.selection import Selections
-from kpnn2_pyg.nn.wiring import Wiring
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
-from kpnn2_pyg.pyg_private import are_messages_hooked, cast_copy, is_hooked
+from kpnn2_pyg.pyg_private import (
+    in_precision,
+    is_every_module_hooked,
+    is_hooked,
+)
 
 Step = Callable[[Tensor], Tensor]
-# (tol, sweeps) -> what `settle` returns.
-Kernel = Callable[[float, int], tuple[Tensor, int, float | None]]
 
 _CONTRACTION = 0.9
 _ROUNDING_STEPS = 8
@@ -65,12 +70,12 @@ class SteadyState(nn.Module):
     """The outputs at the fixed point of ``state = act(linear(state))``, with the inputs clamped.
 
     ``[..., inputs] -> [..., output units]``. Gradients come from the fixed point itself, so memory
-    does not grow with the number of iterations.
+    does not grow with the number of iterations, except for second derivatives.
 
     Parameters
     ----------
     act
-        As for `HopStack`, and elementwise.
+        As for `HopStack`.
     tol, max_iter
         A sample has settled when no unit changes by more than ``tol`` times the largest one.
     strict
@@ -78,7 +83,7 @@ class SteadyState(nn.Module):
         ``convergence`` describes the last forward pass.
     steps
         Take exactly this many steps from zero instead, each with its own activation module and
-        ordinary autograd, second derivatives included.
+        ordinary autograd.
     bias, constraint, generator
         As for `PackedLinear`.
 
@@ -122,7 +127,6 @@ class SteadyState(nn.Module):
         self.acts = nn.ModuleList(make_activation(act) for _ in range(self.steps or 1))
         self.rows = NodeRows(spec.registry)
         self._selections = Selections(spec.registry)
-        self._reverse = self.layer.wiring.transpose()
         self._inputs = torch.tensor(spec.input_index, device="cpu")
         self._outputs = torch.tensor(spec.output_index, device="cpu")
 
@@ -134,27 +138,58 @@ class SteadyState(nn.Module):
         self,
         x: Tensor | Data,
         edge_index: Tensor | None = None,
+        edge_weight: Tensor | None = None,
         *,
         knockout: Iterable[Any] | None = None,
         return_activations: bool | Iterable[Any] = False,
     ) -> Any:
         """The outputs, or ``(outputs, activations)``. Arguments are as for `HopStack`."""
         if edge_index is not None or isinstance(x, Data):
+            edge_weight = edge_weight_of(x, edge_weight)
             x, edge_index = input_matrix(x, edge_index, self.spec.registry)
         check_input(x, len(self._inputs), "SteadyState")
         leading, dtype = x.shape[:-1], self.layer.weight.dtype
         x = x.reshape(-1, x.shape[-1]).to(torch.promote_types(dtype, torch.float32))
-        with autocast_off(x):
-            state = self._settle(x, edge_index, self._selections.closed(knockout)).to(dtype)
+        closed = self._selections.closed(knockout)
+        nudge = None if return_activations is False else self._nudge(x)
+        with autocast_off(x), self._parts(x) as (linear, acts):
+            state = self._settle(linear(edge_index, edge_weight), acts, x, closed, nudge).to(dtype)
         if edge_index is not None and is_hooked(self.rows):
             self.rows.show(state)
         state = state.view(*leading, state.shape[1])
         out = state.index_select(-1, resident(self._outputs, x.device))
         if return_activations is False:
             return out
-        return out, state.index_select(
-            -1, recent(self._selections.taps(return_activations), x.device)
-        )
+        taps = self._selections.taps(return_activations)
+        activations = state.index_select(-1, recent(taps, x.device))
+        return out, returned(activations, None if nudge is None else [nudge], taps)
+
+    def _nudge(self, x: Tensor) -> Tensor | None:
+        """Zeros to add to the state, at which each backward pass finds the whole gradient."""
+        trained = [tensor for tensor in (x, *self.parameters()) if tensor.requires_grad]
+        if not (trained and is_differentiated(x)) or any(map(is_lazy, trained)):
+            return None
+        zero = torch.cat([tensor.flatten()[:0].to(x.dtype) for tensor in trained]).sum()
+        return zero.expand(len(x), self.spec.state_dim)
+
+    @contextmanager
+    def _parts(self, x: Tensor) -> Iterator[tuple[Callable[..., LinearStep], list[nn.Module]]]:
+        """The linear map for a graph's edges, and the activations, in the precision of ``x``."""
+        layer: Any = self.layer
+        with ExitStack() as stack:
+            acts = [
+                stack.enter_context(in_precision(self._built(a, x), x.dtype)) for a in self.acts
+            ]
+            if is_called := must_be_called(layer):
+                layer = stack.enter_context(in_precision(layer, x.dtype))
+            yield partial(LinearStep, layer, is_called, x), acts
+
+    def _built(self, act: nn.Module, x: Tensor) -> nn.Module:
+        """A lazy module makes its parameters in its first call, which must be on itself."""
+        if any(map(is_lazy, (*act.parameters(), *act.buffers()))):
+            with torch.no_grad(), evaluating(act):
+                act(x.new_zeros(2, self.spec.state_dim, dtype=self.layer.weight.dtype))
+        return act
 
     def loop_gain(self, x: Tensor | Data, steps: int = 32) -> Tensor:
         """Per sample, the factor by which one iteration scales a small lasting disturbance.
@@ -163,104 +198,91 @@ class SteadyState(nn.Module):
         state settles only while it is below 1, so penalise it in training. It is differentiable
         in the weights, with the state held fixed.
         """
-        layer = self.layer
         # The first half of the steps only finds the direction that lasts.
         rounds = math.ceil(positive_integer(steps, "steps") / (2 * _UNSCALED_STEPS))
         with torch.no_grad():
             state = self(x, return_activations=True)[1]
-            leading = state.shape[:-1]
-            state = state.view(-1, layer.in_features)
-            sums = layer(state).to(torch.promote_types(state.dtype, torch.float32))
-        with torch.inference_mode(False), torch.enable_grad(), autocast_off(sums):
-            sums = sums.clone().requires_grad_()
-            act = cast_copy(self.acts[-1], sums.dtype)
-            (slope,) = torch.autograd.grad(activate(act, sums).sum(), sums)
-        slope = slope.index_fill(1, resident(self._inputs, sums.device), 0)
-        weight, tiny = layer.effective_weight().to(sums.dtype), torch.finfo(sums.dtype).tiny
+        leading, size = state.shape[:-1], self.spec.state_dim
+        state = state.view(-1, size).to(torch.promote_types(state.dtype, torch.float32))
+        inputs, tiny = resident(self._inputs, state.device), torch.finfo(state.dtype).tiny
+        edges = (x.edge_index, x.edge_weight) if isinstance(x, Data) else (None, None)
+        with autocast_off(state), self._parts(state) as (make_linear, acts):
+            step = make_linear(*edges).tangent(acts[-1], state, inputs)
         # Any start that is unrelated to the prior will do, and this one draws no random numbers.
-        units = torch.arange(layer.in_features, device=slope.device)
-        disturbance = units.square().cos().to(slope).expand_as(slope)
+        units = torch.arange(size, device=state.device)
+        disturbance = units.square().cos().to(state).expand_as(state)
         growth = []
         for _ in range(2 * rounds):
             for _ in range(_UNSCALED_STEPS):
-                disturbance = slope * layer.linear(disturbance, weight, None)
+                disturbance = step(disturbance)
             growth.append(disturbance.norm(dim=1, keepdim=True).clamp(min=tiny))
             disturbance = disturbance / growth[-1]
         log_gain = torch.cat(growth[rounds:], dim=1).log().mean(dim=1) / _UNSCALED_STEPS
         return log_gain.exp().view(leading)
 
-    def _settle(self, x: Tensor, edge_index: Tensor | None, closed: Tensor | None) -> Tensor:
-        layer, inputs, units = (
-            self.layer,
-            resident(self._inputs, x.device),
-            np.arange(self.spec.state_dim),
-        )
-        weight = layer.effective_weight().to(x.dtype)
-        bias = None if layer.bias is None else layer.bias.to(x.dtype)
-        if layer.is_masked() and (mask := layer.mask_for(x, edge_index)) is not None:
-            weight = weight * mask.to(x.dtype)
+    def _settle(
+        self, linear: LinearStep, acts: list[nn.Module], x: Tensor, closed: Any, nudge: Any
+    ) -> Tensor:
+        inputs, units = resident(self._inputs, x.device), np.arange(self.spec.state_dim)
         probe = self.probe
         gate = None if probe is None else probe.gate(units)
         if gate is not None:
             probe = None
         if closed is not None:
             gate = recent(~closed, x.device).to(x.dtype) * (1 if gate is None else gate)
+        gate = None if gate is None else gate.to(x)
+        sending, mapping = (x, gate, nudge), (linear.weight, linear.bias)
 
-        def send(values: Tensor) -> Tensor:
+        def send(values: Tensor, x: Tensor, gate: Any, nudge: Any = None) -> Tensor:
             """The state that follows from the activations."""
             state = values.index_copy(1, inputs, x)
-            return state if gate is None else gated(state, gate.to(x))
+            state = state if gate is None else gated(state, gate)
+            return state if nudge is None else state + nudge
 
         def watched(state: Tensor) -> Tensor:
             return state if probe is None else probe(state, units)
 
-        values, acts = x.new_zeros(len(x), len(units)), [cast_copy(a, x.dtype) for a in self.acts]
+        values = x.new_zeros(len(x), len(units))
         if self.steps is not None:
             for act in acts:
-                values = watched(activate(act, layer.linear(send(values), weight, bias)))
-            return send(values)
+                values = watched(activate(act, linear(send(values, *sending), *mapping)))
+            return send(values, *sending)
 
-        act = acts[0]
+        act, form = acts[0], _kernel_form(acts[0])
+        is_watched = torch.is_grad_enabled() and not is_unobserved(act)
+        respond = partial(_as_if_trained, act) if is_watched else act
         with torch.no_grad():
             # The share of each unit's value that is sent on.
             sent = x.new_ones(len(units)).index_fill_(0, inputs, 0)
-            sent = sent if gate is None else sent * gate.to(x)
-            # `forward` directly: hooks should see one call, the last.
-            values, self.convergence = self._iterate(
-                lambda values: act.forward(layer.linear(send(values), weight, bias)),
+            sent = sent if gate is None else sent * gate
+            settled, self.convergence = self._iterate(
+                lambda values: respond(linear(send(values, x, gate), *mapping)),
                 values,
                 "state",
-                self._kernel(layer.wiring, _kernel_form(act), weight, bias, send(values), sent),
+                linear.kernel(form, send(values, x, gate), sent),
             )
-        sums = layer.linear(send(watched(values)), weight, bias)
-        if not (sums.requires_grad or (torch.is_grad_enabled() and list(act.parameters()))):
-            return send(watched(activate(act, sums)))
-        with torch.enable_grad():
-            leaves = [sums.detach().requires_grad_(), send(values).detach().requires_grad_()]
-            local = [activate(act, leaves[0]), layer.linear(leaves[1], weight.detach(), None)]
-        trained = [parameter for parameter in act.parameters() if parameter.requires_grad]
-        graph = leaves, local, weight.detach(), sent
-        return send(watched(_FixedPoint.apply(self, graph, sums, *trained)))
+        sums = linear(send(watched(settled), *sending), *mapping)
+        if not (sums.requires_grad or (torch.is_grad_enabled() and form is None)):
+            return send(watched(activate(act, sums)), *sending)
 
-    def _kernel(
-        self,
-        wiring: Wiring,
-        form: tuple[int, float] | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        offset: Tensor,
-        scale: Tensor,
-    ) -> Kernel | None:
-        """The whole iteration of ``act(linear(offset + scale * values))``, if a kernel has it."""
-        if form is None or weight.dim() != 1 or is_compiling() or not self.layer.fuse:
-            return None
-        if not has_walk_kernel(offset) or are_messages_hooked(self.layer):
-            return None
-        walk = wiring.walk._replace(activation=form[0], slope=form[1])
-        if wiring.order is not None:
-            weight = weight.index_select(0, resident(wiring.order, weight.device))
-        settle = settling.settle if offset.is_cpu else cuda.settle
-        return partial(settle, walk, weight, bias, offset, scale)
+        def solve(step: Step, zeros: Tensor, offset: Any, scale: Any) -> tuple[Tensor, int]:
+            kernel = None if offset is None else linear.gradient_kernel(offset, scale)
+            found, convergence = self._iterate(step, zeros, "gradient", kernel)
+            return found, self.max_iter if convergence is None else convergence.iterations
+
+        def unroll(steps: int, *operands: Any) -> Tensor:
+            values = settled
+            with autocast_off(values):
+                for _ in range(steps):
+                    values = activate(act, linear(send(values, *operands[:3]), *operands[3:]))
+            return values
+
+        state = send(settled, x, gate).detach().requires_grad_()
+        held = sums.detach().requires_grad_()
+        summed = linear(state, *(None if t is None else t.detach() for t in mapping))
+        tried = None if form is not None else gradient_through(act, held)
+        last = LastStep(state, summed, held, activate(act, held), sent, tried, solve, unroll)
+        return send(watched(fixed_point(last, sums, (*sending, *mapping))), *sending)
 
     def _iterate(
         self, step: Step, values: Tensor, what: str, kernel: Kernel | None
@@ -309,39 +331,13 @@ class SteadyState(nn.Module):
         return f"{self.spec}, tol={self.tol}, max_iter={self.max_iter}, steps={self.steps}"
 
 
+@torch.enable_grad()
+def _as_if_trained(act: nn.Module, sums: Tensor) -> Tensor:
+    """A call whose gradient is never taken, for hooks that expect to be able to."""
+    return activate(act, sums.detach().requires_grad_()).detach()
+
+
 def _kernel_form(act: nn.Module) -> tuple[int, float] | None:
+    if is_hooked(act) or is_every_module_hooked():
+        return None
     return (MICHAELIS_MENTEN, act.leak) if type(act) is MichaelisMenten else fused_form(act)
-
-
-class _FixedPoint(torch.autograd.Function):
-    """The last activation, whose gradient takes every way round the loops.
-
-    ``graph`` holds the inputs and outputs of one activation and one linear step, the weights, and
-    the share of each value that is sent on.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, model: SteadyState, graph: Any, sums: Tensor, *trained: Tensor) -> Tensor:
-        ctx.model, ctx.graph, ctx.trained = model, graph, trained
-        return graph[1][0].detach().clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, given: Tensor) -> Any:
-        (sums, state), (activated, summed), weight, sent = ctx.graph
-        (slope,) = torch.autograd.grad(activated, sums, torch.ones_like(given), retain_graph=True)
-
-        offset, scale, model = slope * given, slope * sent, ctx.model
-
-        def step(returned: Tensor) -> Tensor:
-            return torch.autograd.grad(
-                summed, state, offset + gated(returned, scale), retain_graph=True
-            )[0]
-
-        kernel = model._kernel(model._reverse, (IDENTITY, 0.0), weight, None, offset, scale)
-        returned, _ = model._iterate(step, torch.zeros_like(given), "gradient", kernel)
-        total = given + gated(returned, sent)
-        for_act = ctx.trained and torch.autograd.grad(
-            activated, ctx.trained, total, retain_graph=True, allow_unused=True
-        )
-        return None, None, slope * total, *for_act

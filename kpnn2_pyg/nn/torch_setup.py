@@ -18,11 +18,14 @@ def set_up_torch() -> None:
 def _set_up() -> None:
     import torch
 
+    from kpnn2_pyg.prior.pickling import restore_complex, restore_hop, restore_spec
     from kpnn2_pyg.prior.slots import _as_tuple
     from kpnn2_pyg.registry import _restore_registry
 
     # For torch.load(weights_only=True), which may come before any other use of the package.
-    torch.serialization.add_safe_globals([_restore_registry, _as_tuple])
+    torch.serialization.add_safe_globals(
+        [_restore_registry, _as_tuple, restore_spec, restore_hop, restore_complex]
+    )
 
     # GNU OpenMP hangs in a forked child unless its threads are released first; they restart on use.
     if hasattr(os, "register_at_fork"):

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
 from torch_geometric.utils import scatter
 
 from kpnn2_pyg.arguments import is_integer, is_ordered
 from kpnn2_pyg.errors import Kpnn2Error, preview
 from kpnn2_pyg.kernels.autograd import run_walk
-from kpnn2_pyg.kernels.dense import dense_places, dense_product, is_dense_faster
+from kpnn2_pyg.kernels.dense import dense_places, is_dense_faster, partial_product, product
+from kpnn2_pyg.kernels.permutation import Permutation, permuted
+from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.guard import digest
 from kpnn2_pyg.prior.slots import MAX_SLOTS, Slots, slots_of_indices
@@ -22,34 +23,39 @@ _CPU = torch.device("cpu")
 
 
 class Wiring(Immutable):
-    """``sources`` and ``targets`` in slot order, and the same edges sorted by target.
+    """``sources`` and ``targets`` in slot order, and as a ``walk``, which is sorted by target.
 
-    ``spread`` is for `dense_product`, if that may ever be faster. A wiring is no buffer, so
-    checkpoints, casts and ``to_empty`` cannot alter it.
+    ``sorting`` leads from the first order to the second. ``spread`` is for `partial_product`, if
+    that may ever be faster. Checkpoints, casts and ``to_empty`` cannot alter a wiring.
     """
 
     sources: Indices
     targets: Indices
     size: tuple[int, int]
     slots: Slots | None
-    order: Tensor | None
+    sorting: Permutation | None
     spread: Tensor | None
+    is_matrix: bool
     walk: Walk
 
     def __init__(
         self, sources: Indices, targets: Indices, size: tuple[int, int], slots: Slots | None
     ) -> None:
-        is_sorted = slots is not None and not slots.transposed
-        order = None if is_sorted else _sorting(sources, targets, size[0])
-        edges = (sources, targets) if order is None else (sources[order], targets[order])
+        if slots is None or slots.transposed:
+            order = _by_target(sources, targets, size[0])
+        else:
+            order = slots.by_target
+        is_full = len(sources) == size[0] * size[1]
         self._freeze(
             sources=sources,
             targets=targets,
             size=size,
             slots=slots,
-            order=None if order is None else torch.from_numpy(order),
-            spread=dense_places(*edges, size),
-            walk=Walk.build(*edges, *size, emit=np.arange(size[1])),
+            sorting=Permutation.of(order),
+            spread=dense_places(sources, targets, size),
+            # Whether the weights already are a matrix [sources, targets].
+            is_matrix=is_full and bool((np.diff(sources * size[1] + targets) == 1).all()),
+            walk=Walk.build(sources[order], targets[order], *size, emit=np.arange(size[1])),
         )
 
     @classmethod
@@ -75,16 +81,22 @@ class Wiring(Immutable):
         return cls(sources, targets, size, None)
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The sums for ``x`` ``[samples, sources]``, if `has_walk_kernel`; weights sorted."""
-        if is_dense_faster(self.walk.edges, self.size, x):
-            out = dense_product(x, weight, bias, self.spread, self.size)
+        """The sums for ``x`` ``[samples, sources]``, if `has_walk_kernel`."""
+        size = self.size
+        if self.is_matrix:
+            return product(x, weight.view(size), bias)
+        if is_dense_faster(self.walk.edges, size, x):
+            if self.spread is None:
+                return product(x, permuted(weight, self.sorting).view(size[1], size[0]).t(), bias)
+            out = partial_product(x, weight, bias, self.spread, size, self.transposed_sums)
             if out is not None:
                 return out
-        return run_walk(self.walk, x, weight, bias, None, self._definition)[0]
+        return run_walk(self.walk, x, weight, bias, None, self._definition, self.sorting)[0]
 
     def edge_index(self, device: torch.device = _CPU) -> Tensor:
-        """A new tensor ``[2, slots]`` of the sorted edges."""
-        return self.walk.ends(device)[:, : self.walk.edges].long()
+        """A new tensor ``[2, slots]``, in slot order."""
+        edges = self.walk.ends(device)[:, : self.walk.edges].long()
+        return edges if self.sorting is None else edges[:, resident(self.sorting.places, device)]
 
     def sum_messages(self, messages: Tensor, targets: Tensor, bias: Tensor | None) -> Tensor:
         """From ``[..., slots]`` to ``[..., targets]``."""
@@ -92,8 +104,16 @@ class Wiring(Immutable):
         return sums if bias is None else sums + bias
 
     def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:
+        return (self.sums(x, weight, bias),)
+
+    def sums(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """As `apply`, in plain PyTorch and for any leading axes."""
         sources, targets = self.edge_index(x.device)
-        return (self.sum_messages(x[:, sources] * weight, targets, bias),)
+        return self.sum_messages(x[..., sources] * weight, targets, bias)
+
+    def transposed_sums(self, values: Tensor, weight: Tensor) -> Tensor:
+        sources, targets = self.edge_index(values.device)
+        return scatter(values[:, targets] * weight, sources, dim=-1, dim_size=self.size[0])
 
     def transpose(self) -> "Wiring":
         slots = None if self.slots is None else self.slots.transpose()
@@ -103,22 +123,21 @@ class Wiring(Immutable):
         return Wiring, (self.sources, self.targets, self.size, self.slots)
 
     @cached_property
-    def sorted_edge_index(self) -> EdgeIndex:
-        """What makes PyG's ``propagate`` take its fused path."""
-        return EdgeIndex(self.edge_index(), sparse_size=self.size, sort_order="col")
+    def reverse(self) -> "Wiring":
+        """`transpose`, made once."""
+        with torch.inference_mode(False):
+            return self.transpose()
 
     @cached_property
     def digest(self) -> str:
         slots = self.slots
-        named = () if slots is None else (slots.source_axis, slots.target_axis, slots.signs)
-        return digest(self.sources, self.targets, self.size, *named)
+        signs = [slots.signs] if slots is not None and slots.signs.any() else []
+        return digest(self.sources, self.targets, self.size, *signs)
 
 
-def _sorting(sources: Indices, targets: Indices, width: int) -> Indices | None:
-    """The order by target and then source; None if the edges are in it."""
+def _by_target(sources: Indices, targets: Indices, width: int) -> Indices:
+    """The order by target and then source."""
     keys = targets * width + sources
-    if (keys[1:] > keys[:-1]).all():
-        return None
     order = np.argsort(keys, kind="stable")
     again = order[1:][np.diff(keys[order]) == 0]
     if twice := list(zip(sources[again].tolist(), targets[again].tolist(), strict=True)):

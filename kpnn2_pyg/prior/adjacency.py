@@ -7,7 +7,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.prior.build import build_registry
+from kpnn2_pyg.prior.build import build_registry, warn_of_dangling_sinks
 from kpnn2_pyg.prior.slots import Slots, Wired
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices, NameRegistry
@@ -40,7 +40,9 @@ def parse_adjacency(
     (('A', 'B', 'L'), (2,), (1,))
     """
     options = {"widths": widths, "inputs": inputs, "outputs": outputs, "sign": sign}
-    return AdjacencySpec(*build_registry("adjacency", edgelist, labels=labels, **options))
+    spec = AdjacencySpec(*build_registry("adjacency", edgelist, labels=labels, **options))
+    warn_of_dangling_sinks(spec.registry)
+    return spec
 
 
 class AdjacencySpec(Spec, Wired):

@@ -1,5 +1,6 @@
 """Validate a prior with its options, and fix every node's position."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,6 +62,19 @@ def build_registry(
     attributes = edges.take(edge_order).attributes
     labels = edges.labels if labels is None else {**edges.labels, **as_labels(labels)}
     return registry, with_labels(attributes, labels, registry.names)
+
+
+def warn_of_dangling_sinks(registry: NameRegistry) -> None:
+    """Tell the parser's caller of the sinks that `outputs` leaves out."""
+    is_read = np.zeros(registry.num_nodes, dtype=bool)
+    is_read[registry.sources] = is_read[registry.outputs] = is_read[registry.inputs] = True
+    if len(registry.outputs) and (names := registry.names_at(np.flatnonzero(~is_read)).tolist()):
+        warnings.warn(
+            f"`outputs` leaves out the sink {preview(names)}, which then reaches no output: no "
+            "loss on the outputs trains its edges, and it scores 0. List it in `outputs`, or drop "
+            "its edges.",
+            stacklevel=3,
+        )
 
 
 def refuse_repeats(edges: Edges) -> None:

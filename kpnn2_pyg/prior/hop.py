@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.prior.pickling import restore_hop
 from kpnn2_pyg.prior.slots import Slots, Wired
 from kpnn2_pyg.prior.topology import distinct
 from kpnn2_pyg.registry import Indices, NameRegistry
@@ -69,8 +71,8 @@ class Hop(Wired):
     ----------
     target_layer, target_dim : int
         The layer it feeds, and the units in that layer (also ``out_features``).
-    source_layers, source_dims, column_offsets : tuple of int
-        The layers it reads, the columns that each has on the source axis, and the first of those.
+    source_layers, source_dims : tuple of int
+        The layers it reads, and the number of columns that each has on the source axis.
     in_features : int
         The length of the source axis.
     """
@@ -79,7 +81,6 @@ class Hop(Wired):
     target_dim: int
     source_layers: tuple[int, ...]
     source_dims: tuple[int, ...]
-    column_offsets: tuple[int, ...]
     in_features: int
     out_features: int
     routes: tuple[Route, ...]
@@ -98,13 +99,11 @@ class Hop(Wired):
         source_axis = registry.units(read)
         target_axis = np.arange(*layer_offsets[target_layer : target_layer + 2].tolist())
         routes = routes_to(source_axis, layer_offsets)
-        sizes = [route.size for route in routes]
         self._freeze(
             target_layer=target_layer,
             target_dim=len(target_axis),
             source_layers=tuple(route.layer for route in routes),
-            source_dims=tuple(sizes),
-            column_offsets=tuple(accumulate(sizes[:-1], initial=0)),
+            source_dims=tuple(route.size for route in routes),
             in_features=len(source_axis),
             out_features=len(target_axis),
             routes=routes,
@@ -114,6 +113,18 @@ class Hop(Wired):
     @property
     def registry(self) -> NameRegistry:
         return self.slots.spec.registry
+
+    @property
+    def column_offsets(self) -> tuple[int, ...]:
+        """The first column of each source layer, if all of them are whole on the source axis."""
+        if cut := [route.layer for route in self.routes if route.columns is not None]:
+            raise PriorError(
+                f"This hop's source axis holds only the nodes that it reads of layer "
+                f"{preview(cut)}, so an offset plus a node's place in its layer would be another "
+                "node's column. Find columns with spec.hop_units(hop, name).",
+                cut,
+            )
+        return tuple(accumulate(self.source_dims[:-1], initial=0))
 
     @cached_property
     def source_nodes(self) -> tuple[str, ...]:
@@ -127,6 +138,9 @@ class Hop(Wired):
             and self.registry is other.registry
             and self.target_layer == other.target_layer
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_hop, (self.slots.spec, self.target_layer)
 
     def __hash__(self) -> int:
         return hash((self.registry.fingerprint, self.target_layer))

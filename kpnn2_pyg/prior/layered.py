@@ -12,7 +12,7 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import is_integer, require
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
-from kpnn2_pyg.prior.build import build_registry
+from kpnn2_pyg.prior.build import build_registry, warn_of_dangling_sinks
 from kpnn2_pyg.prior.hop import Hop, Route, Skip, routes_to
 from kpnn2_pyg.prior.payload import edges_by_name
 from kpnn2_pyg.prior.spec import Spec
@@ -53,7 +53,9 @@ def parse_layered(
     (('a', 'b'), ('H',), ('Y',))
     """
     options = {"widths": widths, "ranks": ranks, "outputs": outputs, "sign": sign}
-    return LayeredSpec(*build_registry("layered", edgelist, labels=labels, **options))
+    spec = LayeredSpec(*build_registry("layered", edgelist, labels=labels, **options))
+    warn_of_dangling_sinks(spec.registry)
+    return spec
 
 
 class LayeredSpec(Spec):

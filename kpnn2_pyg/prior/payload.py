@@ -20,7 +20,7 @@ _SIGN_COLUMN = "\0sign"
 
 def edges_by_name(registry: NameRegistry) -> Indices:
     """The registry's edges, sorted by source name and then target name."""
-    rank = np.argsort(sorted(range(registry.num_nodes), key=registry.names.__getitem__))
+    rank = registry.name_ranks
     return np.argsort(rank[registry.sources] * registry.num_nodes + rank[registry.targets])
 
 

@@ -1,12 +1,14 @@
 """Slots: the (source unit, target unit) pairs of a set of edges, one weight each."""
 
+import gc
+import weakref
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.errors import CheckpointError, Kpnn2Error
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry, expand_ranges
 
 if TYPE_CHECKING:
@@ -17,12 +19,16 @@ if TYPE_CHECKING:
 MAX_SLOTS = 200_000_000
 MAX_MASK_ENTRIES = 2**31
 
+# The slots whose bare mask or indices were taken, the latest last.
+_exported: "weakref.WeakKeyDictionary[Slots, None]" = weakref.WeakKeyDictionary()
+
 
 class Slots(Immutable):
     """The named wiring of one layer.
 
     ``source_axis`` and ``target_axis`` hold the registry's unit for each column of the layer's
     input and output. ``sources``, ``targets`` (columns) and ``signs`` have one entry per slot.
+    ``by_target`` lists the slots by the prior's target unit and then its source unit.
     """
 
     spec: "Spec"
@@ -31,33 +37,44 @@ class Slots(Immutable):
     sources: Indices
     targets: Indices
     signs: Indices
+    by_target: Indices
     transposed: bool
 
     def __init__(self, **attributes: Any) -> None:
         self._freeze(**attributes)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "by_target" not in state:
+            raise CheckpointError(
+                "This layer or hop was pickled whole by release 0.1.0, whose slots had another "
+                "order. Load it there and save it with save_checkpoint, or save its state_dict."
+            )
+        self._freeze(**state)
+
     @classmethod
     def of_edges(
         cls, spec: "Spec", edges: slice, source_axis: Indices, target_axis: Indices
     ) -> "Slots":
-        """The slots of a run of the registry's edges, ordered by target and then source.
+        """The slots of a run of the registry's edges, in the order of ``to_edgelist()``.
 
-        ``target_axis`` is a range of units.
+        ``target_axis`` is a range of units, in which the names are sorted.
         """
         registry = spec.registry
-        sources, targets = registry.sources[edges], registry.targets[edges]
-        signs = registry.signs[edges]
-        if registry.num_units != registry.num_nodes:
-            sources, targets, sizes = unit_pairs(registry, edges)
-            order = targets.argsort(kind="stable")
-            sources, targets, signs = sources[order], targets[order], signs.repeat(sizes)[order]
+        order = registry.name_ranks[registry.sources[edges]].argsort(kind="stable")
+        by_name = order + (edges.start or 0)
+        sources, targets, sizes = unit_pairs(registry, by_name)
+        if len(sources) == len(order):
+            by_target = inverse(order)
+        else:
+            by_target = np.argsort(targets * registry.num_units + sources)
         return cls(
             spec=spec,
             source_axis=source_axis,
             target_axis=target_axis,
             sources=source_axis.searchsorted(sources),
             targets=targets - target_axis[0],
-            signs=signs,
+            signs=registry.signs[by_name].repeat(sizes),
+            by_target=by_target,
             transposed=False,
         )
 
@@ -73,20 +90,22 @@ class Slots(Immutable):
             sources=self.targets,
             targets=self.sources,
             signs=self.signs,
+            by_target=self.by_target,
             transposed=not self.transposed,
         )
 
     @cached_property
     def _keys(self) -> Indices:
         units = self.spec.registry.num_units
-        return self.target_axis[self.targets] * units + self.source_axis[self.sources]
+        keys = self.target_axis[self.targets] * units + self.source_axis[self.sources]
+        return keys[self.by_target]
 
     def locate(self, edges: Indices) -> tuple[int, ...]:
         """The slots of these edges; within an edge the source unit varies fastest."""
         registry = self.spec.registry
         source_units, target_units, _ = unit_pairs(registry, edges)
         wanted = target_units * registry.num_units + source_units
-        return tuple(np.searchsorted(self._keys, wanted).tolist())
+        return tuple(self.by_target[self._keys.searchsorted(wanted)].tolist())
 
     def locate_each(self, edges: Indices) -> list[tuple[int, ...]]:
         registry, slots = self.spec.registry, self.locate(edges)
@@ -135,6 +154,7 @@ class Slots(Immutable):
         mask = torch.zeros(shape, dtype=torch.float32, device="cpu")
         mask.numpy()[self.targets, self.sources] = 1
         _mask_origins()[mask] = self
+        _note_export(self)
         return mask
 
 
@@ -146,6 +166,7 @@ class Wired(Immutable):
     @property
     def source_index(self) -> tuple[int, ...]:
         """Per slot, the input column that it reads."""
+        _note_export(self.slots)
         return self.slots.source_index
 
     @property
@@ -197,6 +218,53 @@ def _mask_origins() -> Any:
 def slots_of_mask(mask: "Tensor") -> Slots | None:
     """The slots whose `to_mask` returned this very tensor."""
     return _mask_origins().get(mask)
+
+
+def _note_export(slots: Slots) -> None:
+    _exported.pop(slots, None)
+    _exported[slots] = None
+
+
+def refuse_lost_signs(sources: Indices, targets: Indices, size: tuple[int, int]) -> None:
+    """Raise if these bare edges are a copy of a signed prior's, in either direction.
+
+    A copy does not say where it came from, so signs are never guessed. Of several priors with
+    those edges, the one that gave them out last counts.
+    """
+
+    def is_copy_of(slots: Slots) -> bool:
+        return (
+            size == (len(slots.source_axis), len(slots.target_axis))
+            and len(sources) == len(slots.sources)
+            and np.array_equal(
+                np.sort(targets * size[0] + sources),
+                np.sort(slots.targets * size[0] + slots.sources),
+            )
+        )
+
+    def is_copy() -> bool:
+        latest_first = list(_exported)[::-1]
+        if not any(len(s.sources) == len(sources) and s.signs.any() for s in latest_first):
+            return False
+        origins = (s for s in latest_first if is_copy_of(s) or is_copy_of(s.transpose()))
+        return any(origin.signs.any() for origin in islice(origins, 1))
+
+    if not is_copy():
+        return
+    gc.collect()  # A prior that is no longer in use does not count.
+    if is_copy():
+        raise Kpnn2Error(
+            "These are the edges of a prior with signs, which a copy of its mask or indices does "
+            "not hold. Build the layer with from_hop or from_adjacency, and then cast, move or "
+            "transpose it. For free weights, build it so from a prior parsed without `sign=`."
+        )
+
+
+def inverse(order: Indices) -> Indices:
+    """The place of each position in a permutation."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return places
 
 
 def unit_pairs(registry: NameRegistry, edges: slice | Indices) -> tuple[Indices, Indices, Indices]:

@@ -12,6 +12,7 @@ from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.prior.display_labels import id_hint, labels_of
 from kpnn2_pyg.prior.edges import as_edges
 from kpnn2_pyg.prior.payload import edges_by_name, from_payload, to_payload
+from kpnn2_pyg.prior.pickling import restore_spec, stored_column
 from kpnn2_pyg.prior.topology import count_ancestors
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 
@@ -48,7 +49,8 @@ class Spec(Immutable):
         return hash(self.fingerprint)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.registry, self._attributes)
+        columns = [stored_column(column) for _, column in self._attributes.items()]
+        return restore_spec, (self.registry, columns, dict(labels_of(self._attributes)))
 
     def __repr__(self) -> str:
         return (

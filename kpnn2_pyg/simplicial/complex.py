@@ -17,6 +17,7 @@ from kpnn2_pyg.arguments import is_integer, is_ordered, require
 from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief, preview
 from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.nn.guard import digest
+from kpnn2_pyg.prior.pickling import restore_complex
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 from kpnn2_pyg.simplicial import features
 from kpnn2_pyg.simplicial.homology import betti_numbers
@@ -106,7 +107,7 @@ class NamedComplex(Immutable):
         return hash(self.fingerprint)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).from_dict, (self.to_dict(),)
+        return restore_complex, (self.to_dict(),)
 
     def __repr__(self) -> str:
         return f"NamedComplex(shape={self.shape})"

@@ -22,13 +22,15 @@ from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.kernels.segments import Csr, segment_sum
 from kpnn2_pyg.nn.guard import Guarded
 from kpnn2_pyg.nn.linear import unless_dense_float
-from kpnn2_pyg.pyg_private import Explainable, are_messages_hooked, edge_mask
+from kpnn2_pyg.nn.overrides import has_own_fused_step, has_own_messages, with_stock_methods
+from kpnn2_pyg.pyg_private import Explainable, edge_mask
 from kpnn2_pyg.simplicial.pairs import Pairs, prepare
 
 # The edge types that each choice of `branches` has weights for.
 _BRANCHES = {"both": (0, 1), "down": (0,), "up": (1,)}
 
 
+@with_stock_methods
 class SANConv(Guarded, Explainable):
     """Attention over the lower and the upper neighbours of each simplex, plus a harmonic term.
 
@@ -240,7 +242,8 @@ class SANConv(Guarded, Explainable):
         samples, size = hops[0].shape[:2]
         alpha = nn.functional.dropout(alpha, self.dropout, self.training)
         hops = [self._by_row(hop) for hop in hops]
-        if self.fuse and has_attention_kernel(*hops, alpha) and not are_messages_hooked(self):
+        is_fused = has_attention_kernel(*hops, alpha) or has_own_fused_step(self)
+        if self.fuse and is_fused and not has_own_messages(self):
             edges = EdgeIndex(pairs.edge_index, sparse_size=(2 * size,) * 2, sort_order="col")
             alpha, factor = alpha if factor is None else alpha * factor, None
         else:
