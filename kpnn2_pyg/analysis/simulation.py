@@ -44,6 +44,8 @@ def simulate(
 
     Parameters
     ----------
+    spec, node
+        The prior, and the ID of the node in which to plant the signal.
     samples, data
         The number of samples of independent normal inputs (1,000), or your own table, as
         `rank_nodes` takes it, which keeps its correlations.
@@ -51,6 +53,14 @@ def simulate(
         The standard deviation of the normal noise that is added to the signal; the signal's is 1.
     prevalence
         For a binary outcome: the share of samples, those with the highest values, that are True.
+    seed
+        Decides the table, the signs and the noise.
+    table_options
+        How to read ``data``, as for `rank_nodes`.
+
+    Returns
+    -------
+    The table, the outcome, and each planted input's weight in the signal.
 
     Examples
     --------

@@ -1,8 +1,7 @@
 """Which inputs each node can see."""
 
-from typing import Any
-
 import numpy as np
+from scipy.sparse import csr_array
 
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec
@@ -14,7 +13,7 @@ def computed_nodes(spec: Spec) -> tuple[str, ...]:
     return tuple(name for name in spec.registry.names if name not in inputs)
 
 
-def node_members(spec: Spec) -> Any:
+def node_members(spec: Spec) -> csr_array:
     """A sparse ``[computed nodes, inputs]`` that is 1 where the input is upstream of the node."""
     rows = spec.registry.positions(computed_nodes(spec))
     return upstream_inputs(spec)[rows].astype(np.float64).sorted_indices()
@@ -34,16 +33,14 @@ def depths(spec: Spec) -> Indices:
     return found
 
 
-def upstream_inputs(spec: Spec) -> Any:
+def upstream_inputs(spec: Spec) -> csr_array:
     """A sparse boolean ``[nodes, inputs]``, in the order of the registry and of its inputs."""
-    from scipy import sparse
-
     registry = spec.registry
     size, inputs = registry.num_nodes, registry.inputs
     # Inputs are clamped, so nothing passes through them.
     live = ~np.isin(registry.targets, inputs)
     ends = registry.targets[live], registry.sources[live]
-    parents = sparse.csr_array((np.ones(live.sum(), dtype=bool), ends), shape=(size, size))
+    parents = csr_array((np.ones(live.sum(), dtype=bool), ends), shape=(size, size))
     reached = fresh = parents[:, inputs]
     while fresh.nnz:
         fresh = (parents @ fresh) > reached
@@ -51,7 +48,7 @@ def upstream_inputs(spec: Spec) -> Any:
     return reached
 
 
-def first_alike(reached: Any) -> np.ndarray:
+def first_alike(reached: csr_array) -> np.ndarray:
     """For each row, the first that has the same entries."""
     reached = reached.sorted_indices()
     first: dict[bytes, int] = {}

@@ -32,7 +32,7 @@ def check_groups(options: Namespace, table: Any, study: "Study") -> list[str]:
     if study.groups is not None:
         return [
             f"Several groups share one value of {brief(title)}. If that is their donor or the "
-            f"like, they are not independent and q is too small: pass --groups {shlex.quote(title)}."
+            f"like, they are related and q is too small: pass --groups {shlex.quote(title)}."
             for title, values in found.items()
             if study.groups.groupby(values).nunique().mean() > 1
             and values.groupby(study.groups).nunique().max() == 1

@@ -15,6 +15,8 @@ import kpnn2_pyg as kp
 from kpnn2_pyg.analysis.upstream import upstream_inputs
 
 NULL_RUNS, PLANTED_RUNS = 40, 30
+# On all of Reactome, GSEA is too slow for every run.
+PEER_RUNS = 10
 
 TABLE, CELL_TYPES = kp.datasets.pbmc()
 SPEC = studies.parsed(kp.datasets.reactome(), TABLE)
@@ -109,17 +111,18 @@ SETTINGS = [
 def no_signal(random, peers, run):
     """Of ten classes, all count against us, and only the first against the other methods."""
 
-    def trial(setting, random):
-        spec, table, y, design = setting(random)
-        return rankings(spec, table, y, random, peers, **design)
+    def trial(case, random):
+        spec, table, y, design = case[0](random)
+        return rankings(spec, table, y, random, peers * (case[1] < PEER_RUNS), **design)
 
     for setting in SETTINGS:
-        results = run(trial, [setting] * NULL_RUNS, random)
+        results = run(trial, [(setting, number) for number in range(NULL_RUNS)], random)
         least = by_method(results, lambda nodes: nodes.attrs.get("any_q", nodes["q"].min()))
         alarms = {method: sum(q < 0.05 for q in values) for method, values in least.items()}
         ours = [found["ours"] for found in results]
         tie = np.mean([spearmanr(nodes["score"], nodes["n_inputs"]).statistic for nodes in ours])
-        text = f"{setting.__name__}: of {len(results)} runs, with a discovery: {listed(alarms)}"
+        shown = {method: f"{alarms[method]} of {len(runs)}" for method, runs in least.items()}
+        text = f"{setting.__name__}: runs with a discovery: {listed(shown)}"
         yield alarms["ours"] <= 0.1 * len(results), f"{text}; score and size: Spearman {tie:+.2f}"
 
 

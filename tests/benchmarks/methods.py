@@ -22,13 +22,13 @@ PEERS = [
 _SMALLEST_SET, _LARGEST_GSEA_SET = 3, 500
 
 
-def rankings(spec, table, y, random, peers, permutations=200, **design):
+def rankings(spec, table, y, random, peers, permutations=100, **design):
     """``{method: table}`` for the first target, with ``score``, ``q``, ``rank`` and ``direction``.
 
-    Repeats and controls change no score or test, so they are left out.
+    The network and its controls change no score or test, so they get the least effort.
     """
     seed = int(random.integers(2**31))
-    quick = {"repeats": 1, "controls": [], "progress": False}
+    quick = {"repeats": 1, "folds": 2, "steps": 1, "controls": [], "progress": False}
     ranking = kp.rank_nodes(spec, table, y, seed=seed, **quick, **design)
     found = {
         "ours": ranking[["score", "p", "q", "direction", "theme"]].isel(target=0).to_dataframe()
@@ -82,7 +82,7 @@ def _signed(scores, q):
 
 def by_method(results, measure):
     """``{method: [measure(table) for each trial]}``."""
-    return {name: [measure(found[name]) for found in results] for name in results[0]}
+    return {name: [measure(one[name]) for one in results if name in one] for name in results[0]}
 
 
 def listed(values, form="{}"):

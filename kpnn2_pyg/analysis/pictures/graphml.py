@@ -26,13 +26,32 @@ def write_graphml(
     *,
     data: Any = None,
 ) -> None:
-    """Write the whole network as GraphML, atomically. A spec gives one without weights.
+    """Write the whole network as GraphML, for Cytoscape.
 
-    Nodes have ``name`` (the ID), ``label``, ``kind``, ``layer``, and from a ``ranking``:
-    ``n_inputs``, ``score``, ``p``, ``q``, ``direction``, ``theme``, ``reliance`` and ``stability``;
-    for several targets, as ``score: <target>``. Edges have ``weight``, and ``sign`` in a signed
-    prior. With a ``target``, only its scores are written, and weights are signed as in
-    `plot_subnetwork`, by ``data``.
+    Nodes have ``name`` (the ID), ``label``, ``kind`` and ``layer``. Edges have ``weight``, and
+    ``sign`` in a signed prior.
+
+    Parameters
+    ----------
+    path
+        The file. It is replaced whole or not at all.
+    model
+        A module with our layers, or a spec for a network without weights.
+    ranking
+        Gives the nodes ``n_inputs``, ``score``, ``p``, ``q``, ``direction``, ``theme``,
+        ``reliance`` and ``stability``; for several targets, as ``score: <target>``.
+    target
+        The one target to write. Weights are then signed as in `plot_subnetwork`.
+    data
+        The table on which a predictor's nodes are turned to rise with its output for ``target``,
+        since a free node's sign is arbitrary. Without it, the inputs vary independently.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": [*"abcd"], "target": [*"PPQQ"]}))
+    >>> table, y, _ = kp.simulate(spec, "Q", samples=60)
+    >>> ranking = kp.rank_nodes(spec, table, y, repeats=1, progress=False)
+    >>> kp.write_graphml("network.graphml", spec, ranking)
     """
     ranking = None if ranking is None else checked(ranking)
     spec = spec_of(model, ranking)

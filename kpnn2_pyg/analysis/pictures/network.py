@@ -40,13 +40,34 @@ def plot_subnetwork(
     top: int = 6,
     inputs: int = 4,
 ) -> "Figure":
-    """The best nodes of the ``top`` themes, the nodes that link them, and their strongest inputs.
+    """Draw the best themes' nodes, the nodes that link them, and their strongest inputs.
 
-    ``model`` has the weights: the result of `fit_predictor`, or any module on the ranking's
-    prior. Each top node brings its ``inputs`` direct inputs of largest weight.
+    Parameters
+    ----------
+    ranking
+        The result of `rank_nodes`, or a selection from it.
+    model
+        What has the weights: the result of `fit_predictor`, or any module on the ranking's prior.
+    target
+        The class or outcome. It may be left out if the ranking has only one.
+    data
+        The table on which a predictor's nodes are turned to rise with its output for ``target``,
+        since a free node's sign is arbitrary. Without it, the inputs vary independently.
+    top
+        The number of themes.
+    inputs
+        How many of its direct inputs each of those nodes brings, by the size of their weights.
 
-    Training leaves the sign of a free node arbitrary, so a predictor's nodes are turned to rise
-    with its output for ``target``: in ``data``, or else when the inputs vary independently.
+    Returns
+    -------
+    A matplotlib ``Figure``.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": [*"abcd"], "target": [*"PPQQ"]}))
+    >>> table, y, _ = kp.simulate(spec, "Q", samples=60)
+    >>> ranking = kp.rank_nodes(spec, table, y, repeats=1, progress=False)
+    >>> kp.plot_subnetwork(ranking, kp.fit_predictor(spec, table, y)).savefig("network.png")
     """
     from kpnn2_pyg.analysis.pictures.figure import Picture, text_width
 

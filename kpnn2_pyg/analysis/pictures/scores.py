@@ -32,10 +32,29 @@ _HEATMAP_ROWS = 30
 def plot_ranking(
     ranking: xr.Dataset, target: Any = None, *, top: int = 15, ax: "Axes | None" = None
 ) -> "Figure":
-    """The best node of each of the ``top`` themes, with its score and its direction.
+    """Draw the best node of each theme, with its score and its direction.
 
-    ``ranking`` comes from `rank_nodes`. ``target`` may be left out if there is just one. The
-    picture is drawn into ``ax`` if that is given; the result is its figure.
+    Parameters
+    ----------
+    ranking
+        The result of `rank_nodes`, or a selection from it.
+    target
+        The class or outcome. It may be left out if the ranking has only one.
+    top
+        The number of themes.
+    ax
+        Axes to draw into, such as a panel of your own figure.
+
+    Returns
+    -------
+    A matplotlib ``Figure``.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": [*"abcd"], "target": [*"PPQQ"]}))
+    >>> table, y, _ = kp.simulate(spec, "Q", samples=60)
+    >>> ranking = kp.rank_nodes(spec, table, y, repeats=1, progress=False)
+    >>> kp.plot_ranking(ranking).savefig("themes.png")
     """
     from kpnn2_pyg.analysis.pictures.figure import axes_for
 
@@ -71,10 +90,29 @@ def plot_ranking(
 def plot_heatmap(
     ranking: xr.Dataset, *, top: int | None = None, ax: "Axes | None" = None
 ) -> "Figure":
-    """Each target's ``top`` themes, with their scores for all targets.
+    """Draw each target's best themes, with their scores for all targets.
 
-    A mark shows q < 0.05, and its shape the direction. By default ``top`` is chosen to give
-    up to 30 rows, and at least one per target. ``ranking`` and ``ax`` are as for `plot_ranking`.
+    A mark shows q < 0.05, and its shape the direction.
+
+    Parameters
+    ----------
+    ranking
+        The result of `rank_nodes`, or a selection from it.
+    top
+        The number of themes for each target. By default there are up to 30 rows in all.
+    ax
+        Axes to draw into, such as a panel of your own figure.
+
+    Returns
+    -------
+    A matplotlib ``Figure``.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": [*"abcd"], "target": [*"PPQQ"]}))
+    >>> table, y, _ = kp.simulate(spec, "Q", samples=60)
+    >>> ranking = kp.rank_nodes(spec, table, y, repeats=1, progress=False)
+    >>> kp.plot_heatmap(ranking).savefig("heatmap.png")
     """
     from kpnn2_pyg.analysis.pictures.figure import axes_for
 
@@ -115,10 +153,31 @@ def plot_heatmap(
 def plot_size(
     ranking: xr.Dataset, target: Any = None, *, top: int = 5, ax: "Axes | None" = None
 ) -> "Figure":
-    """Every node's score against its number of measured inputs, with the ``top`` themes named.
+    """Draw every node's score against its number of measured inputs.
 
-    Without a ``target``, all targets are drawn together, and no node is named unless there is
-    just one target. Without a signal the scores lie around 0 at every size.
+    Without a signal, the scores lie around 0 at every size.
+
+    Parameters
+    ----------
+    ranking
+        The result of `rank_nodes`, or a selection from it.
+    target
+        The class or outcome. Without it, all targets are drawn together.
+    top
+        The number of themes to name, if one target is drawn.
+    ax
+        Axes to draw into, such as a panel of your own figure.
+
+    Returns
+    -------
+    A matplotlib ``Figure``.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": [*"abcd"], "target": [*"PPQQ"]}))
+    >>> table, y, _ = kp.simulate(spec, "Q", samples=60)
+    >>> ranking = kp.rank_nodes(spec, table, y, repeats=1, progress=False)
+    >>> kp.plot_size(ranking).savefig("sizes.png")
     """
     from kpnn2_pyg.analysis.pictures.figure import axes_for
 

@@ -45,6 +45,15 @@ class Predictor(nn.Module):
     Called on unscaled ``[samples, inputs]`` or a batch, it gives ``[samples, targets]``: log-odds
     for two classes, logits for more, or the standardised outcome.
 
+    Parameters
+    ----------
+    spec
+        The prior.
+    targets
+        The number of outputs. Without it, loading a checkpoint decides.
+    model
+        A function from a spec to the network, if that is not the default one.
+
     Attributes
     ----------
     network : nn.Module
@@ -54,6 +63,14 @@ class Predictor(nn.Module):
     classes : tuple of str, or None for a continuous outcome
     targets : tuple of str
         What each output column stands for.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "P"}))
+    >>> table, y, _ = kp.simulate(spec, "P", samples=50)
+    >>> kp.save_checkpoint("model.safetensors", kp.fit_predictor(spec, table, y))
+    >>> kp.Predictor.load("model.safetensors").predict(table).shape
+    (50, 1)
     """
 
     mean: Tensor
@@ -107,6 +124,11 @@ class Predictor(nn.Module):
 
     def forward(self, x: Tensor | Data, **options: Any) -> Tensor:
         if isinstance(x, Data):
+            if x.edge_weight is not None:
+                raise Kpnn2Error(
+                    "A Predictor was trained without `edge_weight`, and cannot apply it. Delete it "
+                    "from the batch, or train a HopStack of your own."
+                )
             x, _ = input_matrix(x, None, self.spec.registry)
         elif not isinstance(x, Tensor):
             raise Kpnn2Error(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import chdtri, expit
 
 from kpnn2_pyg.analysis.inputs import Floats
@@ -15,7 +16,7 @@ _STEPS = 10
 _MAIN_DIRECTIONS = 200
 
 
-def refined_weights(fit: Posterior, blocks: Blocks, samples: int, members: Any) -> Floats:
+def refined_weights(fit: Posterior, blocks: Blocks, samples: int, members: csr_array) -> Floats:
     """The posterior mean for the centred ``(x, y)`` that each call of ``blocks`` goes through.
 
     More samples show more of what matters, so in between the variances are raised for the inputs

@@ -4,6 +4,7 @@ import heapq
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import expit
 
 from kpnn2_pyg.analysis.inputs import Floats
@@ -30,7 +31,7 @@ class Component(NamedTuple):
     variance: float
 
 
-def learn_relevance(spectrum: Spectrum, members: Any) -> tuple[Posterior, dict[int, float]]:
+def learn_relevance(spectrum: Spectrum, members: csr_array) -> tuple[Posterior, dict[int, float]]:
     """The fit, and the variance of each chosen row of ``members`` ``[nodes, inputs]``.
 
     Candidates join one by one, while the gain in log likelihood exceeds the price of having
@@ -119,7 +120,7 @@ def _price(candidates: int, taken: int) -> float:
 
 
 def _additions(
-    fit: Posterior, components: list[Component], members: Any, untried: np.ndarray
+    fit: Posterior, components: list[Component], members: csr_array, untried: np.ndarray
 ) -> list[Component]:
     """Shortlist candidates as if their inputs were independent, then weigh them exactly."""
     quality, sparsity = fit.quality(), fit.sparsity()

@@ -1,10 +1,11 @@
 """What a linear fit's estimates for unseen samples show: probabilities, and thresholds."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
+from scipy.sparse import csr_array
 
 from kpnn2_pyg.analysis.inputs import Floats
 from kpnn2_pyg.registry import Indices
@@ -70,7 +71,7 @@ def bends(
     weights: Floats,
     errors: Floats,
     part: Callable[[Floats], Floats],
-    members: Any,
+    members: csr_array,
     relevance: dict[int, float],
 ) -> dict[int, Bend]:
     """For each chosen node, a tanh of its sum if that fits better than a line.

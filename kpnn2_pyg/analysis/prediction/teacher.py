@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from kpnn2_pyg.analysis.inputs import Floats
@@ -50,7 +51,7 @@ class _Trial(NamedTuple):
     part: Callable[[Floats], Floats]
 
 
-def fit_teacher(lesson: Lesson, members: Any) -> Teacher:
+def fit_teacher(lesson: Lesson, members: csr_array) -> Teacher:
     """``members`` ``[nodes, inputs]`` holds the nodes to choose among, if any."""
     spectrum, y = lesson.spectrum, lesson.labels(lesson.first)
     if not (len(spectrum.values) and spectrum.y.any()):
@@ -85,15 +86,15 @@ def _constant(lesson: Lesson) -> Teacher:
     return Teacher(np.zeros((lesson.inputs.width, len(bias))), bias, {})
 
 
-def _trial(lesson: Lesson, fit: Posterior, members: Any) -> _Trial:
+def _trial(lesson: Lesson, fit: Posterior, members: csr_array) -> _Trial:
+    y = lesson.labels(lesson.aside if len(lesson.aside) else lesson.first).numpy()
     if len(lesson.aside) == 0:
-        y = lesson.labels(lesson.first).numpy()
         # A sample that is left out also moves the mean away from itself.
         estimates = fit.left_out() + fit.spectrum.y / (len(y) - 1)
         return _Trial(fit.weights(), estimates, y, fit.left_out_part)
     weights = refined_weights(fit, lesson.blocks, len(lesson.taught), members)
-    x, y = lesson.scaled(lesson.aside).numpy() - fit.spectrum.centre, lesson.labels(lesson.aside)
-    return _Trial(weights, x @ weights, y.numpy(), lambda shares: x @ (shares[:, None] * weights))
+    x = lesson.scaled(lesson.aside).numpy() - fit.spectrum.centre
+    return _Trial(weights, x @ weights, y, lambda shares: x @ (shares[:, None] * weights))
 
 
 def _for_classes(

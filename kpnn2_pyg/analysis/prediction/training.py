@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
+from scipy.sparse import csr_array
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 from torch import nn
 
@@ -99,7 +99,7 @@ def fit_predictor(
         return train_network(spec, node_members(spec), Lesson(samples, samples.order), recipe)
 
 
-def train_network(spec: Spec, members: Any, lesson: Lesson, recipe: Recipe) -> Predictor:
+def train_network(spec: Spec, members: csr_array, lesson: Lesson, recipe: Recipe) -> Predictor:
     """``members`` is `node_members` of ``spec``. Call it within `repeatable`."""
     outcome, random = lesson.outcome, _generator()
     # Whatever the default device, the weights come from the generator that `repeatable` seeds.
@@ -124,7 +124,7 @@ def train_network(spec: Spec, members: Any, lesson: Lesson, recipe: Recipe) -> P
 
 def train_linear(lesson: Lesson, recipe: Recipe) -> nn.Module:
     """What `train_network` does, without a prior. The model takes scaled inputs."""
-    teacher = fit_teacher(lesson, sparse.csr_array((0, lesson.inputs.width)))
+    teacher = fit_teacher(lesson, csr_array((0, lesson.inputs.width)))
     model = nn.Linear(lesson.inputs.width, len(teacher.bias), device="cpu", dtype=torch.float32)
     model.weight.detach().copy_(torch.from_numpy(teacher.weights.T))
     model.bias.detach().copy_(torch.from_numpy(teacher.bias))

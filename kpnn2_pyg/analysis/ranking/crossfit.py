@@ -1,9 +1,10 @@
 """What the network and its controls find in a fold that they have not seen."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from kpnn2_pyg.analysis.inputs import Floats
@@ -24,7 +25,7 @@ class Wiring(NamedTuple):
     """A prior, with its `node_members`."""
 
     spec: Spec
-    members: Any
+    members: csr_array
 
 
 class Fit(NamedTuple):

@@ -11,9 +11,9 @@ import xarray as xr
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 from scipy import sparse
+from scipy.sparse import csr_array
 
-from kpnn2_pyg.analysis.ranking.enrichment import excess
-from kpnn2_pyg.analysis.ranking.findings import Findings
+from kpnn2_pyg.analysis.ranking.statistics.findings import Findings
 from kpnn2_pyg.analysis.ranking.stored import checked, node_of, one_target, target_names
 from kpnn2_pyg.analysis.upstream import computed_nodes
 from kpnn2_pyg.errors import Kpnn2Error, brief
@@ -36,7 +36,7 @@ def drivers(ranking: xr.Dataset, node: Any, target: Any = None) -> pd.DataFrame:
     -------
     A row per input. ``effect`` is the difference from the control in the table's units, or the
     slope on a quantity; ``z`` is that effect over its standard error, as a normal score; and
-    ``share`` is the part of the node's score that the input carries.
+    ``share`` is the input's part of the node's signal (z²) above the average.
 
     Examples
     --------
@@ -51,7 +51,7 @@ def drivers(ranking: xr.Dataset, node: Any, target: Any = None) -> pd.DataFrame:
     return Drivers(ranking).of(node_of(ranking, node), one_target(ranking, target))
 
 
-def stored_inputs(spec: Spec, members: Any, findings: list[Findings]) -> xr.DataArray:
+def stored_inputs(spec: Spec, members: csr_array, findings: list[Findings]) -> xr.DataArray:
     """A checksum per target, with what `drivers` reads in its attributes.
 
     Axes of their own would multiply the rows of every table that is made from the ranking. Joining
@@ -110,7 +110,7 @@ class Drivers:
         arrays, row, number = self.arrays, self.nodes[node], self.targets[target]
         z, effect = arrays["z"][number].astype(float), arrays["effect"][number].astype(float)
         own = arrays["members"][slice(*arrays["starts"][row : row + 2])]
-        own, shares = own[np.isfinite(z[own])], excess(z)
+        own, shares = own[np.isfinite(z[own])], (z**2 - np.nanmean(z**2)).clip(min=0)
         if (is_pair := arrays["pairs"][0] == number * len(self.nodes) + row).any():
             inputs, values = arrays["pairs"][1, is_pair], arrays["pair_shares"][is_pair]
             shares = np.bincount(inputs, values, len(z)).astype(float)

@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
+from scipy.sparse import csr_array
 from tqdm import tqdm
 
 from kpnn2_pyg.analysis.prediction.predictor import Factory
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
 from kpnn2_pyg.analysis.ranking.crossfit import Fit, Wiring, fit_fold
-from kpnn2_pyg.analysis.ranking.design import as_units
 from kpnn2_pyg.analysis.ranking.driving import stored_inputs
-from kpnn2_pyg.analysis.ranking.enrichment import directions
-from kpnn2_pyg.analysis.ranking.findings import Findings, find
 from kpnn2_pyg.analysis.ranking.folds import checked_folds, draw_folds
 from kpnn2_pyg.analysis.ranking.performance import metrics
+from kpnn2_pyg.analysis.ranking.statistics.design import as_units
+from kpnn2_pyg.analysis.ranking.statistics.enrichment import directions
+from kpnn2_pyg.analysis.ranking.statistics.findings import Findings, find
 from kpnn2_pyg.analysis.ranking.stored import FORMAT
 from kpnn2_pyg.analysis.samples import Samples, as_samples
 from kpnn2_pyg.analysis.upstream import computed_nodes, first_alike, node_members
@@ -194,7 +195,7 @@ def _run(jobs: list[Any], n_jobs: int | None, progress: bool) -> list[Any]:
     return list(tqdm(parallel(jobs), "Ranking", len(jobs), unit="task", disable=hidden))
 
 
-def _node_coordinates(spec: Spec, members: Any) -> dict[str, Any]:
+def _node_coordinates(spec: Spec, members: csr_array) -> dict[str, Any]:
     nodes, first = np.array(computed_nodes(spec), dtype=object), first_alike(members)
     return {
         "node": nodes,

@@ -1,16 +1,15 @@
 """Whether a node's inputs follow the outcome more than chance allows, given their correlation."""
 
-from typing import Any
-
 import numpy as np
 from scipy import special
+from scipy.sparse import csr_array
 
 from kpnn2_pyg.analysis.inputs import Floats
-from kpnn2_pyg.analysis.ranking.effects import Effects
-from kpnn2_pyg.analysis.ranking.tails import gamma_tail, quadratic_tail
+from kpnn2_pyg.analysis.ranking.statistics.effects import Effects
+from kpnn2_pyg.analysis.ranking.statistics.tails import gamma_tail, quadratic_tail
 
 
-def chance_p(effects: Effects, members: Any) -> Floats:
+def chance_p(effects: Effects, members: csr_array) -> Floats:
     """Per row of ``members``: the better of the tests for moving together, and at all."""
     observed, others = effects.observed, effects.others
     members = members.astype(others.dtype)

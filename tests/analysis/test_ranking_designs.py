@@ -68,6 +68,13 @@ def test_themes_and_drivers():
             kp.drivers(ranking, node)
 
 
+def test_a_broad_node_joins_the_theme_of_the_part_that_responds():
+    broad = pd.DataFrame({"source": [f"P{number:02}" for number in range(20)], "target": "Broad"})
+    spec, y = kp.parse_layered(pd.concat([EDGES, broad])), np.arange(20) % 2
+    found = nodes(kp.rank_nodes(spec, shifted(noise(20), 3, 1.2 * y), y, repeats=1, progress=False))
+    assert (found.index[0], found.theme["Broad"], found.score["Broad"] > 1) == ("P03", "P03", True)
+
+
 def test_reference_turns_two_classes_round():
     y = pd.Series(["a", "b"] * 10)
     table = shifted(noise(20), 4, 2 * (y == "b"))

@@ -21,7 +21,7 @@ from kpnn2_pyg.analysis.ranking.performance import metrics
 from kpnn2_pyg.analysis.samples import as_inputs, as_samples
 from kpnn2_pyg.analysis.upstream import node_members
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 # Six pathways of four genes, under two tops. Twin sees exactly what P5 sees.
 EDGES = pd.DataFrame(

@@ -8,11 +8,11 @@ import pytest
 from scipy import sparse, stats
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.analysis.ranking import effects, tails
-from kpnn2_pyg.analysis.ranking.chance import chance_p
-from kpnn2_pyg.analysis.ranking.design import as_units
-from kpnn2_pyg.analysis.ranking.enrichment import enrichment
-from kpnn2_pyg.analysis.ranking.themes import theme_leaders
+from kpnn2_pyg.analysis.ranking.statistics import effects, tails
+from kpnn2_pyg.analysis.ranking.statistics.chance import chance_p
+from kpnn2_pyg.analysis.ranking.statistics.design import as_units
+from kpnn2_pyg.analysis.ranking.statistics.enrichment import enrichment
+from kpnn2_pyg.analysis.ranking.statistics.themes import theme_leaders
 from kpnn2_pyg.analysis.samples import as_samples
 
 GENES = [f"g{number:03}" for number in range(300)]

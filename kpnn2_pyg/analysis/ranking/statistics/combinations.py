@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
+from scipy.sparse import csr_array
 
 from kpnn2_pyg.analysis.inputs import Floats, Inputs
-from kpnn2_pyg.analysis.ranking.effects import Effects
-from kpnn2_pyg.analysis.ranking.tails import gamma_tail
-from kpnn2_pyg.analysis.ranking.units import Units
+from kpnn2_pyg.analysis.ranking.statistics.effects import Effects
+from kpnn2_pyg.analysis.ranking.statistics.tails import gamma_tail
+from kpnn2_pyg.analysis.ranking.statistics.units import Units
 from kpnn2_pyg.registry import Indices
 
 FEWEST_UNITS, LARGEST_NODE = 100, 100
@@ -24,11 +25,11 @@ class Combinations(NamedTuple):
     score: Floats
     chance_p: Floats
     competitive_p: Floats
-    shares: Any
+    shares: csr_array
 
 
 def combinations(
-    units: Units, inputs: Inputs, effects: Effects, members: Any, random: np.random.Generator
+    units: Units, inputs: Inputs, effects: Effects, members: csr_array, random: np.random.Generator
 ) -> Combinations | None:
     """Whether the products that follow the outcome in half of the units do so in the other half.
 
@@ -98,4 +99,4 @@ class _Halves:
         # Correlated inputs agree more by chance; for independent ones this is their number.
         overlap = np.vdot(*(x @ x.swapaxes(1, 2))) / x.shape[2] ** 2
         total = float(shares.sum())
-        return total / max(overlap, 1) / 2**0.5, total / max(noise, 1e-30), shares.clip(min=0)
+        return total / max(overlap, 1) / 2**0.5, total / max(noise, 1e-30), shares

@@ -1,25 +1,30 @@
 """Whether a node's inputs carry more of the signal than other sets of its size."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from kpnn2_pyg.analysis.inputs import Floats
-from kpnn2_pyg.analysis.ranking.tails import draw_tail
+from kpnn2_pyg.analysis.ranking.statistics.tails import draw_tail
 
 # Up is when the inputs that rise carry twice the signal of those that fall.
 _ONE_SIDED = 1 / 3
 
 
 class Enrichment(NamedTuple):
-    """Per node. ``balance`` runs from -1 (all down) to 1 (all up)."""
+    """Per node. ``balance`` runs from -1 (all down) to 1 (all up).
+
+    ``parts`` ``[nodes, inputs]`` is what each input adds to the score, or takes from it.
+    """
 
     score: Floats
     p: Floats
     balance: Floats
+    parts: csr_array
 
 
-def enrichment(z: Floats, members: Any) -> Enrichment:
+def enrichment(z: Floats, members: csr_array) -> Enrichment:
     """The signal of an input is z². It is summed over all of a node's inputs, and over each side.
 
     The score is the mean of the first sum and the stronger side's, each in standard deviations
@@ -43,12 +48,9 @@ def enrichment(z: Floats, members: Any) -> Enrichment:
     tails = [draw_tail(size, members @ size, sizes) for size in np.sqrt(signals)]
 
     balance = (sums[1] - sums[2]) / sums[0].clip(min=1e-300)
-    return Enrichment(score, np.minimum(len(tails) * np.min(tails, axis=0), 1), balance)
-
-
-def excess(z: Floats) -> Floats:
-    """How much each input can add to a score: its signal, as far as that is above the mean."""
-    return (z**2 - np.nanmean(z**2)).clip(min=0)
+    parts, side = members.copy(), np.where(up >= down, 1, 2).repeat(sizes)
+    parts.data = standard[0, members.indices] + standard[side, members.indices]
+    return Enrichment(score, np.minimum(len(tails) * np.min(tails, axis=0), 1), balance, parts)
 
 
 def directions(balance: Floats) -> np.ndarray:

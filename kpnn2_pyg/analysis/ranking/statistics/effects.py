@@ -6,8 +6,8 @@ import numpy as np
 from scipy import linalg, optimize, special
 
 from kpnn2_pyg.analysis.inputs import Floats, Inputs
-from kpnn2_pyg.analysis.ranking.tails import normal_score
-from kpnn2_pyg.analysis.ranking.units import Units
+from kpnn2_pyg.analysis.ranking.statistics.tails import normal_score
+from kpnn2_pyg.analysis.ranking.statistics.units import Units
 
 # Fewer units have too few permutations to show a small p, so they are rotated.
 MOST_ROTATED = 24

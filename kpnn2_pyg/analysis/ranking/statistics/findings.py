@@ -1,18 +1,19 @@
 """Every node's score, tests, direction and theme in one comparison."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
+from scipy.sparse import csr_array
 
 from kpnn2_pyg.analysis.inputs import Floats, Inputs
 from kpnn2_pyg.analysis.prediction.training import one_thread
-from kpnn2_pyg.analysis.ranking.chance import chance_p
-from kpnn2_pyg.analysis.ranking.combinations import combinations
-from kpnn2_pyg.analysis.ranking.effects import input_effects
-from kpnn2_pyg.analysis.ranking.enrichment import enrichment, excess
-from kpnn2_pyg.analysis.ranking.themes import theme_leaders
-from kpnn2_pyg.analysis.ranking.units import Units
+from kpnn2_pyg.analysis.ranking.statistics.chance import chance_p
+from kpnn2_pyg.analysis.ranking.statistics.combinations import combinations
+from kpnn2_pyg.analysis.ranking.statistics.effects import input_effects
+from kpnn2_pyg.analysis.ranking.statistics.enrichment import enrichment
+from kpnn2_pyg.analysis.ranking.statistics.themes import theme_leaders
+from kpnn2_pyg.analysis.ranking.statistics.units import Units
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.registry import Indices
 
@@ -35,13 +36,13 @@ class Findings(NamedTuple):
     leaders: Indices
     z: Floats
     effect: Floats
-    pair_shares: Any
+    pair_shares: csr_array
     perfect_p: float
 
 
 @one_thread()
 def find(
-    units: Units, plain: Units, inputs: Inputs, members: Any, seed: np.random.SeedSequence
+    units: Units, plain: Units, inputs: Inputs, members: csr_array, seed: np.random.SeedSequence
 ) -> Findings:
     """``members`` ``[nodes, inputs]`` is 1 where an input is upstream of a node.
 
@@ -57,9 +58,7 @@ def find(
         )
     members = members[:, measured]
     sizes = np.diff(members.indptr)
-    score, competitive, balance = enrichment(effects.z, members)
-    shares = members.copy()
-    shares.data = excess(effects.z)[members.indices]
+    score, competitive, balance, shares = enrichment(effects.z, members)
     chance = np.where(sizes > 0, chance_p(effects, members), 1)
     is_combined = np.zeros(len(score), dtype=bool)
 
@@ -73,15 +72,14 @@ def find(
         score = np.where(is_combined, pairs.score, score)
         shares.data = np.where(is_combined.repeat(sizes), pairs.shares.data, shares.data)
 
-    # Among nodes that nothing carries, all inputs count alike.
-    shares.data += 1e-9
     chance, competitive = np.clip([chance, competitive], np.finfo(float).tiny, 1)
     z, effect = np.full((2, inputs.width), np.nan)
     z[measured], effect[measured] = effects.z, effects.effect
     if plain is not units:
         effect[measured] = np.concatenate([b.effect for b in plain.blocks(inputs)])[measured]
-    entries = shares.data * is_combined.repeat(sizes), measured[shares.indices], shares.indptr
-    pair_shares = sparse.csr_array(entries, (len(sizes), len(z)), copy=True)
+    carried = shares.data.clip(min=0) * is_combined.repeat(sizes)
+    entries = carried, measured[shares.indices], shares.indptr
+    pair_shares = csr_array(entries, (len(sizes), len(z)), copy=True)
     pair_shares.eliminate_zeros()
     return Findings(
         score,

@@ -7,7 +7,7 @@ from scipy import optimize, sparse, special
 
 from kpnn2_pyg.analysis.inputs import Floats, Inputs
 from kpnn2_pyg.analysis.outcome import Contrast
-from kpnn2_pyg.analysis.ranking.units import NEGLIGIBLE, Units
+from kpnn2_pyg.analysis.ranking.statistics.units import NEGLIGIBLE, Units
 from kpnn2_pyg.analysis.samples import Samples
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.registry import Indices
@@ -16,7 +16,7 @@ _REWEIGHTINGS = 2
 
 
 def as_units(samples: Samples, contrast: Contrast) -> Units:
-    """Compare within groups if most of the outcome's variance is there, or if that is more exact."""
+    """Compare within groups if most of the outcome's variance is there, or that is more exact."""
     rows = samples.order[contrast.used[samples.order]]
     groups = np.unique(samples.groups[rows], return_inverse=True)[1]
     y, covariates = contrast.y[rows], _standardised_covariates(samples, rows)

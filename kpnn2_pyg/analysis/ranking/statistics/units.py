@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from kpnn2_pyg.analysis.inputs import Floats, Inputs
-from kpnn2_pyg.analysis.ranking.tails import normal_score
+from kpnn2_pyg.analysis.ranking.statistics.tails import normal_score
 from kpnn2_pyg.registry import Indices
 
 NEGLIGIBLE = 1e-8

@@ -8,7 +8,7 @@ import torch
 
 import kpnn2_pyg as kp
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 EDGES = pd.DataFrame({"source": [*"abcdPQ"], "target": [*"PPQQTT"], "sign": [1, -1, 0, 0, -1, 1]})
 SPEC = kp.parse_layered(EDGES, widths={"P": 2})
 CYCLIC = kp.parse_adjacency(
@@ -114,6 +114,13 @@ def test_simulation_follows_signs_and_uses_given_data():
 def test_bad_simulation(options, message):
     with pytest.raises(kp.Kpnn2Error, match=message):
         kp.simulate(SPEC, **{"node": "P", **options})
+
+
+def test_edge_weights_are_not_ignored():
+    graph = kp.PriorDataset(SPEC, TABLE)[0]
+    graph.edge_weight = torch.zeros(graph.num_edges)
+    with pytest.raises(kp.Kpnn2Error, match="`edge_weight`"):
+        kp.fit_predictor(SPEC, TABLE, SIGNAL)(graph)
 
 
 def test_a_table_is_sent_to_predict():
