@@ -12,7 +12,7 @@ from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.archive import read_archive, write_archive
 from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import CheckpointError, preview
-from kpnn2_pyg.files.source import FilePath
+from kpnn2_pyg.io.source import FilePath
 from kpnn2_pyg.nn.constraints import describe
 from kpnn2_pyg.nn.conv import HopConv
 from kpnn2_pyg.nn.guard import Guarded, check_guards

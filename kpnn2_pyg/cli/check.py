@@ -12,8 +12,8 @@ from kpnn2_pyg.analysis.workflow.table import (
 )
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags
-from kpnn2_pyg.data.tables import refuse_repeated_samples
-from kpnn2_pyg.files.notes import notes_of
+from kpnn2_pyg.io.labels.joining import refuse_repeated_samples
+from kpnn2_pyg.io.notes import notes_of
 
 
 def add_parser(commands: Any) -> ArgumentParser:

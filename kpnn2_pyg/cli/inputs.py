@@ -13,9 +13,9 @@ import kpnn2_pyg as kp
 from kpnn2_pyg.analysis.workflow.table import feature_names
 from kpnn2_pyg.cli.flags import Flags, column, separator, switch, valued, yes_or_no
 from kpnn2_pyg.errors import brief
-from kpnn2_pyg.files.notes import notes_of, with_notes
-from kpnn2_pyg.prior.readers.formats import reader_for
-from kpnn2_pyg.prior.readers.id_table import read_id_table
+from kpnn2_pyg.io.labels.id_table import read_id_table
+from kpnn2_pyg.io.notes import notes_of, with_notes
+from kpnn2_pyg.io.priors.formats import reader_for
 
 BUILT_IN_PRIOR = "reactome"
 

@@ -10,11 +10,11 @@ import pandas as pd
 import kpnn2_pyg as kp
 from kpnn2_pyg.cli.flags import Flags, column, switch, valued, yes_or_no
 from kpnn2_pyg.cli.inputs import decimal_flag, table_flags
-from kpnn2_pyg.data.readers.label_values import stored_labels
 from kpnn2_pyg.errors import brief, preview
-from kpnn2_pyg.files.notes import with_notes
-from kpnn2_pyg.files.source import Source
-from kpnn2_pyg.files.tables import read_grid
+from kpnn2_pyg.io.labels.values import stored_labels
+from kpnn2_pyg.io.notes import with_notes
+from kpnn2_pyg.io.source import Source
+from kpnn2_pyg.io.text.formats import read_grid
 
 
 def _flags(what: str, short: str) -> Flags:

@@ -8,10 +8,10 @@ from typing import Any
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags, switch
-from kpnn2_pyg.data.readers.cell_ranger import data_source
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.files.notes import notes_of
-from kpnn2_pyg.files.writing import check_file, naming, replacing_file, write_csv
+from kpnn2_pyg.io.notes import notes_of
+from kpnn2_pyg.io.tables.cell_ranger import data_source
+from kpnn2_pyg.io.writing import check_file, naming, replacing_file, write_csv
 
 PREDICTING = Flags(
     fill_missing=switch("--fill-missing", "read inputs that the data lack as their training mean"),

@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 
 from kpnn2_pyg.cli.labels import GROUPS, LABELS, is_file, read_beside
-from kpnn2_pyg.data.readers.geo import sample_descriptions
-from kpnn2_pyg.data.readers.h5ad import open_h5ad
 from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.files.source import Source
-from kpnn2_pyg.files.tables import read_grid
+from kpnn2_pyg.io.labels.geo import sample_descriptions
+from kpnn2_pyg.io.source import Source
+from kpnn2_pyg.io.tables.h5ad import open_h5ad
+from kpnn2_pyg.io.text.formats import read_grid
 
 # Whole titles such as "Donor ID" or "bcr_patient_barcode", but not "donor_age".
 _INDIVIDUAL = re.compile(

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.backed import Backed
-from kpnn2_pyg.data.tables import Table, join_samples
+from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.io.labels.joining import join_samples
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 _REAL = "biuf"

@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from kpnn2_pyg.arguments import is_from, is_ordered, name_list, repeated
-from kpnn2_pyg.data.tables import Table, join_samples
+from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.io.labels.joining import join_samples
 from kpnn2_pyg.registry import Indices
 
 Classes = tuple[Any, ...]

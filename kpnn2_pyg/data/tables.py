@@ -1,6 +1,6 @@
 """DataFrames, AnnData and DataArrays, reduced to a matrix with named rows and columns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,8 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_from, name_list, repeated, require
 from kpnn2_pyg.data.backed import Backed
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
-from kpnn2_pyg.prior.mismatch import near_misses
-from kpnn2_pyg.registry import Indices, NameRegistry
+from kpnn2_pyg.io.labels.joining import join_samples
+from kpnn2_pyg.registry import NameRegistry
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -79,35 +79,6 @@ def as_tables(
     if twice := repeated(name for name, _ in tables):
         raise AlignmentError(f"Several channels are named {preview(twice)}. Rename them.", twice)
     return dict(tables)
-
-
-def refuse_repeated_samples(samples: Iterable[str], what: str) -> None:
-    if twice := repeated(samples):
-        raise AlignmentError(
-            f"The data repeat sample {preview(twice)}, so {what} cannot be joined by name. Give "
-            "each sample its own name; in an AnnData, obs_names_make_unique() does.",
-            twice,
-        )
-
-
-def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> Indices:
-    """The position in ``others`` of each sample."""
-    refuse_repeated_samples(samples, what)
-    positions = {name: position for position, name in enumerate(others)}
-    if missing := [name for name in samples if name not in positions]:
-        if found := near_misses(missing, set(others).difference(samples)):
-            fix = f"{found[0].finding}: spell the samples alike in both."
-        raise AlignmentError(
-            f"{len(missing):,} of {len(samples):,} samples are absent from {what}: "
-            f"{preview(missing)}. Its own names are {preview(others) or 'none'}. {fix}",
-            missing,
-        )
-    wanted = set(samples)
-    if twice := repeated(name for name in others if name in wanted):
-        raise AlignmentError(
-            f"Sample {preview(twice)} is repeated in {what}. Keep one row for each.", twice
-        )
-    return np.array([positions[name] for name in samples], dtype=np.int64)
 
 
 def in_sample_order(values: pd.Series, samples: pd.Index, what: str, fix: str) -> pd.Series:

@@ -11,8 +11,8 @@ from kpnn2_pyg.analysis.pictures.selection import ranked
 from kpnn2_pyg.analysis.pictures.weights import edge_weights, spec_of
 from kpnn2_pyg.analysis.ranking.stored import MEASURES, checked, one_target, target_names
 from kpnn2_pyg.errors import Kpnn2Error, preview
-from kpnn2_pyg.files.source import FilePath
-from kpnn2_pyg.files.writing import replacing_file
+from kpnn2_pyg.io.source import FilePath
+from kpnn2_pyg.io.writing import replacing_file
 from kpnn2_pyg.prior.spec import Spec
 
 _NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")

@@ -18,7 +18,7 @@ from kpnn2_pyg.analysis.upstream import computed_nodes, depths
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec
 from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, brief, preview
-from kpnn2_pyg.files.source import FilePath
+from kpnn2_pyg.io.source import FilePath
 from kpnn2_pyg.nn.rows import input_matrix
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState

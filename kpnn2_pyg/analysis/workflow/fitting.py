@@ -23,7 +23,7 @@ from kpnn2_pyg.analysis.workflow.study import Study
 from kpnn2_pyg.analysis.workflow.verdict import judge
 from kpnn2_pyg.checkpoint.store import save_checkpoint
 from kpnn2_pyg.errors import Kpnn2Error, preview
-from kpnn2_pyg.files.writing import check_writable, naming, replacing, write_csv
+from kpnn2_pyg.io.writing import check_writable, naming, replacing, write_csv
 from kpnn2_pyg.nn.weights import weight_table
 
 REPORT = "report.html"

@@ -20,7 +20,7 @@ from kpnn2_pyg.analysis.workflow.table import (
     negative_share,
 )
 from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, preview
-from kpnn2_pyg.files.writing import leftovers
+from kpnn2_pyg.io.writing import leftovers
 
 # In standard deviations of the training data.
 _FAR = 2.0

@@ -20,9 +20,9 @@ from kpnn2_pyg.analysis.workflow.table import (
     sample_names,
     take_samples,
 )
-from kpnn2_pyg.data.tables import refuse_repeated_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
-from kpnn2_pyg.files.notes import left_out, notes_of
+from kpnn2_pyg.io.labels.joining import refuse_repeated_samples
+from kpnn2_pyg.io.notes import left_out, notes_of
 from kpnn2_pyg.prior.adjacency import parse_adjacency
 from kpnn2_pyg.prior.inspection import check_prior
 from kpnn2_pyg.prior.layered import parse_layered

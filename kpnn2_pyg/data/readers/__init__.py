@@ -1,1 +1,0 @@
-"""Readers for tables of measurements and of labels."""

@@ -1,1 +1,0 @@
-"""Files as bytes, lines and cells. Nothing here knows about priors."""

@@ -1,0 +1,1 @@
+"""Readers of a value per name: classes, outcomes, groups and other IDs."""

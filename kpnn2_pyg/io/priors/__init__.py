@@ -1,0 +1,1 @@
+"""Readers of priors. Each gives an edge table."""

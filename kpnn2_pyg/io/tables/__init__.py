@@ -1,0 +1,1 @@
+"""Readers of measurements. Each gives samples x features."""

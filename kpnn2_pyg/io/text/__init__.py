@@ -1,0 +1,1 @@
+"""From a file to its cells, and from cells to numbers."""

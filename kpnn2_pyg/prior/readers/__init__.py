@@ -1,1 +1,0 @@
-"""One reader per format of prior. Each gives an edge table with one row per edge."""
