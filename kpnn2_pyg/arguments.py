@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief
 
 T = TypeVar("T")
 
@@ -33,8 +33,14 @@ def is_integer(value: Any) -> bool:
 
 def positive_integer(value: Any, argument: str) -> int:
     if not is_integer(value) or value < 1:
-        raise Kpnn2Error(f"`{argument}` must be a positive integer, not {brief(value)}.")
+        raise Kpnn2Error(advice("`{}` must be a positive integer, not {}.", argument, brief(value)))
     return int(value)
+
+
+def check_choice(value: object, argument: str, *choices: str) -> None:
+    if value not in choices:
+        listed = " or ".join(map(repr, choices))
+        raise Kpnn2Error(advice("`{}=` must be {}, not {}.", argument, listed, brief(value)))
 
 
 def probability(value: Any, argument: str) -> float:

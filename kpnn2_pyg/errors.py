@@ -1,19 +1,106 @@
-"""The exception family. Messages show a few offenders; the exception holds them all."""
+"""The exception family. Messages show a few offenders; the exception holds them all.
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+A message that advises an option holds it as data, so that the command line can show its flag.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, LiteralString, NamedTuple, Self
 
 _SHOWN = 5
 _LONGEST_ITEM = 80
 _LONGEST_LIST = 170
+_MARKUP = re.compile(r"(`[\w{}]+(?:=[^`]*)?`|<[^>]+>|\{[^}]*\})")
+
+
+class Option(NamedTuple):
+    """An argument or a function that a message names. ``text`` is how it reads in Python."""
+
+    name: str
+    value: str
+    text: str
+
+
+Spelling = Callable[[Option], str | Option]
+
+
+class Message(str):
+    """Text that keeps its `Option`s apart from its words, through ``+`` and ``join``."""
+
+    parts: tuple[str | Option, ...]
+
+    def __new__(cls, *pieces: str | Option) -> Self:
+        parts = tuple(part for piece in pieces for part in getattr(piece, "parts", [piece]))
+        self = super().__new__(cls, "".join(getattr(part, "text", part) for part in parts))
+        self.parts = parts
+        return self
+
+    def __add__(self, other: str) -> "Message":
+        return Message(self, other)
+
+    def __radd__(self, other: str) -> "Message":
+        return Message(other, self)
+
+    def join(self, pieces: Iterable[str]) -> "Message":
+        return Message(*[part for piece in pieces for part in (self, piece)][1:])
+
+    def spelled(self, spell: Spelling) -> "Message":
+        return Message(*(spell(p) if isinstance(p, Option) else p for p in self.parts))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        """A pickled table holds its notes as plain text, and so opens without this package."""
+        return str, (str(self),)
+
+
+def advice(template: LiteralString, *values: object) -> Message:
+    """A message in which `name`, `name=value` and, shown bare, <name> are options.
+
+    Each ``{}`` takes the next value. Only the template is searched, so pass users' names as values.
+
+    >>> from kpnn2_pyg.errors import advice
+    >>> advice("Pass `missing={}`.", "'NA'").parts[1]
+    Option(name='missing', value="'NA'", text="`missing='NA'`")
+    """
+    remaining = iter(values)
+
+    def part(token: str) -> str | Option:
+        if token.startswith("{"):
+            value = next(remaining)
+            return value if isinstance(value, str | Option) else token.format(value)
+        text = token.format(*(next(remaining) for _ in range(token.count("{"))))
+        name, _, value = text[1:-1].partition("=")
+        if token.startswith("<"):
+            return Option(name, value.strip("'"), text[1:-1])
+        return Option(name, value, text)
+
+    return Message(*(part(t) if i % 2 else t for i, t in enumerate(_MARKUP.split(template))))
 
 
 class Kpnn2Error(ValueError):
     """A mistake in what was passed. ``offenders`` is the full list of names or edges at fault."""
 
     def __init__(self, message: str, offenders: Iterable[Any] = ()) -> None:
-        super().__init__(message)
+        super().__init__(str(message))
         self.offenders = list(offenders)
+        self._parts = Message(message).parts
+
+    @property
+    def message(self) -> Message:
+        """The text, with the options that it names as data."""
+        return Message(*self._parts)
+
+
+@contextmanager
+def options_spelled(spell: Spelling) -> Iterator[None]:
+    """Errors from within name their options as the caller knows them."""
+    try:
+        yield
+    except Kpnn2Error as error:
+        raise type(error)(error.message.spelled(spell), error.offenders) from None
 
 
 class PriorError(Kpnn2Error):

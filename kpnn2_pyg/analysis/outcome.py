@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kpnn2_pyg.analysis.inputs import Floats
 from kpnn2_pyg.arguments import repeated
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
 
 TASKS = ("classification", "regression")
 MAX_CLASSES = 200
@@ -78,37 +78,41 @@ def as_outcome(y: pd.Series, task: str | None, reference: Any) -> Outcome:
     shown = levels[: MAX_CLASSES + 1].tolist()
     classes = [str(int(v) if is_whole and isinstance(v, float) else v) for v in shown]
     if alike := repeated(name.strip().casefold() for name in classes):
-        raise Kpnn2Error(
-            f"`y` spells the class {preview(alike)} in several ways, which differ only in spaces "
-            "or letter case. Spell each class in one way.",
-            alike,
+        fault = (
+            "`y` spells the class {} in several ways, which differ only in spaces or letter case. "
+            "Spell each class in one way."
         )
+        raise Kpnn2Error(advice(fault, preview(alike)), alike)
     if len(levels) < 2:
-        raise Kpnn2Error(f"`y` is {brief(classes[0])} for every sample. It has to vary.")
+        raise Kpnn2Error(advice("`y` is {} for every sample. It has to vary.", brief(classes[0])))
     if is_categorical and task == "regression":
-        raise Kpnn2Error(
-            f"`y` holds categories ({preview(classes)}), but task='regression' needs numbers. "
-            "Convert it with pd.to_numeric, or leave out `task`."
+        fault = (
+            "`y` holds categories ({}), but <task='regression'> needs numbers. Convert it with "
+            "pd.to_numeric, or leave out `task`."
         )
+        raise Kpnn2Error(advice(fault, preview(classes)))
     if task is None and not is_categorical and len(levels) > 2:
         if is_whole and reference is None:
-            raise Kpnn2Error(
-                f"`y` holds {len(levels):,} different whole numbers, which could be classes or "
-                "quantities. Say which: task='classification' or task='regression'."
+            fault = (
+                "`y` holds {:,} different whole numbers, which could be classes or quantities. Say"
+                " which: <task='classification'> or <task='regression'>."
             )
+            raise Kpnn2Error(advice(fault, len(levels)))
         task = None if is_whole else "regression"
     if task == "regression":
         if reference is not None:
-            raise Kpnn2Error(
-                "`reference` names the control class, but `y` is a quantity. Leave it out, or "
-                "pass task='classification'."
+            fault = (
+                "`reference` names the control class, but `y` is a quantity. Leave it out, or pass"
+                " <task='classification'>."
             )
+            raise Kpnn2Error(advice(fault))
         return Outcome(y.to_numpy(np.float64), None, name)
     if len(levels) > MAX_CLASSES:
-        raise Kpnn2Error(
-            f"`y` has {len(levels):,} classes; the limit is {MAX_CLASSES}. Merge them or, if they "
-            "are quantities, convert them with pd.to_numeric and pass task='regression'."
+        fault = (
+            "`y` has {:,} classes; the limit is {}. Merge them or, if they are quantities, convert"
+            " them with pd.to_numeric and pass <task='regression'>."
         )
+        raise Kpnn2Error(advice(fault, len(levels), MAX_CLASSES))
     first = 0 if reference is None else _position(reference, shown, classes)
     order = np.argsort(np.arange(len(classes)) != first, kind="stable")
     has_reference = reference is not None or len(classes) == 2
@@ -120,8 +124,5 @@ def _position(reference: Any, levels: list[Any], classes: list[str]) -> int:
         is_equal = np.isscalar(reference) and reference == level
         if is_equal or str(reference).strip().casefold() == name.strip().casefold():
             return position
-    raise Kpnn2Error(
-        f"`reference` is {brief(reference)}, but the classes are {preview(classes)}. Name the "
-        "one that is the control.",
-        [reference],
-    )
+    fault = "`reference` is {}, but the classes are {}. Name the one that is the control."
+    raise Kpnn2Error(advice(fault, brief(reference), preview(classes)), [reference])

@@ -1,8 +1,7 @@
 """A table with its outcome, groups and covariates, joined by sample name."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from kpnn2_pyg.analysis.outcome import Outcome, as_outcome
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.sample_labels import encode_labels, locate_labels
 from kpnn2_pyg.data.tables import Table, as_tables
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, Option, Spelling, advice, brief, options_spelled, preview
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 
@@ -76,10 +75,10 @@ def as_samples(
     outcome = as_outcome(_column(y, tables), task, reference)
     members = np.argsort(order)
     if groups is not None:
-        with _speaking_of("groups", "The group"):
+        with options_spelled(_in_place_of_y("groups", "The group")):
             members = pd.factorize(_column(groups, tables).iloc[order])[0][members]
     members = _with_copies_joined(members, inputs)
-    with _speaking_of("covariates", "A covariate"):
+    with options_spelled(_in_place_of_y("covariates", "A covariate")):
         columns = {
             name: _covariate_columns(_column(values, tables), name, members)
             for name, values in _each_covariate(covariates, tables).items()
@@ -91,14 +90,14 @@ def as_samples(
     return Samples(inputs, outcome, members, order, columns, tuple(sorted(set(extreme))))
 
 
-@contextmanager
-def _speaking_of(argument: str, one: str) -> Iterator[None]:
-    """Reword the errors about `y` for another argument that is joined in the same way."""
-    try:
-        yield
-    except Kpnn2Error as error:
-        message = str(error).replace("`y`", f"`{argument}`").replace("The label", one)
-        raise type(error)(message.replace(" y.", f" {argument}."), error.offenders) from None
+def _in_place_of_y(argument: str, one: str) -> Spelling:
+    """For the errors about an argument that is joined as `y` is."""
+    spellings: dict[str, str | Option] = {
+        "`y`": Option(argument, "", f"`{argument}`"),
+        "y.to_numpy()": f"{argument}.to_numpy()",
+        "The label": one,
+    }
+    return lambda option: spellings.get(option.text, option)
 
 
 def _column(given: Any, tables: list[Table]) -> pd.Series:
@@ -107,7 +106,7 @@ def _column(given: Any, tables: list[Table]) -> pd.Series:
     found, rows = locate_labels(given, tables)
     if isinstance(found, pd.DataFrame):
         if found.shape[1] > 1:
-            raise Kpnn2Error(f"`y` has {found.shape[1]} columns. Give one at a time.")
+            raise Kpnn2Error(advice("`y` has {} columns. Give one at a time.", found.shape[1]))
         found = found.iloc[:, 0]
     name = given if isinstance(given, str) else found.name
     if codes is None or classes is None:
@@ -120,7 +119,9 @@ def _each_covariate(given: Any, tables: list[Table]) -> dict[str, Any]:
         given = {f"covariate {number + 1}": column for number, column in enumerate(given.T)}
     if isinstance(given, pd.DataFrame | Mapping):
         if len(set(map(str, given))) < len(list(given)):
-            raise Kpnn2Error("`covariates` has two columns of one name. Rename or drop one.")
+            raise Kpnn2Error(
+                advice("`covariates` has two columns of one name. Rename or drop one.")
+            )
         return {str(name): values for name, values in given.items()}
     if isinstance(given, list | tuple):
         are_names = all(isinstance(name, str) for name in given)
@@ -143,7 +144,7 @@ def _covariate_columns(values: pd.Series, name: str, groups: Indices) -> Floats:
         raise Kpnn2Error(
             f"The covariate {brief(name)} has {len(levels):,} categories; the limit is "
             f"{MAX_COVARIATE_COLUMNS:,}. Convert a quantity with pd.to_numeric, and pass donors "
-            "as `groups`."
+            + advice("as `groups`.")
         )
     return np.eye(len(levels))[codes, 1:]
 

@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 import kpnn2_pyg as kp
 from kpnn2_pyg.cli import fit
@@ -11,11 +10,11 @@ _SOURCES = {
     "Prior": "Human Reactome, January 2025 (CC0), with HGNC's gene symbols (CC0)",
     "Data and labels": "700 blood cells of Zheng et al. 2017, 10x Genomics, by way of scanpy",
 }
+ABOUT = "fit on the built-in example: Reactome and the types of 700 blood cells"
+USAGE = None
 
 
-def add_parser(commands: Any) -> ArgumentParser:
-    about = "fit on the built-in example: Reactome and the types of 700 blood cells"
-    parser = commands.add_parser("demo", help=about, description=about)
+def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         type=Path,
@@ -24,7 +23,6 @@ def add_parser(commands: Any) -> ArgumentParser:
         help="for the results (%(default)s)",
     )
     fit.TRAINING.add_to(parser)
-    return parser
 
 
 def run(options: Namespace) -> int:

@@ -5,11 +5,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kpnn2_pyg.cli import inputs, labels
 from kpnn2_pyg.cli.flags import Flags, switch, valued
 from kpnn2_pyg.cli.related import refuse_forgotten_groups
+from kpnn2_pyg.errors import options_spelled
 
 if TYPE_CHECKING:
     from kpnn2_pyg.analysis.workflow.study import Study
@@ -33,12 +34,11 @@ TRAINING = Flags(
     n_jobs=valued("--jobs", "processes, or -1 for one per core (1); changes no result", int),
     device=valued("--device", "cpu (the default), cuda, cuda:1, ..."),
 )
+ABOUT = "find the nodes of a prior that go with the labels; write a report and a model"
+USAGE = "%(prog)s --prior FILE --data FILE --labels FILE|COLUMN --out FOLDER [options]"
 
 
-def add_parser(commands: Any) -> ArgumentParser:
-    about = "find the nodes of a prior that go with the labels; write a report and a model"
-    usage = "%(prog)s --prior FILE --data FILE --labels FILE|COLUMN --out FOLDER [options]"
-    parser = commands.add_parser("fit", help=about, description=about, usage=usage)
+def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--prior", required=True, metavar="FILE", help=f"a file, or '{inputs.BUILT_IN_PRIOR}'")
     add("--data", required=True, metavar="FILE", help="a table of measurements, or h5ad")
@@ -68,7 +68,6 @@ def add_parser(commands: Any) -> ArgumentParser:
     inputs.add_prior_flags(parser)
     inputs.add_data_flags(parser)
     labels.add_flags(parser)
-    return parser
 
 
 def run(options: Namespace) -> int:
@@ -85,11 +84,11 @@ def run(options: Namespace) -> int:
         options, edges, labels.columns_in_data(options), labels.sample_names(options)
     )
     table, y, groups, covariates = labels.read(options, table)
-    with inputs.DATA.in_errors():
+    with options_spelled(inputs.DATA.spell):
         study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer, covariates)
     if groups is None and not options.no_groups:
         refuse_forgotten_groups(options, table, study.labels)
-    study = replace(study, notes=list(map(inputs.DATA.translate, study.notes)))
+    study = replace(study, notes=inputs.DATA.spelled(study.notes))
     named = *given, ", ".join(options.covariates)
     titles = zip(("Prior", "Data", "Labels", "Groups", "Covariates"), named, strict=True)
     return run_study(study, folder, {title: name for title, name in titles if name}, options)
@@ -103,7 +102,7 @@ def run_study(study: "Study", folder: Path, sources: Mapping[str, str], options:
     for note in study.notes:
         print(f"note: {note}", flush=True)
     sources = {**sources, "Command": shlex.join(["kpnn2-pyg", *options.arguments])}
-    with TRAINING.in_errors():
+    with options_spelled(TRAINING.spell):
         ranking = fitting.fit(study, folder, sources, **TRAINING.given(options))
     print("", *fitting.summary(study, ranking), sep="\n")
     print(f"\nWrote {', '.join(fitting.FILES)}.\nOpen {folder / fitting.REPORT} in a browser.")

@@ -1,32 +1,34 @@
 """Flags that stand for a function's keyword arguments, also in its error messages."""
 
 import inspect
-import re
-from argparse import Action, ArgumentError, ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from argparse import Action, ArgumentError, ArgumentParser, Namespace, _ActionsContainer
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.errors import Kpnn2Error, Message, Option, options_spelled
 
-# Functions and arguments that messages name, and the flags that stand for them.
-_FUNCTIONS = {
-    "restore_names with `ignore_case=True`": "--ignore-case",
-    "`restore_names=True`": "--restore-names",
+T = TypeVar("T")
+
+# Options that are the same flag wherever a message names them. No flag trains without a test.
+_SHARED = {
+    "ignore_case": "--ignore-case",
     "restore_names": "--restore-names",
     "separate_nodes": "--separate-nodes",
     "map_ids": "--map-ids",
-    "`cyclic=True`": "--cyclic",
-    "To train without a test, use fit_predictor.": "",
-    "`y`": "--labels",
-    "`groups`": "--groups",
-    "`covariates`": "--covariates",
+    "cyclic": "--cyclic",
+    "y": "--labels",
+    "groups": "--groups",
+    "covariates": "--covariates",
+    "fit_predictor": "",
 }
-# Only as words of their own, and not within a name such as 'map_ids.csv'.
-_FUNCTION = re.compile(rf"(?<!\S)({'|'.join(map(re.escape, _FUNCTIONS))})(?=[.,:;]?(\s|$))")
-# `name=value` or `name`; without backticks, name='value' or name=3.
-_KEYWORD = re.compile(r"`(\w+)(?:=([^`]*))?`|(?<= )(\w+)=('\w+'|\d+)")
+
+
+class Flag(NamedTuple):
+    """``settings`` are those of ``add_argument``."""
+
+    name: str
+    settings: dict[str, Any]
 
 
 class Parser(ArgumentParser):
@@ -38,7 +40,7 @@ class Parser(ArgumentParser):
 
 
 class _Once(Action):
-    def __call__(self, parser: Any, namespace: Namespace, value: Any, flag: Any = None) -> None:
+    def __call__(self, _: object, namespace: Namespace, value: object, flag: object = None) -> None:
         seen = vars(namespace).setdefault("flags_seen", set())
         if self.dest in seen:
             raise ArgumentError(self, "it is given twice, but takes one value. Give it once.")
@@ -47,47 +49,37 @@ class _Once(Action):
 
 
 class Flags:
-    """``flags`` maps a keyword to its flag and the flag's argparse settings."""
+    """The flag for each keyword argument of a function."""
 
-    def __init__(self, **flags: tuple[str, dict[str, Any]]) -> None:
+    def __init__(self, **flags: Flag) -> None:
         self.flags = flags
 
-    def add_to(self, parser: Any) -> None:
-        for flag, settings in self.flags.values():
-            parser.add_argument(flag, default=None, **settings)
+    def add_to(self, parser: _ActionsContainer) -> None:
+        for flag in self.flags.values():
+            parser.add_argument(flag.name, default=None, **flag.settings)
 
     def given(self, options: Namespace) -> dict[str, Any]:
-        values = {key: vars(options)[f[2:].replace("-", "_")] for key, (f, _) in self.flags.items()}
+        values = {key: vars(options)[f.name[2:].replace("-", "_")] for key, f in self.flags.items()}
         return {key: value for key, value in values.items() if value is not None}
 
-    def call(self, function: Callable[..., Any], options: Namespace, *args: Any) -> Any:
+    def call(self, function: Callable[..., T], options: Namespace, *args: object) -> T:
         """Call with the flags that were given."""
         given, accepted = self.given(options), inspect.signature(function).parameters
-        if others := [self.flags[key][0] for key in given if key not in accepted]:
+        if others := [self.flags[key].name for key in given if key not in accepted]:
             raise Kpnn2Error(f"{others[0]} does not apply to this kind of file. Leave it out.")
-        with self.in_errors():
+        with options_spelled(self.spell):
             return function(*args, **given)
 
-    @contextmanager
-    def in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Kpnn2Error as error:
-            raise type(error)(self.translate(str(error)), error.offenders) from None
+    def spell(self, option: Option) -> str | Option:
+        """The option as it is typed, if it is one of these."""
+        if (flag := self.flags.get(option.name)) is None:
+            return _SHARED.get(option.name, option)
+        if not option.value or flag.settings.get("action") == "store_true":
+            return flag.name
+        return flag.name + " " + {"True": "yes", "False": "no"}.get(option.value, option.value)
 
-    def translate(self, message: str) -> str:
-        """A message for the command line."""
-
-        def as_flag(match: re.Match[str]) -> str:
-            keyword, value = match[1] or match[3], match[2] or (match[4] or "").strip("'")
-            if keyword not in self.flags:
-                return match[0]
-            flag, settings = self.flags[keyword]
-            value = {"True": "yes", "False": "no"}.get(value, value)
-            return flag if settings.get("action") == "store_true" else f"{flag} {value}".strip()
-
-        message = _FUNCTION.sub(lambda match: _FUNCTIONS[match[1]], message).rstrip()
-        return _KEYWORD.sub(as_flag, message)
+    def spelled(self, messages: list[str]) -> list[str]:
+        return [Message(message).spelled(self.spell) for message in messages]
 
 
 def column(text: str) -> str | int:
@@ -105,11 +97,13 @@ def separator(text: str) -> str:
     return "\t" if text in ("tab", r"\t") else text
 
 
-def valued(flag: str, text: str, kind: Any = str, **settings: Any) -> tuple[str, dict[str, Any]]:
-    names = {column: "COLUMN", yes_or_no: "yes|no", int: "N", separator: "CHAR", Path: "FILE"}
-    shown = None if "choices" in settings else names.get(kind, "NAME")
-    return flag, {"help": text, "type": kind, "metavar": shown, **settings}
+_PLACEHOLDERS = {column: "COLUMN", yes_or_no: "yes|no", int: "N", separator: "CHAR", Path: "FILE"}
 
 
-def switch(flag: str, text: str) -> tuple[str, dict[str, Any]]:
-    return flag, {"help": text, "action": "store_true"}
+def valued(flag: str, text: str, kind: Callable[[str], object] = str, **settings: object) -> Flag:
+    shown = None if "choices" in settings else _PLACEHOLDERS.get(kind, "NAME")
+    return Flag(flag, {"help": text, "type": kind, "metavar": shown, **settings})
+
+
+def switch(flag: str, text: str) -> Flag:
+    return Flag(flag, {"help": text, "action": "store_true"})

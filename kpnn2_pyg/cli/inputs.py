@@ -5,33 +5,32 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.analysis.workflow.table import feature_names
-from kpnn2_pyg.cli.flags import Flags, column, separator, switch, valued, yes_or_no
-from kpnn2_pyg.errors import brief
+from kpnn2_pyg.cli.flags import Flag, Flags, column, separator, switch, valued, yes_or_no
+from kpnn2_pyg.errors import brief, options_spelled
 from kpnn2_pyg.io.labels.id_table import read_id_table
-from kpnn2_pyg.io.notes import notes_of, with_notes
+from kpnn2_pyg.io.notes import Measurements, notes_of, with_notes
 from kpnn2_pyg.io.priors.formats import reader_for
+from kpnn2_pyg.io.tables.options import Prior
 
 BUILT_IN_PRIOR = "reactome"
 
 
-def table_flags(prefix: str) -> dict[str, Any]:
+def table_flags(prefix: str) -> dict[str, Flag]:
     return {
         "sep": valued(f"--{prefix}-sep", "the separator, such as ';' or tab", separator),
         "sheet": valued(f"--{prefix}-sheet", "the sheet of a spreadsheet"),
     }
 
 
-def decimal_flag(flag: str) -> tuple[str, dict[str, Any]]:
+def decimal_flag(flag: str) -> Flag:
     return valued(flag, "the decimal mark", choices=[".", ","], metavar="CHAR")
 
 
-def _sign(text: str) -> Any:
+def _sign(text: str) -> str | int:
     return False if text == "no" else column(text)
 
 
@@ -114,14 +113,14 @@ def read_prior(options: Namespace) -> pd.DataFrame:
     if options.separate_nodes:
         edges = kp.separate_nodes(edges)
     if options.map_ids:
-        with PRIOR.in_errors():
+        with options_spelled(PRIOR.spell):
             edges = kp.map_ids(edges, read_id_table(options.map_ids, edges))
     return with_notes(edges, notes)
 
 
 def read_data(
-    options: Namespace, prior: Any, annotations: Sequence[str] = (), samples: Sequence[str] = ()
-) -> Any:
+    options: Namespace, prior: Prior, annotations: Sequence[str] = (), samples: Sequence[str] = ()
+) -> Measurements:
     """The DataFrame or AnnData that ``options.data`` names. ``samples`` are known to be such."""
     layer = None if options.layer == "X" else options.layer
     options = Namespace(
@@ -138,3 +137,7 @@ def read_data(
             )
         with_notes(table, notes)
     return table
+
+
+def feature_names(data: Measurements) -> pd.Index:
+    return data.columns if isinstance(data, pd.DataFrame) else data.var_names

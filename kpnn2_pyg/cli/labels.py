@@ -8,35 +8,39 @@ from typing import Any
 import pandas as pd
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.cli.flags import Flags, column, switch, valued, yes_or_no
+from kpnn2_pyg.cli.flags import Flag, Flags, column, switch, valued, yes_or_no
 from kpnn2_pyg.cli.inputs import decimal_flag, table_flags
-from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.errors import brief, options_spelled, preview
+from kpnn2_pyg.io.labels.formats import possible_samples
 from kpnn2_pyg.io.labels.values import stored_labels
-from kpnn2_pyg.io.notes import with_notes
+from kpnn2_pyg.io.notes import Measurements, with_notes
 from kpnn2_pyg.io.source import Source
-from kpnn2_pyg.io.text.formats import read_grid
 
 
-def _flags(what: str, short: str) -> Flags:
-    return Flags(
-        column=valued(f"--{short}column", f"the column that holds the {what}", column),
-        index=valued(f"--{what}-index", "the column that names the samples", column),
-        by_position=switch(f"--{short}by-position", "the rows are in the order of the samples"),
-        missing=valued(
-            f"--{what}-missing",
-            "a word for no value, such as NA; repeatable",
-            metavar="WORD",
-            action="append",
-        ),
-        as_text=valued(f"--{what}-as-text", "whether 1.1 and 1.10 are two names", yes_or_no),
-        header=valued(f"--{what}-header", "whether the first row names the columns", yes_or_no),
-        decimal=decimal_flag(f"--{what}-decimal"),
-        **table_flags(what),
-    )
+class ValueFlags(Flags):
+    """Those of `read_labels`, for the values that the flag ``--what`` gives."""
+
+    def __init__(self, what: str) -> None:
+        self.name = f"--{what}"
+        short = "--" if what == "labels" else f"--{what}-"
+        super().__init__(
+            column=valued(f"{short}column", f"the column that holds the {what}", column),
+            index=valued(f"--{what}-index", "the column that names the samples", column),
+            by_position=switch(f"{short}by-position", "the rows are in the order of the samples"),
+            missing=valued(
+                f"--{what}-missing",
+                "a word for no value, such as NA; repeatable",
+                metavar="WORD",
+                action="append",
+            ),
+            as_text=valued(f"--{what}-as-text", "whether 1.1 and 1.10 are two names", yes_or_no),
+            header=valued(f"--{what}-header", "whether the first row names the columns", yes_or_no),
+            decimal=decimal_flag(f"--{what}-decimal"),
+            **table_flags(what),
+        )
 
 
-LABELS, GROUPS = _flags("labels", ""), _flags("groups", "groups-")
-COVARIATES = _flags("covariates", "covariates-")
+LABELS, GROUPS, COVARIATES = map(ValueFlags, ("labels", "groups", "covariates"))
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -61,23 +65,17 @@ def sample_names(options: Namespace) -> list[str]:
     """The cells of the labels' file. A column of numbers with such a name holds a sample."""
     if not is_file(options.labels) or _same(options.labels, options.data):
         return []
-    if (file := Source(options.labels)).format in (".h5ad", ".cls"):
-        return []
-    with LABELS.in_errors():
-        grid = read_grid(file, options.labels_sep, options.labels_sheet)
-    rows = [row for row in grid.top[1:] if len(row) == grid.width]
-    return [cell for row in rows for cell in row] + [
-        str(cell) for column in grid.body for cell in column.unique().to_pylist()
-    ]
+    with options_spelled(LABELS.spell):
+        return possible_samples(Source(options.labels), options.labels_sep, options.labels_sheet)
 
 
-def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | None, list[Any]]:
+def read(
+    options: Namespace, table: Measurements
+) -> tuple[Measurements, pd.Series, pd.Series | None, list[pd.Series]]:
     """The measurements without any column that was read here; labels, groups and covariates."""
-    labels, groups = _read(options, table, options.labels, LABELS, "--labels"), None
-    if options.groups is not None:
-        groups = read_beside(options, table, options.groups, GROUPS, "--groups")
-    sources = _covariate_sources(options)
-    covariates = [read_beside(options, table, name, COVARIATES, "--covariates") for name in sources]
+    labels, sources = _read(options, table, options.labels, LABELS), _covariate_sources(options)
+    groups = None if options.groups is None else read_beside(options, table, options.groups, GROUPS)
+    covariates = [read_beside(options, table, name, COVARIATES) for name in sources]
     if isinstance(table, pd.DataFrame):
         found = [(options.labels, labels), (options.groups, groups)]
         for source, values in [*found, *zip(sources, covariates, strict=True)]:
@@ -88,21 +86,19 @@ def read(options: Namespace, table: Any) -> tuple[Any, pd.Series, pd.Series | No
     return table, labels, groups, covariates
 
 
-def read_beside(options: Namespace, table: Any, name: str, flags: Flags, flag: str) -> pd.Series:
+def read_beside(options: Namespace, table: Measurements, name: str, flags: ValueFlags) -> pd.Series:
     """From the file of this name, or from this column of the data or of the labels' file."""
     try:
-        return _read(options, table, name, flags, flag)
+        return _read(options, table, name, flags)
     except kp.ReadError as error:
         if is_file(name) or not is_file(options.labels):
             raise
         # Labels that are kept as text must not turn an age into categories.
         shared = {k: v for k, v in LABELS.given(options).items() if k != "as_text"}
-        settings = {**shared, **flags.given(options), "column": name}
         try:
-            return _from_file(options, options.labels, table, flags, settings)
+            return _from_file(options, options.labels, table, flags, name, shared)
         except kp.ReadError as second:
-            reason = str(second).replace(f"{flag}-column", flag)
-            raise kp.ReadError(f"{str(error)[:450]} In the labels: {reason}") from None
+            raise kp.ReadError(f"{str(error)[:450]} In the labels: {second}") from None
 
 
 def _covariate_sources(options: Namespace) -> list[str]:
@@ -111,34 +107,40 @@ def _covariate_sources(options: Namespace) -> list[str]:
     return list(dict.fromkeys(name.strip() for names in parts for name in names if name.strip()))
 
 
-def _read(options: Namespace, table: Any, name: str, flags: Flags, flag: str) -> pd.Series:
+def _read(options: Namespace, table: Measurements, name: str, flags: ValueFlags) -> pd.Series:
     """From the file of this name, or else from this column of the data."""
     if is_file(name):
-        return _from_file(options, name, table, flags, flags.given(options))
-    no_file = f"{flag} {brief(name)} is no file"
+        return _from_file(options, name, table, flags, None, {})
+    no_file = f"{flags.name} {brief(name)} is no file"
     if "column" in flags.given(options):
-        raise kp.ReadError(f"{no_file}, so it has no {flags.flags['column'][0]}. Check its name.")
+        raise kp.ReadError(f"{no_file}, so it has no {flags.flags['column'].name}. Check its name.")
     if not isinstance(table, pd.DataFrame):
         if name not in table.obs:
             columns = preview(list(table.obs)) or "none"
             raise kp.ReadError(f"{no_file}, nor a column of the data's obs, which has {columns}.")
         return flags.call(stored_labels, options, table.obs[name])
-    settings = {"sep": options.data_sep, "sheet": options.data_sheet, "decimal": options.decimal}
-    settings |= {**flags.given(options), "column": name, "by_position": True}
+    layout = {"sep": options.data_sep, "sheet": options.data_sheet, "decimal": options.decimal}
     try:
-        return _from_file(options, options.data, table, flags, settings)
+        return _from_file(options, options.data, table, flags, name, layout | {"by_position": True})
     except kp.Kpnn2Error as error:
         if name in table.columns:  # a row, where features are in rows
             return flags.call(stored_labels, options, with_notes(table[name], []))
-        reason = str(error).replace(flags.flags["column"][0], flag)
-        raise kp.ReadError(f"{no_file}, so it was sought in the data. {reason}") from None
+        raise kp.ReadError(f"{no_file}, so it was sought in the data. {error}") from None
 
 
 def _from_file(
-    options: Namespace, path: str, table: Any, flags: Flags, settings: dict[str, Any]
+    options: Namespace,
+    path: str,
+    table: Measurements,
+    flags: ValueFlags,
+    title: str | None,
+    defaults: dict[str, Any],
 ) -> pd.Series:
-    """The values of those samples that the file has."""
-    with flags.in_errors():
+    """The values of those samples that the file has. ``title`` is a column given by the flag."""
+    settings, shown = defaults | flags.given(options), dict(flags.flags)
+    if title is not None:
+        settings["column"], shown["column"] = title, Flag(flags.name, {})
+    with options_spelled(Flags(**shown).spell):
         restore = options.restore_names or options.ignore_case
         return kp.read_labels(path, table, skip_absent=True, restore_names=restore, **settings)
 

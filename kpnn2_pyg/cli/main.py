@@ -11,22 +11,22 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from kpnn2_pyg.cli import check, demo, fit, predict
 from kpnn2_pyg.cli.flags import Parser
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.version import __version__
 
-_COMMANDS = (demo, check, fit, predict)
+_COMMANDS = {"demo": demo, "check": check, "fit": fit, "predict": predict}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(prog="kpnn2-pyg", description="Knowledge-primed networks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in _COMMANDS:
-        command.add_parser(commands).set_defaults(run=command.run)
+    for name, command in _COMMANDS.items():
+        about, usage = command.ABOUT, command.USAGE
+        command.add_flags(commands.add_parser(name, help=about, description=about, usage=usage))
     if arguments is None:
         # Files are closed by then, and searching PyTorch's objects for garbage takes a second.
         atexit.register(gc.freeze)
@@ -37,22 +37,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), _stopping_cleanly():
             warnings.showwarning = _show_warning
-            return options.run(options)
+            return _COMMANDS[options.command].run(options)
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again on leaving.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Kpnn2Error, OSError) as error:
-        is_named = isinstance(error, OSError) and error.filename
-        print(f"kpnn2-pyg: {_disk_message(error) if is_named else error}", file=sys.stderr)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"'{error.filename}': {error.strerror}."
+        print(f"kpnn2-pyg: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nkpnn2-pyg: interrupted", file=sys.stderr)
         return 130
-
-
-def _disk_message(error: Any) -> str:
-    return f"'{error.filename}': {error.strerror}."
 
 
 @contextmanager
@@ -68,5 +66,5 @@ def _stopping_cleanly() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"kpnn2-pyg: warning: {message}", file=sys.stderr)

@@ -3,12 +3,11 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags, switch
-from kpnn2_pyg.errors import Kpnn2Error
+from kpnn2_pyg.errors import Kpnn2Error, options_spelled
 from kpnn2_pyg.io.notes import notes_of
 from kpnn2_pyg.io.tables.cell_ranger import data_source
 from kpnn2_pyg.io.writing import check_file, naming, replacing_file, write_csv
@@ -17,12 +16,11 @@ PREDICTING = Flags(
     fill_missing=switch("--fill-missing", "read inputs that the data lack as their training mean"),
     counts=inputs.COUNTS,
 )
+ABOUT = "apply the model from fit to new samples"
+USAGE = "%(prog)s --checkpoint FOLDER|FILE --data FILE [--out FILE] [options]"
 
 
-def add_parser(commands: Any) -> ArgumentParser:
-    about = "apply the model from fit to new samples"
-    usage = "%(prog)s --checkpoint FOLDER|FILE --data FILE [--out FILE] [options]"
-    parser = commands.add_parser("predict", help=about, description=about, usage=usage)
+def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--checkpoint",
@@ -35,7 +33,6 @@ def add_parser(commands: Any) -> ArgumentParser:
     add("--out", type=Path, metavar="FILE", help="a CSV file; by default the table is printed")
     PREDICTING.add_to(parser)
     inputs.add_data_flags(parser)
-    return parser
 
 
 def run(options: Namespace) -> int:
@@ -52,9 +49,9 @@ def run(options: Namespace) -> int:
             about = "as in training; --layer X chooses the main matrix"
             print(f"note: reading layer '{options.layer}', {about}.", file=sys.stderr)
     data = inputs.read_data(options, model.spec)
-    for note in notes_of(data):
-        print(f"note: {inputs.DATA.translate(note)}", file=sys.stderr)
-    with inputs.DATA.in_errors():
+    for note in inputs.DATA.spelled(notes_of(data)):
+        print(f"note: {note}", file=sys.stderr)
+    with options_spelled(inputs.DATA.spell):
         table = PREDICTING.call(predict, options, model, data)
     if options.out is None:
         with naming("standard output"):

@@ -3,16 +3,14 @@
 import re
 import shlex
 from argparse import Namespace
-from typing import Any
 
 import pandas as pd
 
 from kpnn2_pyg.cli.labels import GROUPS, LABELS, is_file, read_beside
-from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.io.labels.geo import sample_descriptions
+from kpnn2_pyg.errors import Kpnn2Error, brief, options_spelled
+from kpnn2_pyg.io.labels.formats import possible_titles
+from kpnn2_pyg.io.notes import Measurements
 from kpnn2_pyg.io.source import Source
-from kpnn2_pyg.io.tables.h5ad import open_h5ad
-from kpnn2_pyg.io.text.formats import read_grid
 
 # Whole titles such as "Donor ID" or "bcr_patient_barcode", but not "donor_age".
 _INDIVIDUAL = re.compile(
@@ -22,14 +20,14 @@ _INDIVIDUAL = re.compile(
 )
 
 
-def refuse_forgotten_groups(options: Namespace, table: Any, labels: pd.Series) -> None:
+def refuse_forgotten_groups(options: Namespace, table: Measurements, labels: pd.Series) -> None:
     """Ask for a decision if a column such as ``donor`` repeats among the labelled samples."""
     for title in _titles(options, table):
         words = re.sub(r"[\W_]+", " ", re.sub("(?<=[a-z])(?=[A-Z])", " ", title)).lower().strip()
         if title == labels.name or not _INDIVIDUAL.fullmatch(words):
             continue
         try:
-            values = read_beside(options, table, title, GROUPS, "--groups")
+            values = read_beside(options, table, title, GROUPS)
         except Kpnn2Error:
             continue
         values = values.reindex(labels.index).dropna()
@@ -42,19 +40,13 @@ def refuse_forgotten_groups(options: Namespace, table: Any, labels: pd.Series) -
             )
 
 
-def _titles(options: Namespace, table: Any) -> list[str]:
+def _titles(options: Namespace, table: Measurements) -> list[str]:
     """What may be a column's title, in the data's ``obs`` and in the file that has the labels."""
     titles = [] if isinstance(table, pd.DataFrame) else list(table.obs)
     if is_file(options.labels):
         file, layout = Source(options.labels), (options.labels_sep, options.labels_sheet)
     else:
         file, layout = Source(options.data), (options.data_sep, options.data_sheet)
-    if file.format == ".h5ad":
-        adata = open_h5ad(file, backed=True)
-        adata.file.close()
-        titles += list(adata.obs)
-    elif file.format != ".cls":
-        with LABELS.in_errors():
-            grid = read_grid(file, *layout)
-        titles += [cell for row in (sample_descriptions(grid) or grid).top for cell in row]
+    with options_spelled(LABELS.spell):
+        titles += possible_titles(file, *layout)
     return list(dict.fromkeys(map(str, titles)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kpnn2_pyg.arguments import name_list, repeated
-from kpnn2_pyg.errors import AlignmentError, preview
+from kpnn2_pyg.errors import AlignmentError, Message, advice, preview
 from kpnn2_pyg.prior.mismatch import Mismatch
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
@@ -49,13 +49,14 @@ def align_inputs(names: Iterable[Any], spec: Spec | NameRegistry) -> Indices:
         seen = hints[0] if hints else f"Their own names are {preview(listed) or 'none'}."
         faults.append(
             f"The data lack {len(missing):,} of the prior's {len(index):,} inputs: "
-            f"{preview(missing)}. {seen} If they were not measured, cut the prior with "
-            "prune(edges, inputs=names)."
+            f"{preview(missing)}. "
+            + seen
+            + " If they were not measured, cut the prior with prune(edges, inputs=names)."
         )
     if computed := registry.names_at(np.flatnonzero(columns[:-1] >= 0)).tolist():
         offenders += computed
         faults.append(
             f"The model computes {preview(computed)}, so data under those names would never be "
-            "read: drop those columns, or rename the nodes, as separate_nodes does."
+            + advice("read: drop those columns, or rename the nodes, as <separate_nodes> does.")
         )
-    raise AlignmentError(" ".join(faults), offenders)
+    raise AlignmentError(Message(" ").join(faults), offenders)

@@ -4,13 +4,17 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error
 from kpnn2_pyg.registry import Indices
+
+if TYPE_CHECKING:
+    import h5py
+    from anndata import AnnData
+    from scipy.sparse import csr_array
 
 
 class Backed:
@@ -19,7 +23,7 @@ class Backed:
     It keeps a path and no open file, so any process can read through it.
     """
 
-    def __init__(self, adata: Any, use_raw: bool) -> None:
+    def __init__(self, adata: "AnnData", use_raw: bool) -> None:
         self.path = os.path.abspath(adata.filename)
         self.stamp = None
         with self._open() as file:
@@ -45,52 +49,41 @@ class Backed:
             if not use_raw:
                 self.columns = np.atleast_1d(self.columns[adata._vidx]).ravel()
 
-    def select(self, columns: Indices) -> Any:
+    def select(self, columns: Indices) -> "Backed | csr_array":
         """These columns only. CSC cannot be read by row, so they are then loaded, still sparse."""
         if self.format == "csc":
-            return self._load_columns(self.columns[columns])[self.rows]
+            return self._sparse_lines(self.columns[columns], self.shape[0]).T.tocsr()[self.rows]
         selected = copy.copy(self)
         selected.columns = self.columns[columns]
         return selected
 
-    def read(self, rows: Indices) -> NDArray[Any]:
+    def read(self, rows: Indices) -> np.ndarray:
         """These rows, dense. They may repeat and come in any order."""
         distinct, copies = np.unique(self.rows[rows], return_inverse=True)
+        if self.format != "dense":
+            return self._sparse_lines(distinct, self.shape[1])[:, self.columns][copies].toarray()
         with self._open() as file:
             stored = file[self.key]
-            if self.format == "dense":
-                lines = [stored[row][self.columns] for row in distinct]
-            else:
-                values, places = stored["data"], stored["indices"]
-                lines = [
-                    np.bincount(places[span], values[span], self.shape[1])[self.columns]
-                    for span in self._spans(distinct)
-                ]
-        return np.stack(lines)[copies]
+            return np.stack([stored[row][self.columns] for row in distinct])[copies]
 
-    def _load_columns(self, columns: Indices) -> Any:
-        from scipy.sparse import csc_array
+    def _sparse_lines(self, lines: Indices, length: int) -> "csr_array":
+        """Rows of CSR, or columns of CSC, as the rows of a matrix."""
+        from scipy.sparse import csr_array
 
-        spans = self._spans(columns)
+        spans = [slice(int(self.starts[line]), int(self.starts[line + 1])) for line in lines]
         with self._open() as file:
-            stored = file[self.key]
-            values, places = (
-                np.concatenate([part[span] for span in spans])
-                for part in (stored["data"], stored["indices"])
-            )
+            parts = (file[self.key][name] for name in ("data", "indices"))
+            values, places = (np.concatenate([part[span] for span in spans]) for part in parts)
         starts = np.cumsum([0, *(span.stop - span.start for span in spans)])
-        return csc_array((values, places, starts), shape=(self.shape[0], len(columns))).tocsr()
-
-    def _spans(self, lines: Indices) -> list[slice]:
-        return [slice(int(self.starts[line]), int(self.starts[line + 1])) for line in lines]
+        return csr_array((values, places, starts), shape=(len(lines), length))
 
     def _stamp(self) -> tuple[int, int]:
         status = os.stat(self.path)
         return status.st_size, status.st_mtime_ns
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
-        import h5py  # type: ignore[import-untyped]
+    def _open(self) -> Iterator["h5py.File"]:
+        import h5py
 
         if self.stamp is not None and self.stamp != self._stamp():
             raise AlignmentError(

@@ -1,6 +1,6 @@
 """One value per sample and input of a prior, read from a table a batch at a time."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from kpnn2_pyg.data.backed import Backed
 from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.io.labels.joining import join_samples
+from kpnn2_pyg.io.tables.redundancy import Matrix
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 _REAL = "biuf"
@@ -93,7 +94,7 @@ def align_channels(
         except Kpnn2Error as error:
             if len(tables) == 1:
                 raise
-            raise type(error)(f"Channel {brief(name)}: {error}", error.offenders) from None
+            raise type(error)(f"Channel {brief(name)}: " + error.message, error.offenders) from None
     return channels
 
 
@@ -108,16 +109,16 @@ def _find_inputs(table: Table, registry: NameRegistry, may_lack: bool) -> Indice
             table.features + (missing if may_lack and some_found else []), registry
         )
     except AlignmentError as error:
-        advice = ""
+        fix = ""
         if missing and some_found and not may_lack:
-            advice = " To go on without them, choose a stand-in such as fill=0.0."
+            fix = " To go on without them, choose a stand-in such as fill=0.0."
         elif not some_found and not set(inputs).isdisjoint(table.samples):
-            advice = " The rows have such names: transpose the table, so that samples are rows."
-        raise AlignmentError(f"{error}{advice}", error.offenders) from None
+            fix = " The rows have such names: transpose the table, so that samples are rows."
+        raise AlignmentError(error.message + fix, error.offenders) from None
     return np.where(columns < len(table.features), columns, -1)
 
 
-def _select(matrix: Any, columns: Indices) -> Any:
+def _select(matrix: "Matrix | pd.DataFrame | Backed", columns: Indices) -> Matrix:
     """A float32 copy of these columns, dense or CSR; or a `Backed` that reads them."""
     if isinstance(matrix, pd.DataFrame):
         matrix = _frame_values(matrix.iloc[:, columns])
@@ -127,16 +128,14 @@ def _select(matrix: Any, columns: Indices) -> Any:
         matrix = matrix.take(columns, axis=1)
     else:
         matrix = matrix.tocsr()[:, columns]
-    if isinstance(matrix, Backed):
-        return matrix
-    if isinstance(matrix, np.ndarray):
-        return _floats(matrix)
+    if isinstance(matrix, np.ndarray | Backed):
+        return matrix if isinstance(matrix, Backed) else _floats(matrix)
     matrix = matrix.tocsr()
     matrix.data = _floats(matrix.data)
     return matrix
 
 
-def _frame_values(frame: pd.DataFrame) -> Any:
+def _frame_values(frame: pd.DataFrame) -> Matrix:
     frame = frame.infer_objects()
     dtypes = set(frame.dtypes)
     if odd := {dtype for dtype in dtypes if dtype.kind not in _REAL}:
@@ -152,7 +151,7 @@ def _frame_values(frame: pd.DataFrame) -> Any:
         return np.array(frame.to_numpy(np.float32, na_value=np.nan), order="C")
 
 
-def _floats(values: NDArray[Any]) -> NDArray[np.float32]:
+def _floats(values: np.ndarray) -> NDArray[np.float32]:
     if values.dtype.kind not in _REAL:
         raise AlignmentError(
             f"The data must be real numbers, not {values.dtype}. Convert them with .astype(float)."

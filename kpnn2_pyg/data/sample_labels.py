@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kpnn2_pyg.arguments import is_from, is_ordered, name_list, repeated
 from kpnn2_pyg.data.tables import Table
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, advice, brief, preview
 from kpnn2_pyg.io.labels.joining import join_samples
 from kpnn2_pyg.registry import Indices
 
@@ -29,13 +29,13 @@ def encode_labels(
     labels, rows = locate_labels(y, tables)
     frame = labels.to_frame() if isinstance(labels, pd.Series) else labels
     if frame.shape[1] == 0:
-        raise Kpnn2Error("`y` has no column. Give it at least one.")
+        raise Kpnn2Error(advice("`y` has no column. Give it at least one."))
     chosen = frame.iloc[rows].infer_objects()
     blank = np.any([is_blank(column) for _, column in chosen.items()], axis=0)
     if names := [samples[i] for i in np.flatnonzero(blank)]:
         raise AlignmentError(
-            f"The label is blank or infinite for sample {preview(names)}. Label those samples, "
-            "or drop them from the table.",
+            advice("<The label> is blank or infinite for sample {}. ", preview(names))
+            + "Label those samples, or drop them from the table.",
             names,
         )
     kinds = {dtype.kind for dtype in chosen.dtypes}
@@ -43,9 +43,10 @@ def encode_labels(
         values = np.array(chosen.to_numpy(np.float32 if "f" in kinds else np.int64), order="C")
         return values[:, 0] if labels.ndim == 1 else values, None
     if frame.shape[1] > 1:
-        raise Kpnn2Error(
+        fault = (
             "Class labels need a `y` of one column. Choose one, or turn all of them into numbers."
         )
+        raise Kpnn2Error(advice(fault))
     known = _own_classes(frame.iloc[:, 0]) if classes is None else _given_classes(classes)
     codes = {name: code for code, name in enumerate(known)}
     found = chosen.iloc[:, 0].tolist()
@@ -65,11 +66,11 @@ def locate_labels(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataF
         holder = next((table for table in tables if y in table.annotations), None)
         if holder is None:
             columns = [name for table in tables for name in table.annotations]
-            raise AlignmentError(
-                f"`y` names {brief(y)}, but the data's obs columns or sample coordinates are "
-                f"{preview(columns) or 'none'}. Name one of those, or pass the labels as a Series.",
-                [y],
+            fault = (
+                "`y` names {}, but the data's obs columns or sample coordinates are {}. Name one "
+                "of those, or pass the labels as a Series."
             )
+            raise AlignmentError(advice(fault, brief(y), preview(columns) or "none"), [y])
         y = pd.Series(holder.annotations[y]).set_axis(holder.samples)
         if holder.samples is samples:
             return y, np.arange(len(samples))
@@ -78,8 +79,8 @@ def locate_labels(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataF
     elif is_from(y, "xarray", "DataArray") and y.ndim in (1, 2) and y.indexes:
         y = y.to_pandas()
     if isinstance(y, pd.Series | pd.DataFrame):
-        fix = "Index `y` by sample name, or pass y.to_numpy() to match it by position."
-        return y, join_samples(samples, name_list(y.index, "y.index"), "`y`", fix)
+        fix = advice("Index `y` by sample name, or pass <y.to_numpy()> to match it by position.")
+        return y, join_samples(samples, name_list(y.index, "y.index"), advice("`y`"), fix)
 
     if isinstance(y, torch.Tensor):
         y = (y.float() if y.is_floating_point() else y).numpy(force=True)
@@ -87,10 +88,11 @@ def locate_labels(y: Any, tables: Sequence[Table]) -> tuple[pd.Series | pd.DataF
         # As objects, or NumPy would turn a NaN among text into the class "nan".
         y = np.asarray(y, dtype=None if hasattr(y, "dtype") else object)
     if y.ndim not in (1, 2) or len(y) != len(samples):
-        raise AlignmentError(
-            f"`y` must have one row for each of the {len(samples):,} samples, not shape "
-            f"{list(y.shape)}. A Series or DataFrame is matched by sample name instead."
+        fault = (
+            "`y` must have one row for each of the {:,} samples, not shape {}. A Series or "
+            "DataFrame is matched by sample name instead."
         )
+        raise AlignmentError(advice(fault, len(samples), list(y.shape)))
     return pd.Series(y) if y.ndim == 1 else pd.DataFrame(y), np.arange(len(samples))
 
 

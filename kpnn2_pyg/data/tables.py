@@ -1,20 +1,23 @@
 """DataFrames, AnnData and DataArrays, reduced to a matrix with named rows and columns."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from itertools import compress
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import is_from, name_list, repeated, require
 from kpnn2_pyg.data.backed import Backed
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, advice, brief, preview
 from kpnn2_pyg.io.labels.joining import join_samples
-from kpnn2_pyg.registry import NameRegistry
+from kpnn2_pyg.io.notes import Measurements
+from kpnn2_pyg.registry import Indices, NameRegistry
 
 if TYPE_CHECKING:
     import xarray as xr
+    from anndata import AnnData
 
 _SAMPLE_DIMS = ("sample", "samples", "observation", "obs", "cell", "cells")
 _CHANNEL_DIMS = ("channel", "channels")
@@ -23,16 +26,50 @@ _ONLY_CHANNEL = "value"
 
 @dataclass(frozen=True)
 class Table:
-    """A matrix with samples in rows. ``annotations`` holds what else is known per sample."""
+    """A matrix with samples in rows. ``annotations`` holds what else is known per sample.
+
+    The matrix is dense, sparse, a DataFrame or `Backed`. `take` and `frame` need it `in_memory`.
+    """
 
     matrix: Any
     samples: list[str]
     features: list[str]
     annotations: Mapping[Any, Any] = field(default_factory=dict)
 
+    @classmethod
+    def in_memory(cls, data: Measurements) -> Self:
+        """What `read_table` gave, as an array or a CSR matrix with its names."""
+        if isinstance(data, pd.DataFrame):
+            matrix, axes = data.to_numpy(), data.axes
+        elif data.X is not None:
+            matrix = data.X.tocsr() if hasattr(data.X, "tocsr") else np.asarray(data.X)
+            axes = data.obs_names, data.var_names
+        elif choices := [*filter(None, data.layers), *["raw"] * (data.raw is not None)]:
+            fault = "The h5ad file has no X. Choose its matrix with `layer={}`; it has {}."
+            raise Kpnn2Error(advice(fault, choices[0], preview(choices)))
+        else:
+            raise Kpnn2Error("The h5ad file has no X, and no layer. Export it with its values.")
+        return cls(matrix, name_list(axes[0], "samples"), name_list(axes[1], "features"))
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def take(self, rows: Indices | slice | None = None, names: Iterable[str] | None = None) -> Self:
+        """These samples, and the features of these names in the table's own order."""
+        matrix, samples, features = self.matrix, self.samples, self.features
+        if rows is not None:
+            matrix, samples = matrix[rows], np.array(samples, object)[rows].tolist()
+        if names is not None and not (kept := pd.Index(features).isin(names)).all():
+            matrix, features = matrix[:, kept], list(compress(features, kept))
+        return type(self)(matrix, samples, features)
+
+    def frame(self) -> pd.DataFrame:
+        values = self.matrix if isinstance(self.matrix, np.ndarray) else self.matrix.toarray()
+        return pd.DataFrame(values, self.samples, self.features, copy=False)
+
 
 def as_tables(
-    data: Any,
+    data: object,
     registry: NameRegistry,
     *,
     layer: str | None,
@@ -42,10 +79,10 @@ def as_tables(
 ) -> dict[str, Table]:
     """One table per channel."""
     several = isinstance(data, Mapping | list | tuple)
-    if isinstance(data, Mapping):
-        given = [(str(name), part) for name, part in data.items()]
-    else:
-        given = [(str(i), p) for i, p in enumerate(data)] if several else [(_ONLY_CHANNEL, data)]
+    given: list[tuple[str, Any]] = [(_ONLY_CHANNEL, data)]
+    if isinstance(data, Mapping | list | tuple):
+        parts = data.items() if isinstance(data, Mapping) else enumerate(data)
+        given = [(str(name), part) for name, part in parts]
     if require(use_raw, bool, "use_raw") and layer is not None:
         raise Kpnn2Error("`layer` and `use_raw` both choose the matrix. Pass one of them.")
     if (use_raw or layer is not None) and not any(is_anndata(part) for _, part in given):
@@ -59,7 +96,9 @@ def as_tables(
 
     tables: list[tuple[str, Table]] = []
     for name, part in given:
-        if isinstance(part, pd.DataFrame):
+        if isinstance(part, Table):
+            tables.append((name, part))
+        elif isinstance(part, pd.DataFrame):
             names = name_list(part.index, "table.index"), name_list(part.columns, "table.columns")
             tables.append((name, Table(part, *names)))
         elif is_anndata(part):
@@ -89,11 +128,11 @@ def in_sample_order(values: pd.Series, samples: pd.Index, what: str, fix: str) -
     return values.iloc[join_samples(list(names), list(map(str, values.index)), what, fix)[codes]]
 
 
-def is_anndata(value: Any) -> bool:
+def is_anndata(value: object) -> bool:
     return is_from(value, "anndata", "AnnData")
 
 
-def _from_anndata(adata: Any, layer: str | None, use_raw: bool) -> Table:
+def _from_anndata(adata: "AnnData", layer: str | None, use_raw: bool) -> Table:
     if use_raw and adata.raw is None:
         raise Kpnn2Error("The AnnData has no `.raw`. Leave out `use_raw`.")
     holder = adata.raw if use_raw else adata
@@ -118,7 +157,7 @@ def _from_anndata(adata: Any, layer: str | None, use_raw: bool) -> Table:
 
 
 def _from_array(
-    array: "xr.DataArray", registry: NameRegistry, sample_dim: Any, feature_dim: Any
+    array: "xr.DataArray", registry: NameRegistry, sample_dim: Hashable, feature_dim: Hashable
 ) -> list[tuple[str | None, Table]]:
     dims = list(array.dims)
     if len(dims) not in (2, 3):
@@ -153,11 +192,11 @@ def _from_array(
     ]
 
 
-def _axis_names(array: "xr.DataArray", dim: Any) -> list[str]:
+def _axis_names(array: "xr.DataArray", dim: Hashable) -> list[str]:
     return name_list(array.get_index(dim), str(dim))
 
 
-def _feature_dim(array: "xr.DataArray", dims: list[Any], registry: NameRegistry) -> Any:
+def _feature_dim(array: "xr.DataArray", dims: list[Hashable], registry: NameRegistry) -> Hashable:
     inputs = set(registry.names_at(registry.inputs))
     found = [d for d in dims if d in array.coords and not inputs.isdisjoint(_axis_names(array, d))]
     if len(found) != 1:
@@ -170,8 +209,8 @@ def _feature_dim(array: "xr.DataArray", dims: list[Any], registry: NameRegistry)
     return found[0]
 
 
-def _sample_dim(dims: list[Any]) -> Any:
-    named = [dim for dim in dims if dim in _SAMPLE_DIMS]
+def _sample_dim(dims: list[Hashable]) -> Hashable:
+    named: list[Hashable] = [dim for dim in dims if dim in _SAMPLE_DIMS]
     found = dims if len(dims) == 1 else named or [dim for dim in dims if dim not in _CHANNEL_DIMS]
     if len(found) != 1:
         raise AlignmentError(

@@ -1,15 +1,22 @@
 """Undoing what other programs did to names."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import pandas as pd
 
 from kpnn2_pyg.arguments import is_from, name_collection, name_list, require
+from kpnn2_pyg.io.notes import Measurements
+from kpnn2_pyg.io.tables.options import Prior
 from kpnn2_pyg.prior.mismatch import CASE, near_misses
 from kpnn2_pyg.prior.spec import node_names
 
 
-def restore_names(data: Any, prior: Any, *, ignore_case: bool = False) -> Any:
+def restore_names(
+    data: "Measurements | Iterable[str]",
+    prior: "Prior | Iterable[str]",
+    *,
+    ignore_case: bool = False,
+) -> "Measurements | list[str]":
     """Spell the data's feature names as the prior does, where only one name can be meant.
 
     This undoes R's punctuation (``HLA.A``), version numbers (``ENSG00000141510.18``), appended
@@ -38,7 +45,7 @@ def restore_names(data: Any, prior: Any, *, ignore_case: bool = False) -> Any:
     wanted = name_collection(prior, "prior") if known is None else known
     require(ignore_case, bool, "ignore_case")
 
-    def restored(names: Any) -> list[str]:
+    def restored(names: Iterable[str]) -> list[str]:
         listed = name_list(names, "data")
         shared, renamed = set(listed).intersection(wanted), {}
         missing = (name for name in dict.fromkeys(wanted) if name not in shared)
@@ -51,7 +58,8 @@ def restore_names(data: Any, prior: Any, *, ignore_case: bool = False) -> Any:
         return data.set_axis(pd.Index(restored(data.columns), name=data.columns.name), axis=1)
     if not is_from(data, "anndata", "AnnData"):
         return restored(data)
-    adata = data.to_memory() if data.isbacked else data.copy()
+    given: Measurements = data
+    adata = given.to_memory() if given.isbacked else given.copy()
     adata.var_names = restored(adata.var_names)
     if adata.raw is not None:
         raw = adata.raw.to_adata()

@@ -6,11 +6,11 @@ import io
 import lzma
 import os
 import unicodedata
-import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
 
 from isal import igzip, isal_zlib
 
@@ -30,10 +30,10 @@ def as_path(path: FilePath) -> Path:
 
 
 def _open_zip(path: Path, mode: str) -> IO[bytes]:
-    with zipfile.ZipFile(path) as archive:
+    with ZipFile(path) as archive:
         names = [n for n in archive.namelist() if not (n.endswith("/") or "__MACOSX" in n)]
         if len(names) != 1:
-            raise zipfile.BadZipFile(f"it holds {preview(names) or 'nothing'}; unpack one file")
+            raise BadZipFile(f"it holds {preview(names) or 'nothing'}; unpack one file")
         return archive.open(names[0])
 
 
@@ -50,21 +50,13 @@ def _composed(data: bytes) -> bytes:
     return data
 
 
-_OPENERS: dict[str, Any] = {
+_OPENERS: dict[str, Callable[..., Any]] = {
     ".gz": igzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zip": _open_zip,
 }
-_DAMAGE: tuple[Any, ...] = (
-    OSError,
-    EOFError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    lzma.LZMAError,
-    zlib.error,
-    isal_zlib.error,
-)
+_DAMAGE = OSError, EOFError, RuntimeError, BadZipFile, lzma.LZMAError, zlib.error, isal_zlib.error
 
 
 class Source:
@@ -84,9 +76,11 @@ class Source:
         self._open = _OPENERS.get(suffix, open)
         self.format = Path(self.path.stem).suffix.lower() if suffix in _OPENERS else suffix
 
-    def error(self, message: str, line: Any = None, offenders: Iterable[Any] = ()) -> ReadError:
+    def error(
+        self, message: str, line: int | None = None, offenders: Iterable[object] = ()
+    ) -> ReadError:
         place = self.name if line is None else f"{self.name}, {self.unit} {line}"
-        return ReadError(f"{place}: {message}", offenders)
+        return ReadError(f"{place}: " + message, offenders)
 
     def damaged(self, cause: BaseException, expected: str) -> ReadError:
         """For the exception of a library that could not read the file."""
@@ -103,7 +97,7 @@ class Source:
                 while size <= MAX_BYTES and (chunk := stream.read(_CHUNK)):
                     data.write(chunk)
                     size = data.tell()
-        except _DAMAGE as cause:
+        except _DAMAGE as cause:  # type: ignore[misc]
             raise self.damaged(cause, f"a {self.path.suffix or 'text'} file") from None
         if size > MAX_BYTES:
             raise self.error(

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
 import pandas as pd
 from filelock import FileLock
@@ -146,7 +146,7 @@ def check_writable(folder: Path) -> None:
         ) from None
 
 
-def write_csv(table: pd.DataFrame, file: Any) -> None:
+def write_csv(table: pd.DataFrame, file: Path | TextIO) -> None:
     """UTF-8, without the index. Text that a spreadsheet would run gets an apostrophe in front."""
     texts = {
         name: column.map({text: _inert(text) for text in column.dropna().unique()})
@@ -155,6 +155,6 @@ def write_csv(table: pd.DataFrame, file: Any) -> None:
     table.assign(**texts).to_csv(file, index=False, lineterminator="\n", encoding="utf-8")
 
 
-def _inert(value: Any) -> str:
+def _inert(value: object) -> str:
     text = re.sub("\r\n?", "\n", str(value))
     return "'" + text if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, repeated
-from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.errors import PriorError, advice, preview
 from kpnn2_pyg.prior.edges import Edges, as_edges, isolated_nodes
 from kpnn2_pyg.prior.merging import merge_repeats
 from kpnn2_pyg.prior.mismatch import alike_names, dates_hint, excel_dates
@@ -113,16 +113,16 @@ def _check_shape(
     facts["cycles"], facts["self-loops"] = len(groups), len(loops)
     if groups:
         facts["nodes on cycles"] = sum(map(len, groups))
-    fix = (
-        "Remove such edges; or use separate_nodes, if one name stands for a factor and a gene; or "
-        "pass `cyclic=True`, if the prior is for parse_adjacency."
+    fix = advice(
+        "Remove such edges; or use <separate_nodes>, if one name stands for a factor and a gene; "
+        "or pass `cyclic=True`, if the prior is for parse_adjacency."
     )
     if loops and not cyclic:
-        found.problems.append(f"The prior has self-loops: {preview(loops)}. {fix}")
+        found.problems.append(f"The prior has self-loops: {preview(loops)}. " + fix)
     if groups and not cyclic:
         largest = max(groups, key=len)
         members = edges.names[sorted(largest)].tolist()
-        found.problems.append(f"The prior has cycles, such as among {preview(members)}. {fix}")
+        found.problems.append(f"The prior has cycles, such as among {preview(members)}. " + fix)
 
 
 def _check_overlap(
@@ -145,5 +145,5 @@ def _check_overlap(
     if computed and not cyclic:
         found.problems.append(
             f"The data have {preview(computed)}, which the model would compute and never read. "
-            "Drop those columns, or use separate_nodes."
+            + advice("Drop those columns, or use <separate_nodes>.")
         )

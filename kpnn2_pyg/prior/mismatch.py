@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kpnn2_pyg.arguments import repeated
-from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.errors import Message, Option, advice, brief, preview
 
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|sept|oct|nov|dec"
 _DATE = re.compile(
@@ -25,6 +25,8 @@ _ID_KINDS = {
     "probe IDs": re.compile(r"\S+_[as]t|ILMN_\d+|A_\d\d_P\d+|cg\d{8}|TC\d+\.\w+\.\d"),
     "RefSeq IDs": re.compile(r"[NX][MRP]_\d+(\.\d+)?"),
 }
+_RESTORE = advice("<restore_names>")
+_IGNORE_CASE = Option("ignore_case", "True", "restore_names with `ignore_case=True`")
 _SAMPLED = 200
 # With this many unmatched names on both sides for each match, the matches are likely to be chance.
 _CHANCE = 30
@@ -56,14 +58,15 @@ class Respelling:
 
     key: Callable[[str], str]
     cause: str
-    fix: str = "restore_names"
+    fix: str = _RESTORE
 
 
 CASE = Respelling(
     _without_case,
     "in letter case, as mouse and human symbols do",
-    "a prior of the right species, map_ids with a table of orthologues, or restore_names with "
-    "`ignore_case=True`",
+    advice(
+        "a prior of the right species, <map_ids> with a table of orthologues, or {}", _IGNORE_CASE
+    ),
 )
 RESPELLINGS = (
     Respelling(_without_version, "by spaces, a version number or an appended ID"),
@@ -80,7 +83,7 @@ class NearMisses:
     pairs: dict[str, str]
 
     def __str__(self) -> str:
-        return f"{self.finding}: use {self.respelling.fix}."
+        return advice("{}: use {}.", self.finding, self.respelling.fix)
 
     @property
     def finding(self) -> str:
@@ -167,7 +170,8 @@ class Mismatch:
             if theirs != ours:
                 hint = (
                     f"The data have {theirs} ({brief(unused[0])}) and the prior has {ours} "
-                    f"({brief(missing[0])}): translate the prior with map_ids and a table of IDs."
+                    f"({brief(missing[0])}): "
+                    + advice("translate the prior with <map_ids> and a table of IDs.")
                 )
                 causes.append((0, hint))
         for names, where in ((unused, "data"), (missing, "prior")):
@@ -183,7 +187,7 @@ class Mismatch:
         self.missing, self.unused, self.matched = missing, unused, matched
 
     def summary(self) -> str:
-        advice = " ".join(self.hints) or (
+        fix = Message(" ").join(self.hints) or (
             "Names are matched exactly, and edges must run from what is measured to what is "
             "computed."
         )
@@ -191,7 +195,7 @@ class Mismatch:
         return (
             f"{count} of the data's names matched the prior's inputs. The data have "
             f"{preview(self.unused[:3]) or 'no names'}; the prior has "
-            f"{preview(self.missing[:3]) or 'no inputs'}. {advice}"
+            f"{preview(self.missing[:3]) or 'no inputs'}. " + fix
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import require
-from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, PriorError, advice, brief, preview
 from kpnn2_pyg.prior.display_labels import with_labels
 from kpnn2_pyg.prior.edges import ENDS, Edges, as_edges
 from kpnn2_pyg.prior.merging import merge_repeats
@@ -123,6 +123,6 @@ def _refuse_mixed_roles(edges: Edges, nodes: Indices, codes: Indices, names: np.
     if mixed := names[np.intersect1d(codes[computed], codes[~computed])].tolist():
         raise PriorError(
             f"`mapping` would make an input and a computed node one, named {preview(mixed)}. "
-            "Remove those rows from it, or use separate_nodes first.",
+            + advice("Remove those rows from it, or use <separate_nodes> first."),
             mixed,
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import positive_integer
-from kpnn2_pyg.errors import Kpnn2Error, PriorError
+from kpnn2_pyg.errors import Kpnn2Error, PriorError, advice
 from kpnn2_pyg.prior.display_labels import with_labels
 from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, as_edges
 from kpnn2_pyg.prior.merging import merge_repeats
@@ -41,7 +41,7 @@ def filter_sets(
     if removed[is_set].all():
         raise PriorError(
             f"No set is within these limits: sizes run from {sizes[is_set].min():,} to "
-            f"{sizes.max():,}. Widen `min_size` and `max_size`."
+            f"{sizes.max():,}. " + advice("Widen `min_size` and `max_size`.")
         )
     return _bypass(edges, removed, layers)
 

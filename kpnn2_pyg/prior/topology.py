@@ -7,7 +7,7 @@ edges among the others.
 import networkx as nx
 import numpy as np
 
-from kpnn2_pyg.errors import PriorError, brief
+from kpnn2_pyg.errors import PriorError, advice, brief
 from kpnn2_pyg.prior.edges import Edges
 from kpnn2_pyg.registry import Indices
 
@@ -106,7 +106,7 @@ def _cycle_error(cycle: list[str]) -> PriorError:
         shown.append(f"({len(cycle) - _CYCLE_SHOWN:,} more)")
     return PriorError(
         f"The prior has a cycle, so it has no layers: {' -> '.join([*shown, shown[0]])}. "
-        "Remove one of these edges; or use separate_nodes, if one name stands for a factor and a "
-        "gene; or use parse_adjacency, which allows cycles.",
+        + advice("Remove one of these edges; or use <separate_nodes>, if one name stands for a ")
+        + "factor and a gene; or use parse_adjacency, which allows cycles.",
         cycle,
     )

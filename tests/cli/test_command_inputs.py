@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from kpnn2_pyg.analysis.workflow.counts import looks_like_counts
 from kpnn2_pyg.analysis.workflow.study import prepare
-from kpnn2_pyg.analysis.workflow.table import looks_like_counts
 from kpnn2_pyg.cli import main
+from kpnn2_pyg.data.tables import Table
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
 
@@ -68,7 +69,7 @@ def with_row(table, values):
     ],
 )
 def test_what_passes_for_estimated_counts(table, expected):
-    assert looks_like_counts(table) is expected
+    assert looks_like_counts(Table.in_memory(table)) is expected
 
 
 def test_depth_and_summary_rows_do_not_reach_the_model(run, study_of):
@@ -79,7 +80,7 @@ def test_depth_and_summary_rows_do_not_reach_the_model(run, study_of):
     assert status == 0 and "--counts log" in printed and "'N_unmapped'" in printed
     study = study_of("--data data.csv --labels labels.csv --counts log")
     expected = np.log1p(EVEN.div(EVEN.sum(axis=1), axis=0) * 1e4)
-    np.testing.assert_allclose(study.table, expected, rtol=1e-5)
+    np.testing.assert_allclose(study.table.matrix, expected, rtol=1e-5)
     assert "'N_unmapped'" in study.notes[0]
 
 
@@ -113,7 +114,7 @@ def test_gaps_in_a_sparse_matrix():
     adata = anndata.AnnData(sparse.csr_matrix(table), table[[]], table.T[[]])
     dense, found = (prepare(EDGES, data, GROUP, GROUP.rename("donor")) for data in (table, adata))
     assert found.notes == dense.notes and len(found.notes) == 3
-    assert list(found.table.obs_names) == list(found.groups.index) == SAMPLES[:3] + SAMPLES[4:]
+    assert found.table.samples == list(found.groups.index) == SAMPLES[:3] + SAMPLES[4:]
 
 
 def test_a_column_that_the_labels_name_is_a_sample(study_of):
@@ -155,4 +156,4 @@ def test_some_flags_are_repeatable(study_of):
     LOGS.to_csv("data.csv")
     GROUP.where(LOGS.index > "S1", ["?", "NA"] * 12).to_csv("labels.csv", index_label="sample")
     more = "--drop g0 --drop g1 --labels-missing ? --labels-missing NA"
-    assert study_of(f"--data data.csv --labels labels.csv {more}").table.shape == (22, 22)
+    assert study_of(f"--data data.csv --labels labels.csv {more}").table.matrix.shape == (22, 22)

@@ -17,12 +17,13 @@ import xarray as xr
 
 import kpnn2_pyg as kp
 from kpnn2_pyg.analysis.workflow import fitting
+from kpnn2_pyg.analysis.workflow.counts import log_normalised, looks_like_counts
 from kpnn2_pyg.analysis.workflow.prediction import StoredPredictor
 from kpnn2_pyg.analysis.workflow.report import _class_sizes
 from kpnn2_pyg.analysis.workflow.study import prepare
-from kpnn2_pyg.analysis.workflow.table import log_normalised, looks_like_counts
 from kpnn2_pyg.analysis.workflow.verdict import judge
 from kpnn2_pyg.cli import main
+from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.io.writing import replacing, write_csv
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
@@ -182,9 +183,12 @@ def test_counts_and_the_layer_are_treated_as_in_training(here, capsys):
 
 def test_what_passes_for_counts():
     holed = COUNTS.mask(TABLE > 7)
-    assert looks_like_counts(holed) and log_normalised(holed).isna().equals(holed.isna())
-    assert not any(map(looks_like_counts, [TABLE, COUNTS % 3, COUNTS - 50]))
-    assert not log_normalised(COUNTS * 0).any(axis=None)
+    table, zeros, *others = map(
+        Table.in_memory, [holed, COUNTS * 0, TABLE, COUNTS % 3, COUNTS - 50]
+    )
+    assert looks_like_counts(table) and log_normalised(table).frame().isna().equals(holed.isna())
+    assert not any(map(looks_like_counts, others))
+    assert not log_normalised(zeros).matrix.any()
 
 
 def test_labels_in_the_data_are_no_input(study_of):
@@ -205,7 +209,7 @@ def test_clusters_named_like_numbers_stay_apart(study_of, capsys, labels, sep):
     assert run(command) == 1
     assert "--labels-as-text yes" in capsys.readouterr().err
     study = study_of(command + " --labels-as-text yes")
-    assert study.labels.tolist() == clusters and list(study.table) == GENES
+    assert study.labels.tolist() == clusters and study.table.features == GENES
 
 
 def test_repeated_samples_are_refused():
@@ -280,7 +284,7 @@ def test_a_signed_prior_with_feedback(here, capsys):
 
 def test_measured_nodes_that_the_model_computes_are_not_read():
     study = prepare(EDGES, TABLE.assign(Q=0.5), STATE)
-    assert "Q" not in study.table and "'Q'" in study.notes[0]
+    assert "Q" not in study.table.features and "'Q'" in study.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -409,7 +413,7 @@ def test_a_label_left_among_counts_does_not_enter_their_totals():
     clean = prepare(EDGES, COUNTS, days, counts="log")
     for name in ("days", "Survival"):
         study = prepare(EDGES, COUNTS.assign(**{name: days}), days, counts="log")
-        assert study.table.equals(clean.table) and name in study.notes[0]
+        assert study.table.frame().equals(clean.table.frame()) and name in study.notes[0]
 
 
 def test_labels_that_mix_numbers_and_text_and_reversed_features(tmp_path, monkeypatch, capsys):

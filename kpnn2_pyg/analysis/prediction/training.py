@@ -22,7 +22,7 @@ from kpnn2_pyg.analysis.prediction.teacher import Lesson
 from kpnn2_pyg.analysis.samples import as_samples
 from kpnn2_pyg.analysis.upstream import node_members
 from kpnn2_pyg.arguments import is_integer, positive_integer, require
-from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief
 from kpnn2_pyg.prior.spec import Spec
 
 _STEPS = 100
@@ -51,7 +51,9 @@ class Recipe:
         try:
             device = torch.device(device)
         except (RuntimeError, TypeError):
-            raise Kpnn2Error(f"`device` is {brief(device)}. Give 'cpu', 'cuda' or such.") from None
+            raise Kpnn2Error(
+                advice("`device` is {}. Give 'cpu', 'cuda' or such.", brief(device))
+            ) from None
         return cls(model, positive_integer(steps, "steps"), device)
 
 
@@ -139,7 +141,9 @@ def _generator() -> np.random.Generator:
 def seeds(seed: Any, *purpose: int) -> np.random.SeedSequence:
     """An independent stream for each ``purpose``."""
     if not is_integer(seed) or not 0 <= seed < 2**63:
-        raise Kpnn2Error(f"`seed` must be an integer from 0 to 2**63 - 1, not {brief(seed)}.")
+        raise Kpnn2Error(
+            advice("`seed` must be an integer from 0 to 2**63 - 1, not {}.", brief(seed))
+        )
     return np.random.SeedSequence(int(seed), spawn_key=purpose)
 
 
@@ -161,7 +165,9 @@ def repeatable(seed: int, device: torch.device) -> Iterator[None]:
     try:
         device = torch.zeros(1, device=device).device
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise Kpnn2Error(f"`device` {device} is unusable: {str(error)[:200]}. Try 'cpu'.") from None
+        raise Kpnn2Error(
+            advice("`device` {} is unusable: {}. Try 'cpu'.", device, str(error)[:200])
+        ) from None
     gpus = [device] if device.type == "cuda" else []
     with (
         one_thread(),

@@ -6,7 +6,7 @@ import numpy as np
 
 from kpnn2_pyg.analysis.samples import Samples
 from kpnn2_pyg.arguments import positive_integer
-from kpnn2_pyg.errors import Kpnn2Error, preview
+from kpnn2_pyg.errors import Kpnn2Error, Message, Option, advice, preview
 from kpnn2_pyg.registry import Indices
 
 MAX_FITS = 10_000
@@ -24,15 +24,19 @@ def checked_folds(samples: Samples, folds: Any, repeats: Any, units: str) -> int
     if most < _FEWEST_FOLDS:
         raise Kpnn2Error(
             f"Learning and testing need at least {each * _FEWEST_FOLDS} {units}, but there are "
-            f"{count}. To train without a test, use fit_predictor."
+            f"{count}."
+            + Message(Option("fit_predictor", "", " To train without a test, use fit_predictor."))
         )
     folds = min(_USUAL_FOLDS, most) if folds is None else folds
     if not _FEWEST_FOLDS <= positive_integer(folds, "folds") <= most:
         raise Kpnn2Error(
-            f"With {count:,} {units}, `folds` must be from {_FEWEST_FOLDS} to {most}, not {folds}."
+            f"With {count:,} {units}, "
+            + advice("`folds` must be from {} to {}, not {}.", _FEWEST_FOLDS, most, folds)
         )
     if folds * positive_integer(repeats, "repeats") > MAX_FITS:
-        raise Kpnn2Error(f"`folds` times `repeats` is past the limit of {MAX_FITS:,}. Lower them.")
+        raise Kpnn2Error(
+            advice("`folds` times `repeats` is past the limit of {:,}. Lower them.", MAX_FITS)
+        )
     if outcome.classes is not None and (
         rare := [outcome.classes[code] for code in np.flatnonzero(np.bincount(pairs[1]) < 2)]
     ):

@@ -21,7 +21,7 @@ from kpnn2_pyg.analysis.ranking.units import as_units
 from kpnn2_pyg.analysis.samples import Samples, as_samples
 from kpnn2_pyg.analysis.upstream import computed_nodes, first_alike, node_members
 from kpnn2_pyg.arguments import is_integer, name_collection, require
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
 from kpnn2_pyg.prior.rewiring import rewire
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
@@ -185,7 +185,9 @@ def _run(jobs: list[Any], n_jobs: int | None, progress: bool) -> list[Any]:
     from joblib.parallel import get_active_backend
 
     if n_jobs is not None and (not is_integer(n_jobs) or n_jobs == 0):
-        raise Kpnn2Error(f"`n_jobs` must be a number of processes or -1, not {brief(n_jobs)}.")
+        raise Kpnn2Error(
+            advice("`n_jobs` must be a number of processes or -1, not {}.", brief(n_jobs))
+        )
     streams = get_active_backend()[0].supports_return_generator
     parallel = Parallel(n_jobs, return_as="generator" if streams else "list")
     hidden = not require(progress, bool, "progress")

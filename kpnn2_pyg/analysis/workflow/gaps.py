@@ -1,17 +1,11 @@
 """Missing values: where they are, and notes on those that are filled in."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.analysis.workflow.table import (
-    feature_names,
-    sample_names,
-    take_features,
-    unknown_counts,
-)
+from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.errors import brief
 
 _NAMED = 5
@@ -19,16 +13,23 @@ _NAMED = 5
 _MOST_CLASSES = 10
 
 
-def empty_features(table: Any) -> list[str]:
-    return feature_names(table)[unknown_counts(table)[1] == len(table)].tolist()
+def count_gaps(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """How many values are missing or infinite, per sample and per feature."""
+    matrix, width = table.matrix, len(table.features)
+    if isinstance(matrix, np.ndarray):
+        unknown = ~np.isfinite(matrix)
+        return unknown.sum(axis=1), unknown.sum(axis=0)
+    places = np.flatnonzero(~np.isfinite(matrix.data))
+    rows, columns = np.searchsorted(matrix.indptr, places, "right") - 1, matrix.indices[places]
+    return np.bincount(rows, minlength=len(table)), np.bincount(columns, minlength=width)
 
 
-def lacking_inputs(table: Any, inputs: Sequence[str]) -> pd.Series:
+def lacking_inputs(table: Table, inputs: Sequence[str]) -> pd.Series:
     """Per sample, how many of these features have no value."""
-    counts = unknown_counts(table)[0]
+    counts = count_gaps(table)[0]
     if counts.any():
-        counts = unknown_counts(take_features(table, inputs))[0]
-    return pd.Series(counts, sample_names(table))
+        counts = count_gaps(table.take(names=inputs))[0]
+    return pd.Series(counts, table.samples)
 
 
 def gap_notes(lacking: pd.Series, inputs: int, labels: pd.Series | None = None) -> list[str]:

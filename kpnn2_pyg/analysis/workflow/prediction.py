@@ -10,16 +10,12 @@ import torch
 
 from kpnn2_pyg.analysis.prediction.predictor import Predictor
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
+from kpnn2_pyg.analysis.workflow.counts import log_normalised, looks_like_counts
 from kpnn2_pyg.analysis.workflow.gaps import gap_notes, lacking_inputs
-from kpnn2_pyg.analysis.workflow.study import Origin
-from kpnn2_pyg.analysis.workflow.table import (
-    blocks,
-    feature_names,
-    log_normalised,
-    looks_like_counts,
-    negative_share,
-)
-from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, preview
+from kpnn2_pyg.analysis.workflow.study import Origin, blocks, negative_share
+from kpnn2_pyg.data.tables import Table
+from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, advice, preview
+from kpnn2_pyg.io.notes import Measurements
 from kpnn2_pyg.io.writing import leftovers
 
 # In standard deviations of the training data.
@@ -59,28 +55,32 @@ class StoredPredictor(Predictor):
 
 
 def predict(
-    model: StoredPredictor, table: Any, *, counts: str | None = None, fill_missing: bool = False
+    model: StoredPredictor,
+    data: Measurements,
+    *,
+    counts: str | None = None,
+    fill_missing: bool = False,
 ) -> pd.DataFrame:
     """A row per sample. With ``fill_missing``, absent inputs are read as their training mean."""
-    inputs, features = model.spec.input_nodes, set(feature_names(table))
+    table = Table.in_memory(data)
+    inputs, features = model.spec.input_nodes, set(table.features)
     if len(table) == 0:
         raise Kpnn2Error("The data have no samples. Give at least one.")
     if absent := [name for name in inputs if name not in features]:
         lack = f"The data lack {len(absent):,} of the model's {len(inputs):,} inputs"
         if not fill_missing or len(absent) == len(inputs):
-            raise AlignmentError(
-                f"{lack}: {preview(absent)}. If they are spelled differently, use restore_names. "
-                "If just a few were not measured, `fill_missing=True` reads them as their "
-                "training mean.",
-                absent,
+            fix = advice(
+                "If they are spelled differently, use <restore_names>. If just a few were not "
+                "measured, `fill_missing=True` reads them as their training mean."
             )
+            raise AlignmentError(f"{lack}: {preview(absent)}. " + fix, absent)
         warnings.warn(f"{lack}, which are read as their training mean.", stacklevel=2)
     origin = model.origin
     if (counts or _counts_as_trained(origin.counts, table)) == "log":
         table = log_normalised(table)
-        if origin.counts == "log" and abs(table.shape[1] / origin.features - 1) > 0.2:
+        if origin.counts == "log" and abs(len(table.features) / origin.features - 1) > 0.2:
             warnings.warn(
-                f"Counts are totalled over {table.shape[1]:,} features, but in training over "
+                f"Counts are totalled over {len(table.features):,} features, but in training over "
                 f"{origin.features:,}. Give the same features for the same scale.",
                 stacklevel=2,
             )
@@ -95,19 +95,21 @@ def predict(
     return found
 
 
-def _counts_as_trained(trained: str | None, table: Any) -> str | None:
+def _counts_as_trained(trained: str | None, table: Table) -> str | None:
     if trained == "keep" or looks_like_counts(table) == (trained == "log"):
         return trained
     if trained == "log":
-        raise Kpnn2Error(
+        fault = advice(
             "The model was trained from raw counts, but these data do not look like counts. Pass "
             "`counts=log` if they are, or `counts=keep` if they are log(1 + counts per 10,000)."
         )
-    raise Kpnn2Error(
-        "The data look like raw counts, but the model was trained on other values. Normalise them "
-        "as the training data were; `counts=log` gives log(1 + counts per 10,000). To use them as "
-        "they are, pass `counts=keep`."
-    )
+    else:
+        fault = advice(
+            "The data look like raw counts, but the model was trained on other values. Normalise "
+            "them as the training data were; `counts=log` gives log(1 + counts per 10,000). To use "
+            "them as they are, pass `counts=keep`."
+        )
+    raise Kpnn2Error(fault)
 
 
 def _other_scale(model: StoredPredictor, block: pd.DataFrame) -> str | None:

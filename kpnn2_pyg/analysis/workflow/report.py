@@ -19,7 +19,6 @@ from kpnn2_pyg.analysis.prediction.predictor import Predictor
 from kpnn2_pyg.analysis.ranking.driving import Drivers
 from kpnn2_pyg.analysis.ranking.stored import target_names
 from kpnn2_pyg.analysis.workflow.study import Study
-from kpnn2_pyg.analysis.workflow.table import take_samples
 from kpnn2_pyg.analysis.workflow.verdict import METRICS, MODELS, judge
 from kpnn2_pyg.errors import Kpnn2Error
 
@@ -45,7 +44,7 @@ def report_html(
 
     targets, performance = target_names(ranking), ranking["performance"]
     rows = np.random.default_rng(0).permutation(len(study.table))[:PROBES]
-    probes = take_samples(study.table, rows)
+    probes = study.table.take(rows, study.spec.input_nodes).frame()
     with matplotlib.style.context(["default", {"svg.fonttype": "none", "svg.hashsalt": "0"}]):
         pictured = len(targets) <= _MOST_PICTURED
         drivers = Drivers(ranking)

@@ -1,28 +1,19 @@
 """A prior, a table and labels, cut to what they share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.analysis.workflow.gaps import empty_features, gap_notes, lacking_inputs
-from kpnn2_pyg.analysis.workflow.table import (
-    LIKE_COUNTS,
-    blocks,
-    copies_of,
-    drop_features,
-    feature_names,
-    log_normalised,
-    looks_like_counts,
-    negative_share,
-    sample_names,
-    take_samples,
-)
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.analysis.workflow.counts import LIKE_COUNTS, log_normalised, looks_like_counts
+from kpnn2_pyg.analysis.workflow.gaps import count_gaps, gap_notes, lacking_inputs
+from kpnn2_pyg.arguments import repeated
+from kpnn2_pyg.data.tables import Table
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, advice, brief, preview
 from kpnn2_pyg.io.labels.joining import refuse_repeated_samples
-from kpnn2_pyg.io.notes import left_out, notes_of
+from kpnn2_pyg.io.notes import Measurements, left_out, notes_of
 from kpnn2_pyg.prior.adjacency import parse_adjacency
 from kpnn2_pyg.prior.inspection import check_prior
 from kpnn2_pyg.prior.layered import parse_layered
@@ -30,6 +21,8 @@ from kpnn2_pyg.prior.pruning import PruneReport, prune
 from kpnn2_pyg.prior.shaping import cut_depth, filter_sets
 from kpnn2_pyg.prior.signs import SIGN
 from kpnn2_pyg.prior.spec import Spec
+
+_VALUES_AT_ONCE = 2**22
 
 
 class Origin(NamedTuple):
@@ -46,7 +39,7 @@ class Study:
     """Ready for `rank_nodes`. ``coverage`` and ``notes`` say what was left out or changed."""
 
     spec: Spec
-    table: Any
+    table: Table
     labels: pd.Series
     groups: pd.Series | None
     origin: Origin
@@ -57,7 +50,7 @@ class Study:
 
 def prepare(
     edges: pd.DataFrame,
-    table: Any,
+    data: Measurements,
     labels: pd.Series,
     groups: pd.Series | None = None,
     layer: str | None = None,
@@ -72,25 +65,25 @@ def prepare(
     """Keep the labelled samples and the measured part of the prior.
 
     Sizes count measured inputs. ``counts`` is ``"log"`` to normalise them, or ``"keep"``.
-    ``layer`` is the h5ad layer that ``table`` was read from.
+    ``layer`` is the h5ad layer that ``data`` was read from.
     """
-    everyone = len(table)
-    notes = [*notes_of(edges), *notes_of(table), *notes_of(labels)]
+    notes = [*notes_of(edges), *notes_of(data), *notes_of(labels)]
     notes += [note for values in covariates for note in notes_of(values) if note not in notes]
-    table, labels, groups = _labelled(table, labels, groups, covariates, notes)
-    if copies := copies_of(table, labels) + ([] if groups is None else copies_of(table, groups)):
-        table = drop_features(table, copies)
+    table = _labelled(Table.in_memory(data), labels, groups, covariates, notes)
+    outcomes = (values.loc[table.samples] for values in (labels, groups) if values is not None)
+    if copies := [name for values in outcomes for name in _copies(table, values)]:
+        table = table.take(names=set(table.features).difference(copies))
         notes.append(
             f"{preview(copies)} in the data repeats the labels or groups, and was left out."
         )
-    features = feature_names(table)
+    features = pd.Index(table.features)
     if counts is None and looks_like_counts(table):
         raise Kpnn2Error(LIKE_COUNTS)
     if counts == "log":
         table = log_normalised(table)
         notes.append("Counts were normalised to log(1 + counts per 10,000).")
 
-    empty = empty_features(table)
+    empty = features[count_gaps(table)[1] == len(table)].tolist()
     if len(empty) == len(features):
         raise Kpnn2Error("The labelled samples have no value at all. Check the data.")
     notes += left_out(empty, "features without any value")
@@ -99,21 +92,22 @@ def prepare(
     spec = _parsed(measured, report, min_size, max_size, depth, cyclic)
     computed = set(spec.registry.names).difference(spec.input_nodes)
     if unread := [name for name in features if name in computed]:
-        table = drop_features(table, unread)
+        table = table.take(names=set(features).difference(unread))
         notes.append(
-            f"The data have {preview(unread)}, which the model computes and does not read. To "
-            "read them too, use separate_nodes."
+            f"The data have {preview(unread)}, which the model computes and does not read. "
+            + advice("To read them too, use <separate_nodes>.")
         )
     lacking = lacking_inputs(table, spec.input_nodes)
     if (blank := lacking.to_numpy() == len(spec.input_nodes)).any():
         notes += left_out(lacking.index[blank].tolist(), "samples without a value for any input")
-        table, labels = take_samples(table, np.flatnonzero(~blank)), labels[~blank]
-        groups, lacking = None if groups is None else groups[~blank], lacking[~blank]
+        table, lacking = table.take(np.flatnonzero(~blank)), lacking[~blank]
+    labels = labels.loc[table.samples]
+    groups = None if groups is None else groups.loc[table.samples].astype(str)
     notes += gap_notes(lacking, len(spec.input_nodes), labels)
     inputs = len(report.kept_inputs) + len(report.unmeasured_inputs)
     nodes = len({*edges["source"].unique(), *edges["target"].unique()}) - inputs
     coverage = {
-        "Samples used": _share(len(table), everyone),
+        "Samples used": _share(len(table), len(data)),
         "Inputs of the prior that were measured": _share(len(report.kept_inputs), inputs),
         "Features of the data that the model reads": _share(len(spec.input_nodes), len(features)),
         "Other nodes of the prior that were tested": _share(len(computed), nodes),
@@ -124,14 +118,39 @@ def prepare(
     return Study(spec, table, labels, groups, origin, coverage, notes, adjusted)
 
 
+def blocks(table: Table, names: Sequence[str]) -> Iterator[pd.DataFrame]:
+    """Dense runs of samples with these columns, NaN in those that the table lacks."""
+    wanted, step = set(names), max(1, _VALUES_AT_ONCE // len(names))
+    if twice := repeated(name for name in table.features if name in wanted):
+        raise AlignmentError(f"The data repeat {preview(twice)}. Keep one column for each.", twice)
+    for first in range(0, len(table), step):
+        yield table.take(slice(first, first + step), names).frame().reindex(columns=names)
+
+
+def negative_share(block: pd.DataFrame) -> float:
+    return float((block < 0).sum().sum() / max(block.count().sum(), 1))
+
+
+def _copies(table: Table, values: pd.Series) -> list[str]:
+    """The features that have the name of ``values``, or are the same numbers."""
+    names, matrix = pd.Index(table.features), table.matrix
+    same = np.asarray(names == values.name)
+    numbers = pd.to_numeric(values, errors="coerce").to_numpy(np.float32, na_value=np.nan)
+    # A gene may well equal a label of 0 and 1, so only richer numbers show a copy.
+    if isinstance(matrix, np.ndarray) and len(np.unique(numbers)) > 2:
+        for column in np.flatnonzero(matrix[0] == numbers[0]):
+            same[column] |= np.array_equal(matrix[:, column], numbers)
+    return names[same].tolist()
+
+
 def _labelled(
-    table: Any,
+    table: Table,
     labels: pd.Series,
     groups: pd.Series | None,
     covariates: Sequence[pd.Series],
     notes: list[str],
-) -> tuple[Any, pd.Series, pd.Series | None]:
-    samples = sample_names(table)
+) -> Table:
+    samples = pd.Index(table.samples)
     refuse_repeated_samples(samples, "the labels")
     kept = np.ones(len(samples), dtype=bool)
     others = [(f"value of {brief(values.name)}", values) for values in covariates]
@@ -148,9 +167,7 @@ def _labelled(
                 f"{len(names):,} of {len(samples):,} samples have no {what} and were left out: "
                 f"{preview(names)}."
             )
-    if not kept.all():
-        table, samples = take_samples(table, np.flatnonzero(kept)), samples[kept]
-    return table, labels.loc[samples], None if groups is None else groups.loc[samples].astype(str)
+    return table if kept.all() else table.take(np.flatnonzero(kept))
 
 
 def _parsed(
@@ -164,13 +181,14 @@ def _parsed(
     sign = SIGN if SIGN in edges else None
     if cyclic:
         if (min_size, max_size, depth) != (None, None, None):
-            raise Kpnn2Error("`min_size`, `max_size` and `depth` need layers. Leave them out.")
+            fault = advice("`min_size`, `max_size` and `depth` need layers. Leave them out.")
+            raise Kpnn2Error(fault)
         inputs = report.kept_inputs
         others = sorted(set(edges["target"].unique()).difference(inputs))
         if not others:
             raise Kpnn2Error(
                 "Every node of the prior is measured, so none is left to rank. If one name stands "
-                "for a factor and a gene, use separate_nodes."
+                + advice("for a factor and a gene, use <separate_nodes>.")
             )
         return parse_adjacency(edges[edges["target"].isin(others)], sign=sign)
     try:
@@ -186,8 +204,8 @@ def _parsed(
         raise Kpnn2Error(
             f"The prior has feedback ({facts.get('nodes on cycles', 0):,} nodes on cycles, "
             f"{facts['self-loops']:,} self-loops), so it has no layers. If one name stands for a "
-            "factor and for its gene, as in regulons, use separate_nodes. For a signalling "
-            "network, pass `cyclic=True`. `kpnn2-pyg check` names the nodes."
+            + advice("factor and for its gene, as in regulons, use <separate_nodes>. For a ")
+            + advice("signalling network, pass `cyclic=True`. `kpnn2-pyg check` names the nodes.")
         ) from None
 
 

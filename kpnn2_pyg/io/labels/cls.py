@@ -2,11 +2,16 @@
 
 import pandas as pd
 
-from kpnn2_pyg.errors import AlignmentError, preview
+from kpnn2_pyg.errors import AlignmentError, advice, preview
+from kpnn2_pyg.io.labels.options import LabelOptions
+from kpnn2_pyg.io.labels.values import stored_labels
 from kpnn2_pyg.io.source import Source
 
 
-def read_cls(file: Source, samples: list[str] | None) -> pd.Series:
+def read_cls(file: Source, options: LabelOptions) -> pd.Series:
+    options.refuse_those_for_tables(file)
+    if (options.column, options.index) != (None, None):
+        raise file.error(advice("A CLS file has no columns. Leave out `column=` and `index=`."))
     lines = [line.strip() for line in file.read_text().splitlines() if line.strip()]
     sizes = lines[0].split()
     if len(lines) < 3 or len(sizes) != 3 or not lines[1].startswith("#"):
@@ -31,9 +36,9 @@ def read_cls(file: Source, samples: list[str] | None) -> pd.Series:
                 "Write the names of the classes in the last line."
             )
         labels = [classes[used.index(label)] for label in labels]
-    if samples is not None and len(samples) != len(labels):
+    if (samples := options.samples) is not None and len(samples) != len(labels):
         raise AlignmentError(
             f"{file.name} has {len(labels):,} labels for {len(samples):,} samples, and does not "
             "name them. Give all the samples that it was written for, in their order."
         )
-    return pd.Series(labels, samples, dtype=object)
+    return stored_labels(pd.Series(labels, samples, dtype=object), options.missing, options.as_text)

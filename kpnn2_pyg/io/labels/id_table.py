@@ -20,8 +20,8 @@ def read_id_table(path: FilePath, prior: pd.DataFrame) -> pd.DataFrame:
         raise file.error("A table of IDs needs two columns: the prior's names and the data's.")
     start = grid.first_row(2)
     start += len(grid.top[start]) < grid.width  # R's header is one name short
-    grid.check_rows(start)
-    cells = [pd.Series(grid.text(column, start).to_numpy()) for column in range(grid.width)]
+    grid = grid.from_row(start)
+    cells = [pd.Series(grid.cells(column).to_numpy()) for column in range(grid.width)]
     columns = [names.str.split(_SEVERAL, regex=True).explode() for names in cells]
     known = set(node_names(prior) or ())
     counts = [len(known.intersection(names)) for names in columns]
@@ -29,7 +29,7 @@ def read_id_table(path: FilePath, prior: pd.DataFrame) -> pd.DataFrame:
     if not counts[own]:
         misses = [found for names in columns for found in near_misses(known, names.unique())]
         raise file.error(
-            f"None of its columns ({preview(grid.top[start])}) has the prior's names "
+            f"None of its columns ({preview(grid.top[0])}) has the prior's names "
             f"({preview(sorted(known))}). "
             + (f"{misses[0].finding}." if misses else "Check that it is for this prior.")
         )

@@ -5,18 +5,18 @@ from collections.abc import Iterable
 import numpy as np
 
 from kpnn2_pyg.arguments import repeated
-from kpnn2_pyg.errors import AlignmentError, preview
+from kpnn2_pyg.errors import AlignmentError, advice, preview
 from kpnn2_pyg.prior.mismatch import near_misses
 from kpnn2_pyg.registry import Indices
 
 
 def refuse_repeated_samples(samples: Iterable[str], what: str) -> None:
     if twice := repeated(samples):
-        raise AlignmentError(
-            f"The data repeat sample {preview(twice)}, so {what} cannot be joined by name. Give "
-            "each sample its own name; in an AnnData, obs_names_make_unique() does.",
-            twice,
+        fault = (
+            "The data repeat sample {}, so {} cannot be joined by name. Give each sample its own "
+            "name; in an AnnData, obs_names_make_unique() does."
         )
+        raise AlignmentError(advice(fault, preview(twice), what), twice)
 
 
 def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> Indices:
@@ -27,13 +27,13 @@ def join_samples(samples: list[str], others: list[str], what: str, fix: str) -> 
         if found := near_misses(missing, set(others).difference(samples)):
             fix = f"{found[0].finding}: spell the samples alike in both."
         raise AlignmentError(
-            f"{len(missing):,} of {len(samples):,} samples are absent from {what}: "
-            f"{preview(missing)}. Its own names are {preview(others) or 'none'}. {fix}",
+            advice("{:,} of {:,} samples are absent from {}: ", len(missing), len(samples), what)
+            + f"{preview(missing)}. Its own names are {preview(others) or 'none'}. "
+            + fix,
             missing,
         )
     wanted = set(samples)
     if twice := repeated(name for name in others if name in wanted):
-        raise AlignmentError(
-            f"Sample {preview(twice)} is repeated in {what}. Keep one row for each.", twice
-        )
+        fault = advice("Sample {} is repeated in {}. Keep one row for each.", preview(twice), what)
+        raise AlignmentError(fault, twice)
     return np.array([positions[name] for name in samples], dtype=np.int64)

@@ -3,14 +3,14 @@
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from kpnn2_pyg.arguments import optional, repeated, require
-from kpnn2_pyg.errors import Kpnn2Error, ReadError, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, ReadError, advice, brief, preview
 from kpnn2_pyg.io.notes import left_out, with_notes
 from kpnn2_pyg.io.priors.membership import membership_header, read_membership
 from kpnn2_pyg.io.priors.recognition import DIRECTED_HEADERS, recognised_format
@@ -18,17 +18,16 @@ from kpnn2_pyg.io.priors.result import edge_table
 from kpnn2_pyg.io.priors.sif import is_interaction
 from kpnn2_pyg.io.priors.sign_columns import find_signs
 from kpnn2_pyg.io.source import FilePath, Source
-from kpnn2_pyg.io.text.attributes import typed
+from kpnn2_pyg.io.text.attributes import typed_columns
+from kpnn2_pyg.io.text.cells import Cells, are_empty, as_mask, coded, raw_bytes, start_with
 from kpnn2_pyg.io.text.formats import is_text, read_grid
-from kpnn2_pyg.io.text.grid import Grid, coded, flags, header_key, letters
+from kpnn2_pyg.io.text.grid import Column, Grid, header_key
 from kpnn2_pyg.prior.edges import ENDS
 from kpnn2_pyg.prior.mismatch import alike_names
 from kpnn2_pyg.prior.signs import SIGN
 
-Column = str | int
-
 _LABEL_SUFFIXES = ("_label", "_genesymbol")
-_SKIP = " `skip_incomplete=True` leaves out all such rows."
+_SKIP = advice(" `skip_incomplete=True` leaves out all such rows.")
 _REACTOME_ID = re.compile(r"R-(?!ALL|NUL)[A-Z]{3}-\d")
 _DRUGCELL_KINDS = {"default", "gene"}
 
@@ -79,69 +78,62 @@ def read_edgelist(
     [['TP53', 'Apoptosis']]
     """
     if (source is None) != (target is None):
-        raise Kpnn2Error("Give both `source=` and `target=`, or neither.")
+        raise Kpnn2Error(advice("Give both `source=` and `target=`, or neither."))
     file = Source(path)
+    given = () if source is None or target is None else (source, target)
     try:
         grid = read_grid(file, sep, sheet)
         if source is None and header is not False and (top := membership_header(grid)) is not None:
-            return read_membership(grid, top)
-        row, ends = _layout(grid, (source, target), optional(header, bool, "header"))
+            return read_membership(grid.below(top))
+        row, ends = _layout(grid, given, optional(header, bool, "header"))
     except ReadError:
         if not is_text(file) or (found := recognised_format(file.read_text())) is None:
             raise
         reader = "read_" + found[1:].replace("gmx", "gmt")
         raise file.error(f"It is {found[1:].upper()}, not an edge list. Use {reader}.") from None
-    start = grid.first_data_row(2) if row is None else row + 1
-    grid.check_rows(start)
-    names = None if row is None else _header(grid, row)
-    first, second = (grid.position(end, names, what) for end, what in zip(ends, ENDS, strict=True))
+    grid = _edge_rows(grid, row)
+    first, second = (grid.position(end, what) for end, what in zip(ends, ENDS, strict=True))
     if first == second:
-        raise Kpnn2Error("`source=` and `target=` are the same column. Name two different ones.")
-    notes = []
+        fault = advice("`source=` and `target=` are the same column. Name two different ones.")
+        raise Kpnn2Error(fault)
+    notes = grid.notes
     if require(skip_incomplete, bool, "skip_incomplete"):
-        filled = (flags(pc.not_equal(grid.text(end, start), "")) for end in (first, second))
-        complete = np.logical_and(*filled)
-        notes = left_out(grid.lines[start:][~complete].tolist(), "the prior's incomplete lines")
-        grid = grid.select(start, complete)
-        grid.check_rows(start)
-    sources, targets = (
-        grid.names(first, start, "source", _SKIP),
-        grid.names(second, start, "target", _SKIP),
-    )
-    if names is None and header is None and source is not None:
-        _refuse_possible_header(grid, start, sources, targets)
+        incomplete = are_empty(grid.cells(first)) | are_empty(grid.cells(second))
+        notes += left_out(grid.lines[incomplete].tolist(), "the prior's incomplete lines")
+        grid = grid.select(~incomplete)
+    sources, targets = grid.names(first, "source", _SKIP), grid.names(second, "target", _SKIP)
+    if row is None and header is None and given:
+        _refuse_possible_header(grid, sources, targets)
     targets = coded(targets)
-    if names is not None:
-        _refuse_second_header(grid, start, sources, targets, names[first], names[second])
+    if grid.titles and pc.index(targets.dictionary, grid.titles[second]).as_py() >= 0:
+        same = pc.equal(sources, grid.titles[first]), pc.equal(targets, grid.titles[second])
+        if (again := as_mask(pc.and_(*same))).any():
+            raise grid.error("The header is repeated here. Delete this row.", again.argmax())
 
-    others = {i: coded(grid.text(i, start)) for i in range(grid.width) if i not in (first, second)}
+    others = {i: coded(grid.cells(i)) for i in range(grid.width) if i not in (first, second)}
     labels: dict[str, str] = {}
-    for end, nodes in ((first, sources), (second, targets)):
-        wanted = [header_key(names[end]) + suffix for suffix in _LABEL_SUFFIXES] if names else []
-        for i in [i for i in others if names and header_key(names[i]) in wanted][:1]:
-            shown = others.pop(i).dictionary_decode().to_pylist()
-            labels.update(
-                pair
-                for pair in zip(nodes.cast("string").to_pylist(), shown, strict=True)
-                if pair[1]
-            )
-    signs = find_signs(grid, start, names, others, sign)
-    attributes = _attributes(grid, names, typed(grid, start, others, decimal))
+    for end in (first, second) if grid.titles else ():
+        wanted = [header_key(grid.titles[end]) + suffix for suffix in _LABEL_SUFFIXES]
+        for column in [i for i in others if header_key(grid.titles[i]) in wanted][:1]:
+            pairs = zip(grid.texts(end), grid.texts(column), strict=True)
+            labels.update(pair for pair in pairs if pair[1])
+            del others[column]
+    signs = find_signs(grid, others, sign)
+    attributes = _attributes(grid, typed_columns(grid, others, decimal))
     if signs is not None:
         attributes[SIGN] = signs
-    _check_targets(grid.source, targets.dictionary)
-    edges = edge_table(grid.source, sources, targets, attributes, labels, grid.lines[start:])
-    return with_notes(edges, grid.notes + notes)
+    _check_targets(file, targets.dictionary)
+    return with_notes(edge_table(file, sources, targets, attributes, labels, grid.lines), notes)
 
 
-def _check_targets(file: Source, names: Any) -> None:
-    ids = filter(_REACTOME_ID.match, names.filter(pc.starts_with(names, "R-")).to_pylist())
+def _check_targets(file: Source, names: pa.Array) -> None:
+    ids = filter(_REACTOME_ID.match, names.filter(start_with(names, "R-")).to_pylist())
     if len(species := sorted({name[2:5] for name in ids})) > 1:
         raise file.error(
-            f"It has Reactome's pathways of several species ({preview(species)}). Read one with "
-            "read_reactome and `species=`."
+            f"It has Reactome's pathways of several species ({preview(species)}). "
+            + advice("Read one with read_reactome and `species=`.")
         )
-    is_ascii = letters(names).min(initial=0) >= 0
+    is_ascii = raw_bytes(names).min(initial=0) >= 0
     if is_ascii and len(pc.ascii_upper(names).unique()) == len(names):
         return
     if alike := alike_names(names.to_pylist()):
@@ -152,96 +144,78 @@ def _check_targets(file: Source, names: Any) -> None:
         )
 
 
-def _layout(grid: Grid, ends: tuple[Any, Any], header: bool | None) -> tuple[int | None, Any]:
+def _layout(
+    grid: Grid, ends: Sequence[Column], header: bool | None
+) -> tuple[int | None, Sequence[Column]]:
     """The header's row, if there is one, and the columns of source and target."""
     first = grid.first_row(2)
+    rows, shown = grid.top[first:], preview(grid.top[first])
     if grid.width < 2:
-        raise grid.error(
-            f"An edge needs two columns, but this row has one: {preview(grid.top[first])}. "
-            "Separate them with commas or tabs, or name the separator with `sep=`.",
-            first,
+        fault = (
+            "An edge needs two columns, but this row has one: {}. Separate them with commas or "
+            "tabs, or name the separator with `sep=`."
         )
+        raise grid.error(advice(fault, shown), first)
     named = [end for end in ends if isinstance(end, str)]
-    if header is not False:
-        wanted: list[Any] = [named] if named else DIRECTED_HEADERS
-        for row, cells in enumerate(grid.top):
-            keys = set(map(header_key, cells))
-            fitting = [pair for pair in wanted if keys.issuperset(map(header_key, pair))]
-            if len(fitting) > 1 and ends[0] is None:
-                raise grid.error(
-                    f"The header allows both {brief(fitting[0])} and {brief(fitting[1])}. Choose "
-                    "the columns with `source=` and `target=`.",
-                    row,
-                )
-            if fitting:
-                return row, fitting[0] if ends[0] is None else ends
-    if ends[0] is not None:
+    wanted: Sequence[Sequence[str]] = [named] if named else DIRECTED_HEADERS
+    for row, cells in enumerate([] if header is False else grid.top):
+        keys = set(map(header_key, cells))
+        fitting = [pair for pair in wanted if keys.issuperset(map(header_key, pair))]
+        if len(fitting) > 1 and not ends:
+            both = f"The header allows both {brief(fitting[0])} and {brief(fitting[1])}. "
+            raise grid.error(both + advice("Choose the columns with `source=` and `target=`."), row)
+        if fitting:
+            return row, ends or fitting[0]
+    if ends:
         return first if header or (named and header is None) else None, ends
-    if grid.width == 3 and {cells[-1].lower() for cells in grid.top[first:]} <= _DRUGCELL_KINDS:
+    if grid.width == 3 and {cells[-1].lower() for cells in rows} <= _DRUGCELL_KINDS:
         return None, (1, 0)
-    if _has_interactions(grid, first):
-        raise grid.error(
-            f"No header says which way data flows, and the first row is {preview(grid.top[first])}"
-            ". If the middle column holds kinds of interaction, give the file the extension .sif, "
-            "or pass `source=0` with `target=2`.",
-            first,
+    if all(len(cells) > 2 and is_interaction(cells[1]) for cells in rows):
+        fault = (
+            "No header says which way data flows, and the first row is {}. If the middle column "
+            "holds kinds of interaction, give the file the extension .sif, or pass `source=0` "
+            "with `target=2`."
         )
-    raise grid.error(
-        f"No header says which way data flows; the first row is {preview(grid.top[first])}. Name "
-        "the columns 'source' and 'target', or choose them by name or number: `source=0` with "
-        "`target=1` if genes come first, `source=1` with `target=0` if parents do. If a row is not "
-        "one edge, give the file its own extension, such as .gmt, .gmx or .sif.",
-        first,
-    )
+    else:
+        fault = (
+            "No header says which way data flows; the first row is {}. Name the columns 'source' "
+            "and 'target', or choose them by name or number: `source=0` with `target=1` if genes "
+            "come first, `source=1` with `target=0` if parents do. If a row is not one edge, give "
+            "the file its own extension, such as .gmt, .gmx or .sif."
+        )
+    raise grid.error(advice(fault, shown), first)
 
 
-def _has_interactions(grid: Grid, first: int) -> bool:
-    return all(len(cells) > 2 and is_interaction(cells[1]) for cells in grid.top[first:])
+def _edge_rows(grid: Grid, row: int | None) -> Grid:
+    """What is below the header, which may lack a name only above R's row numbers."""
+    rows = grid.below(row)
+    if row is None or len(grid.top[row]) == grid.width:
+        return rows
+    if len(rows.titles) != grid.width or not as_mask(pc.ascii_is_decimal(rows.cells(0))).all():
+        raise rows.error(
+            f"The header has {len(grid.top[row])} names, but the rows have {grid.width} cells. "
+            "Name every column."
+        )
+    return rows
 
 
-def _header(grid: Grid, row: int) -> list[str]:
-    names = grid.header(row)
-    if len(grid.top[row]) != grid.width:
-        numbers = grid.text(0, row + 1)
-        if len(names) != grid.width or not flags(pc.ascii_is_decimal(numbers)).all():
-            raise grid.error(
-                f"The header has {len(grid.top[row])} names, but the rows have {grid.width} cells. "
-                "Name every column.",
-                row,
-            )
-    return names
-
-
-def _refuse_possible_header(grid: Grid, start: int, sources: Any, targets: Any) -> None:
+def _refuse_possible_header(grid: Grid, *ends: Cells) -> None:
     """A first row whose names occur nowhere else may be a header."""
-    pair = sources[0].as_py(), targets[0].as_py()
-    if len(sources) > 1 and all(
-        pc.index(column[1:], name).as_py() < 0 for column in (sources, targets) for name in pair
-    ):
-        raise grid.error(
-            f"{brief(pair)} could be a header or an edge. Say which with `header=True` or "
-            "`header=False`.",
-            start,
-        )
+    pair = tuple(cells[0].as_py() for cells in ends)
+    if len(grid) > 1 and all(pc.index(cells[1:], n).as_py() < 0 for cells in ends for n in pair):
+        fix = advice("Say which with `header=True` or `header=False`.")
+        raise grid.error(f"{brief(pair)} could be a header or an edge. " + fix, 0)
 
 
-def _refuse_second_header(grid: Grid, start: int, sources: Any, targets: Any, *names: str) -> None:
-    if pc.index(targets.dictionary, names[1]).as_py() < 0:
-        return
-    again = flags(pc.and_(pc.equal(sources, names[0]), pc.equal(targets, names[1])))
-    if again.any():
-        raise grid.error("The header is repeated here. Delete this row.", start + again.argmax())
-
-
-def _attributes(grid: Grid, names: list[str] | None, others: dict[int, Any]) -> dict[str, Any]:
+def _attributes(grid: Grid, others: dict[int, ArrayLike]) -> dict[str, ArrayLike]:
     """The other columns by name. A first column without one holds row numbers."""
-    found = {}
+    found = []
     for column, values in others.items():
-        name = names[column] if names else ""
-        if name or not (names and column == 0):
+        name = grid.titles[column] if grid.titles else ""
+        if name or not (grid.titles and column == 0):
             key = header_key(name)
             name = SIGN if key == SIGN else f"edge_{key}" if key in ENDS else name
-            found[column] = name or f"column_{column}", values
-    if twice := repeated(name for name, _ in found.values()):
+            found.append((name or f"column_{column}", values))
+    if twice := repeated(name for name, _ in found):
         raise grid.source.error(f"Several columns are named {preview(twice)}. Keep one.")
-    return dict(found.values())
+    return dict(found)

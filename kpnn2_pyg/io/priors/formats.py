@@ -16,6 +16,7 @@ from kpnn2_pyg.io.source import FilePath, Source
 from kpnn2_pyg.io.text.formats import is_text
 
 _REACTOME = re.compile(r"2_?reactome|reactome_?pathways_?relation", re.IGNORECASE)
+# By extension. Any other file is recognised by its contents, or else is an edge list.
 _READERS: dict[str, Callable[..., pd.DataFrame]] = {
     ".gaf": read_gaf,
     ".gmt": read_gmt,

@@ -6,7 +6,6 @@ GMX has the same in columns.
 import re
 from collections import Counter
 from itertools import compress, dropwhile, zip_longest
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import positive_integer
-from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.errors import advice, brief, preview
 from kpnn2_pyg.io.priors.recognition import first_rows, has_sets_in_columns
 from kpnn2_pyg.io.priors.result import edge_table
 from kpnn2_pyg.io.source import FilePath, Source
-from kpnn2_pyg.io.text.grid import coded, flags
+from kpnn2_pyg.io.text.cells import are_in, as_mask, coded, holds, matches
 from kpnn2_pyg.io.text.ragged import NO_FIELDS, Fields
 
 _DATABASE_ID = re.compile(r"R-[A-Z]{3}-\d+|(GO|HP|MP|KEGG|WP|REAC|CORUM):\S+|WP\d+|[a-z]{3}\d{5}")
@@ -83,7 +82,7 @@ def read_gmt(path: FilePath, *, first_member: int | None = None) -> pd.DataFrame
         are_ids = all(map(_DATABASE_ID.fullmatch, shown)) and len(set(shown)) >= len(set(names))
         names, shown = shown if are_ids else names, names
     _check_names(file, rows, names, members, owners)
-    taken = flags(pc.is_in(pa.array(names), members.dictionary))
+    taken = are_in(pa.array(names), members.dictionary)
     names = [f"{name} (set)" if same else name for name, same in zip(names, taken, strict=True)]
     labels = {
         name: label
@@ -106,38 +105,35 @@ def _transposed(file: Source, text: str) -> str:
     return "\n".join(map("\t".join, zip_longest(*rows, fillvalue="")))
 
 
-def _members(rows: Fields, first: int) -> tuple[Any, np.ndarray]:
+def _members(rows: Fields, first: int) -> tuple[pa.DictionaryArray, np.ndarray]:
     """The members without their weights, dictionary-encoded, and the row of each."""
     members, owners = rows.rest(first)
-    if len(members) and flags(pc.match_substring_regex(members[:100], _WEIGHT)).all():
+    if len(members) and matches(members[:100], _WEIGHT).all():
         members = pc.replace_substring_regex(members, _WEIGHT, "")
     return members.dictionary_encode(), owners
 
 
-def _has_extra_field(file: Source, rows: Fields, members: Any) -> bool:
+def _has_extra_field(file: Source, rows: Fields, members: pa.Array) -> bool:
     """Whether members start a field late, as in P-NET's file. Other doubts raise."""
     if len(rows) < 2:
         return False
     third = rows.column(2).unique().to_pylist()
     if len(third) == 1 and third[0] and len(later := rows.rest(3)[0]):
-        if " " in third[0] and flags(pc.match_substring(later[:1000], " ")).mean() < 0.5:
+        if " " in third[0] and holds(later[:1000], " ").mean() < 0.5:
             return True
         if len(rows) >= _MANY_SETS:
-            raise file.error(
-                f"Every set starts with {brief(third[0])}. If that is no gene, pass "
-                "`first_member=3`; if it is, `first_member=2`.",
-                rows.lines[0],
-            )
+            fix = advice("If that is no gene, pass `first_member=3`; if it is, `first_member=2`.")
+            raise file.error(f"Every set starts with {brief(third[0])}. " + fix, rows.lines[0])
     second = rows.column(1)
-    like_genes = flags(pc.is_in(second, members))
+    like_genes = are_in(second, members)
     if not _DATABASE_ID.fullmatch(second[0].as_py()):
-        like_genes |= flags(pc.match_substring_regex(second, _SYMBOL))
-    like_genes &= flags(pc.not_equal(second, rows.column(0)))
+        like_genes |= matches(second, _SYMBOL)
+    like_genes &= as_mask(pc.not_equal(second, rows.column(0)))
     if like_genes.mean() >= 0.5 and len(second.unique()) > 1:
         raise file.error(
             f"The second field should describe a set, but holds genes such as "
-            f"{preview(second.filter(like_genes).unique().to_pylist())}. If they are members, "
-            "pass `first_member=1`; if not, `first_member=2`.",
+            f"{preview(second.filter(like_genes).unique().to_pylist())}. "
+            + advice("If they are members, pass `first_member=1`; if not, `first_member=2`."),
             rows.lines[like_genes][0],
         )
     return False

@@ -1,4 +1,8 @@
-"""GraphML, as NetworkX, Cytoscape, igraph and yEd write it."""
+"""GraphML, as NetworkX, Cytoscape, igraph and yEd write it.
+
+NetworkX's reader is slower, refuses a graph with both directed and undirected edges, and skips
+nested graphs that are not yEd's. The XML parser itself refuses entities that expand without bound.
+"""
 
 import re
 import unicodedata
@@ -11,14 +15,14 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import repeated, require
 from kpnn2_pyg.collector import collector_paused
-from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.errors import advice, brief, preview
 from kpnn2_pyg.io.priors.result import edge_table
 from kpnn2_pyg.io.source import FilePath, Source
 from kpnn2_pyg.prior.edges import ENDS
 
 _SERIAL_NUMBER = re.compile(r"n?\d+")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
-_TYPES: dict[str | None, Callable[[str], Any]] = {
+_TYPES: dict[str | None, Callable[[str], object]] = {
     **dict.fromkeys(["int", "integer", "long"], int),
     **dict.fromkeys(["float", "double"], float),
     "boolean": lambda text: _TRUTH[text.strip().lower()],
@@ -87,7 +91,7 @@ def read_graphml(
         if not require(undirected, bool, "undirected"):
             raise file.error(
                 "The graph has undirected edges, which do not say which way data flows. Export it "
-                "as directed, or pass `undirected=True` for an edge in each direction."
+                + advice("as directed, or pass `undirected=True` for an edge in each direction.")
             )
         for column, back in [(sources, targets), (targets, sources)]:
             column += [back[row] for row in rows]
@@ -116,7 +120,7 @@ def _undirected(graphs: list[Element], space: str, edges: list[Element]) -> list
 
 def _columns(root: Element, space: str, tag: str, elements: list[Element]) -> Columns:
     """The attributes of nodes or of edges. Only edges take defaults, which would name no node."""
-    keys: dict[str | None, Any] = {}
+    keys: dict[str | None, tuple[list[object], Callable[[str], object]]] = {}
     columns: Columns = {}
     for key in root.findall(space + "key"):
         # Cytoscape declares one ID for nodes, and again for edges.
@@ -153,9 +157,10 @@ def _node_names(
     values = ids if attribute == "id" else about.get(attribute, [])
     pairs = zip_longest(ids, values)
     names = {node: "" if value is None else str(value).strip() for node, value in pairs}
-    advice = f"Give `names=` one of {preview(sorted({'id', *about}))} that tells all nodes apart."
+    choices = preview(sorted({"id", *about}))
+    fix = advice("Give `names=` one of {} that tells all nodes apart.", choices)
     if blank := [node for node, name in names.items() if not name]:
-        raise file.error(f"Node {preview(blank)} has no {brief(attribute)}. {advice}", None, blank)
+        raise file.error(f"Node {preview(blank)} has no {brief(attribute)}. " + fix, None, blank)
     if twice := repeated(names.values()):
-        raise file.error(f"Several nodes are named {preview(twice)}. {advice}", None, twice)
+        raise file.error(f"Several nodes are named {preview(twice)}. " + fix, None, twice)
     return names

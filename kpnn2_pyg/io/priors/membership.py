@@ -5,13 +5,13 @@ import re
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.io.priors.recognition import names_direction
 from kpnn2_pyg.io.priors.result import edge_table
-from kpnn2_pyg.io.text.grid import Grid, flags, header_key
+from kpnn2_pyg.io.text.cells import are_in
+from kpnn2_pyg.io.text.grid import Grid, header_key
 
 _YES = ["1", "1.0", "1,0", "TRUE", "True", "true"]
 _MARKS = {*_YES, "", "0", "0.0", "0,0", "FALSE", "False", "false"}
@@ -35,30 +35,25 @@ def membership_header(grid: Grid) -> int | None:
     return row if marks > len(rows) * max(1, _MOSTLY * grid.width) else None
 
 
-def read_membership(grid: Grid, row: int) -> pd.DataFrame:
+def read_membership(grid: Grid) -> pd.DataFrame:
     """An edge for each 1. The first cell says whether the rows are the members or the sets."""
-    header = grid.header(row)
-    grid.check_rows(row + 1)
-    cells = [grid.text(column, row + 1) for column in range(1, grid.width)]
+    header, cells = grid.titles, list(map(grid.cells, range(1, grid.width)))
+    fault = (
+        "{} under {} does not fit a matrix of 0 and 1, which has names only in its first row and "
+        "column. Correct it. If each row is one edge, name its columns with `source=` and "
+        "`target=`."
+    )
     for title, column in zip(header[1:], cells, strict=True):
-        if len(odd := np.flatnonzero(~flags(pc.is_in(column, _MARK_CELLS)))):
-            raise grid.error(
-                f"{brief(column[int(odd[0])].as_py())} under {brief(title)} does not fit a matrix "
-                "of 0 and 1, which has names only in its first row and column. Correct it. If "
-                "each row is one edge, name its columns with `source=` and `target=`.",
-                row + 1 + odd[0],
-            )
+        grid.refuse(column, ~are_in(column, _MARK_CELLS), fault, brief(title))
     corner = header_key(header[0])
     if not (_MEMBERS.fullmatch(corner) or _SETS.fullmatch(corner)):
         raise grid.error(
             "This matrix of 0 and 1 does not say which way data flows. Write 'gene' in its first "
-            "cell if the rows are the members, or 'pathway' if they are the sets.",
-            row,
+            "cell if the rows are the members, or 'pathway' if they are the sets."
         )
     if twice := repeated(header[1:]):
-        raise grid.error(f"Several columns are named {preview(twice)}. Keep one.", row)
-    names, yes = grid.names(0, row + 1, "name"), pa.array(_YES)
-    marks = [flags(pc.is_in(column, yes)) for column in cells]
-    columns, rows = np.nonzero(marks)
+        raise grid.error(f"Several columns are named {preview(twice)}. Keep one.")
+    names, yes = grid.names(0, "name"), pa.array(_YES)
+    columns, rows = np.nonzero([are_in(column, yes) for column in cells])
     ends = names.take(rows), pa.array(header[1:]).take(columns)
     return edge_table(grid.source, *(ends if _MEMBERS.fullmatch(corner) else ends[::-1]))

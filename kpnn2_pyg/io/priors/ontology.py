@@ -4,7 +4,6 @@ import io
 import re
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -12,13 +11,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kpnn2_pyg.arguments import name_collection
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.arguments import check_choice, name_collection
+from kpnn2_pyg.errors import Kpnn2Error, advice, preview
 from kpnn2_pyg.io.notes import left_out, with_notes
-from kpnn2_pyg.io.priors.obo_relations import RelationNames
 from kpnn2_pyg.io.priors.result import edge_table
 from kpnn2_pyg.io.source import FilePath, Source
-from kpnn2_pyg.io.text.grid import flags
+from kpnn2_pyg.io.text.cells import are_empty, are_in, as_cells, as_mask, matches
 from kpnn2_pyg.io.text.ragged import Fields
 
 _RELATIONS = ("is_a", "part_of")
@@ -33,6 +31,20 @@ _USED_LINE = re.compile(
 _ASPECTS = {"biological_process": "P", "molecular_function": "F", "cellular_component": "C"}
 _ID, _SYMBOL, _QUALIFIER, _TERM, _EVIDENCE, _ASPECT = 1, 2, 3, 4, 6, 8
 _GAF_FIELDS = 15
+# The Relation Ontology's IDs, which files use without defining them.
+_STANDARD = {
+    "bfo_0000050": "part_of",
+    "bfo_0000051": "has_part",
+    "ro_0002180": "has_component",
+    "ro_0002211": "regulates",
+    "ro_0002212": "negatively_regulates",
+    "ro_0002213": "positively_regulates",
+    "is_part_of": "part_of",
+    "partof": "part_of",
+    "haspart": "has_part",
+}
+_TYPEDEF = re.compile(r"\[Typedef\](.*?)(?=\n[ \t]*\[|\Z)", re.DOTALL)
+_TAG = re.compile(r"^[ \t]*(id|name|xref):[ \t]*([^!{\n]*[^!{\s])", re.MULTILINE)
 
 
 def read_obo(
@@ -110,8 +122,7 @@ def read_gaf(
     >>> kp.read_gaf("human.gaf").to_numpy().tolist()
     [['TP53', 'GO:0006915', 'IDA']]
     """
-    if genes not in ("symbol", "id"):
-        raise Kpnn2Error(f"`genes=` must be 'symbol' or 'id', not {brief(genes)}.")
+    check_choice(genes, "genes", "symbol", "id")
     file = Source(path)
     rows = _annotations(file, name_collection(exclude_evidence, "exclude_evidence"), namespace)
     sources, labels = rows.column(_SYMBOL if genes == "symbol" else _ID), {}
@@ -132,7 +143,7 @@ def read_gaf(
     links = [link for link in links if link[0] in fed]
     children, parents, kinds = (pa.array([link[i] for link in links], terms.type) for i in range(3))
 
-    def stacked(first: Any, second: Any) -> Any:
+    def stacked(first: pa.Array, second: pa.Array) -> pa.ChunkedArray:
         return pa.chunked_array([first.filter(terms.is_valid()), second])
 
     attributes = {
@@ -145,13 +156,12 @@ def read_gaf(
 
 def _annotations(file: Source, excluded: list[str], namespace: str | None) -> Fields:
     if namespace is not None and namespace not in _ASPECTS:
-        raise Kpnn2Error(f"`namespace=` must be one of {preview(list(_ASPECTS))}.")
+        raise Kpnn2Error(advice("`namespace=` must be one of {}.", preview(list(_ASPECTS))))
     rows = Fields.split(file.read_text()).below_title()
     broken = rows.counts < _GAF_FIELDS
     if len(rows) and not broken.any():
-        broken = ~flags(pc.match_substring_regex(rows.column(_TERM), r"^\w+:\S+$"))
-        for field in (_ID, _SYMBOL):
-            broken |= flags(pc.equal(rows.column(field), ""))
+        broken = ~matches(rows.column(_TERM), r"^\w+:\S+$")
+        broken |= are_empty(rows.column(_ID)) | are_empty(rows.column(_SYMBOL))
     if len(rows) == 0 or broken.any():
         raise file.error(
             f"A GAF line has at least {_GAF_FIELDS} fields, separated by tabs, with an ID and a "
@@ -159,11 +169,10 @@ def _annotations(file: Source, excluded: list[str], namespace: str | None) -> Fi
             "or fetch the file again.",
             next(iter(rows.lines[broken]), 1),
         )
-    negated = pc.match_substring_regex(rows.column(_QUALIFIER), r"(?i)(^|\|) *NOT *(\||$)")
-    codes = pa.array([code.upper() for code in excluded], pa.string())
-    keep = ~(flags(negated) | flags(pc.is_in(rows.column(_EVIDENCE), codes)))
+    negated = matches(rows.column(_QUALIFIER), r"(?i)(^|\|) *NOT *(\||$)")
+    keep = ~(negated | are_in(rows.column(_EVIDENCE), as_cells(list(map(str.upper, excluded)))))
     if namespace is not None:
-        keep &= flags(pc.equal(rows.column(_ASPECT), _ASPECTS[namespace]))
+        keep &= as_mask(pc.equal(rows.column(_ASPECT), _ASPECTS[namespace]))
     return rows[np.flatnonzero(keep)]
 
 
@@ -176,7 +185,7 @@ class _Ontology:
         self.file = Source(path)
         self.notes: list[str] = []
         written = self.file.read_text()
-        self._name_of = RelationNames(written)
+        self._relations = _relation_names(written)
         lines = "\n".join(["ontology: prior", *map(str.rstrip, _USED_LINE.findall(written))])
         text = re.sub("[ \t\N{NO-BREAK SPACE}]+", " ", lines).replace("\n[", "\n\n[")
         if "\n[Term]" not in text:
@@ -197,6 +206,9 @@ class _Ontology:
         self._primary = {
             other: term for term, tags in self.terms.items() for other in tags.get("alt_id", ())
         }
+
+    def _name_of(self, relation: str) -> str:
+        return self._relations.get(name := _plain(relation), name)
 
     def _is_obsolete(self, term: str) -> bool:
         return self.terms.get(term, {}).get("is_obsolete") == "true"
@@ -220,16 +232,14 @@ class _Ontology:
         kinds = {kind: self._name_of(kind) for kind in {kind for _, _, kind in self.graph.edges}}
         found = set(kinds.values())
         if unknown := sorted(wanted - found - set(_RELATIONS)):
-            raise self.file.error(
-                f"It has no relation {preview(unknown)}. Give `relations=` some of "
-                f"{preview(sorted(found))}."
-            )
+            fix = advice("Give `relations=` some of {}.", preview(sorted(found)))
+            raise self.file.error(f"It has no relation {preview(unknown)}. " + fix)
         self.notes = left_out(sorted(found - wanted), "relations that are not followed")
         default = self.graph.graph.get("default-namespace", [None])[0]
         spaces = {term: tags.get("namespace", default) for term, tags in self.terms.items()}
         if namespace is not None and namespace not in spaces.values():
-            known = sorted(filter(None, set(spaces.values())))
-            raise self.file.error(f"`namespace=` must be one of its own: {preview(known)}.")
+            own = preview(sorted(filter(None, set(spaces.values()))))
+            raise self.file.error(advice("`namespace=` must be one of its own: {}.", own))
         current = {term: self.current(term) for term in self.graph}
         links = []
         for term, other, written in self.graph.edges:
@@ -253,3 +263,22 @@ class _Ontology:
             notes.append(f"Annotations to the obsolete terms {preview(gone)} are left out.")
         if notes:
             warnings.warn(" ".join(notes), stacklevel=3)
+
+
+def _plain(relation: str) -> str:
+    """Without a web address or the former prefix OBO_REL, and with underscores between words."""
+    name = re.sub(r"\W+", "_", re.sub(r".*[/#]|^OBO_REL:", "", relation)).lower()
+    return _STANDARD.get(name, name)
+
+
+def _relation_names(text: str) -> dict[str, str]:
+    """One name per relation, by its `_plain` ID, name or cross-reference."""
+    names: dict[str, str] = {}
+    for stanza in _TYPEDEF.findall(text):
+        tags = [(tag, _plain(value)) for tag, value in _TAG.findall(stanza)]
+        # A standard name, or else the ID if that is a word, or else the name.
+        ranked = [value for _, value in tags if value in _STANDARD.values()]
+        ranked += [value for tag, value in tags if tag == "id" and not value[-1].isdigit()]
+        ranked += [value for tag, value in tags if tag == "name"]
+        names.update({value: ranked[0] for _, value in tags if ranked})
+    return names

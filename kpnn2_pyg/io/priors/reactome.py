@@ -1,20 +1,19 @@
 """Reactome's download files: the hierarchy, a mapping to its lowest level, and pathway names."""
 
 import re
-from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import require
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
 from kpnn2_pyg.io.priors.gmt import read_gmt
 from kpnn2_pyg.io.priors.result import edge_table
 from kpnn2_pyg.io.source import FilePath, Source
+from kpnn2_pyg.io.text.cells import Cells, Mask, are_in, matches, start_with
 from kpnn2_pyg.io.text.formats import read_grid
-from kpnn2_pyg.io.text.grid import Grid, flags
+from kpnn2_pyg.io.text.grid import Grid
 from kpnn2_pyg.prior.display_labels import labels_of
 
 _STABLE_ID = r"^R-[A-Z]{3}-\d+$"
@@ -71,7 +70,7 @@ def read_reactome(
     if mapping is not None:
         members, pathways, labels = _read_mapping(Source(mapping), prefix)
         hierarchy = pa.chunked_array(sources + targets).unique()
-        if flags(pc.is_in(pathways.unique(), hierarchy)).mean() < 0.5:
+        if are_in(pathways.unique(), hierarchy).mean() < 0.5:
             raise Source(mapping).error(
                 f"Most of its pathways are not in {file.name}. Use a mapping to pathways, not to "
                 "reactions, from the same release."
@@ -92,13 +91,12 @@ def _species_code(species: str) -> str:
     if len(words) == 1 and len(words[0]) == 3:
         return words[0]
     if len(words) < 2:
-        raise Kpnn2Error(
-            f"`species=` must be a Latin name such as 'Mus musculus', not {brief(species)}."
-        )
+        fault = advice("`species=` must be a Latin name such as 'Mus musculus'")
+        raise Kpnn2Error(fault + f", not {brief(species)}.")
     return words[0][0] + words[-1][:2]
 
 
-def _read_mapping(file: Source, prefix: str) -> tuple[Any, Any, dict[str, str]]:
+def _read_mapping(file: Source, prefix: str) -> tuple[Cells, Cells, dict[str, str]]:
     if file.format == ".gmt":
         sets = read_gmt(file.path)
         members, pathways = (pa.chunked_array([sets[end].tolist()]) for end in sets.columns)
@@ -107,7 +105,7 @@ def _read_mapping(file: Source, prefix: str) -> tuple[Any, Any, dict[str, str]]:
     return _mapping_columns(read_grid(file), prefix)
 
 
-def _mapping_columns(grid: Grid, prefix: str) -> tuple[Any, Any, dict[str, str]]:
+def _mapping_columns(grid: Grid, prefix: str) -> tuple[Cells, Cells, dict[str, str]]:
     # Files with physical entities have two more columns after the first.
     pathways, members, shown = _columns(
         grid, "a mapping", prefix, (-5,), _MAPPING_WIDTHS, others=(0, -3)
@@ -124,7 +122,7 @@ def _columns(
     ids: tuple[int, ...],
     widths: tuple[int, ...],
     others: tuple[int, ...] = (),
-) -> list[Any]:
+) -> list[pa.ChunkedArray]:
     """The rows of one species: the columns ``ids``, which hold pathway IDs, and ``others``."""
     expected = (
         f"This is not a row of {what} as Reactome writes it. The files go in the order relations, "
@@ -133,24 +131,23 @@ def _columns(
     if grid.width not in widths:
         raise grid.error(expected, 0)
     with_id = (row for row, cells in enumerate(grid.top) if any(map(_LIKE_AN_ID.match, cells)))
-    start = next(with_id, 0)
-    grid.check_rows(start)
-    columns = [grid.names(i, start, "name") for i in (*ids, *others)]
+    grid = grid.from_row(next(with_id, 0))
+    columns = [grid.names(i, "name") for i in (*ids, *others)]
     for column in columns[: len(ids)]:
         distinct = column.unique()
-        if len(odd := distinct.filter(pc.invert(pc.match_substring_regex(distinct, _STABLE_ID)))):
-            raise grid.error(expected, start + pc.index(column, odd[0]).as_py())
+        if len(odd := distinct.filter(~matches(distinct, _STABLE_ID))):
+            raise grid.error(expected, pc.index(column, odd[0]).as_py())
     own = _of_species(grid.source, columns[0], prefix)
     return [column.filter(own) for column in columns]
 
 
-def _of_species(file: Source, pathways: Any, prefix: str) -> np.ndarray:
-    own = flags(pc.starts_with(pathways, prefix))
+def _of_species(file: Source, pathways: Cells, prefix: str) -> Mask:
+    own = start_with(pathways, prefix)
     if not own.any():
         found = pathways.unique().to_pylist()
         codes = sorted({name[2:5] for name in found if name.startswith("R-")})
         raise file.error(
-            f"No pathway ID starts with {prefix!r}; it has {preview(codes or found)}. Choose "
-            "another `species=`, or another file."
+            f"No pathway ID starts with {prefix!r}; it has {preview(codes or found)}. "
+            + advice("Choose another `species=`, or another file.")
         )
     return own

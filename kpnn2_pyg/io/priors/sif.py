@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kpnn2_pyg.arguments import name_collection
-from kpnn2_pyg.errors import preview
+from kpnn2_pyg.errors import advice, preview
 from kpnn2_pyg.io.priors.recognition import EXTENDED_SIF, first_rows
 from kpnn2_pyg.io.priors.result import edge_table
 from kpnn2_pyg.io.source import FilePath, Source
-from kpnn2_pyg.io.text.grid import flags, header_key
+from kpnn2_pyg.io.text.cells import are_empty, are_in, as_mask, holds
+from kpnn2_pyg.io.text.grid import header_key
 from kpnn2_pyg.io.text.ragged import Fields
 from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
 
@@ -64,10 +65,8 @@ def read_sif(path: FilePath, *, undirected: Iterable[str] = ()) -> pd.DataFrame:
     sources = rows.column(0).take(owners)
     codes, kinds = pd.factorize(rows.column(1).to_numpy(zero_copy_only=False))
     if unknown := sorted(set(both_ways).difference(kinds)):
-        raise file.error(
-            f"It has no interaction {preview(unknown)}. Give `undirected=` some of "
-            f"{preview(kinds.tolist())}."
-        )
+        fix = advice("Give `undirected=` some of {}.", preview(kinds.tolist()))
+        raise file.error(f"It has no interaction {preview(unknown)}. " + fix)
     back = np.flatnonzero(np.isin(kinds, both_ways)[codes[owners]])
     ends = [
         pa.concat_arrays([a, b.take(back)]) for a, b in [(sources, targets), (targets, sources)]
@@ -102,7 +101,7 @@ def _edge_rows(file: Source) -> Fields:
     first = rows[:1].rest(0)[0].to_pylist()
     if list(map(header_key, first[:3])) == EXTENDED_SIF:
         # A table of the nodes may follow.
-        is_below = flags(pc.equal(pc.utf8_lower(rows.column(0)), "participant")).cumsum() > 0
+        is_below = as_mask(pc.equal(pc.utf8_lower(rows.column(0)), "participant")).cumsum() > 0
         lines = rows = replace(rows, counts=rows.counts.clip(max=3))[~is_below][1:]
     elif _HEADER.fullmatch("\t".join(first).lower()):
         rows = rows[1:]
@@ -110,7 +109,7 @@ def _edge_rows(file: Source) -> Fields:
         raise file.error("This is a table with a header. Use read_edgelist.", rows.lines[0])
     if tabs and " " in text:
         _refuse_mixed_separators(file, lines)
-    incomplete = (rows.counts == 2) | flags(pc.equal(rows.column(0), ""))
+    incomplete = (rows.counts == 2) | are_empty(rows.column(0))
     if len(rows) == 0 or incomplete.any():
         raise file.error(
             "A SIF line holds a source, an interaction and targets, separated by tabs or, if the "
@@ -126,7 +125,7 @@ def _refuse_mixed_separators(file: Source, rows: Fields) -> None:
     names = values.unique().to_pylist()
     written = rows[rows.counts > 2].column(1)
     # In a line whose source swallowed the interaction, the second field is a target.
-    is_sure = ~flags(pc.match_substring(rows[rows.counts > 2].column(0), " "))
+    is_sure = ~holds(rows[rows.counts > 2].column(0), " ")
     kinds = set(written.filter(is_sure).unique().to_pylist())
     nodes = set(names) - kinds
 
@@ -151,7 +150,7 @@ def _refuse_mixed_separators(file: Source, rows: Fields) -> None:
     doubtful = [
         name for name in names if any(is_kind(word) or is_node(word) for word in name.split()[1:])
     ]
-    for row in np.unique(owners[flags(pc.is_in(values, pa.array(doubtful, values.type)))]):
+    for row in np.unique(owners[are_in(values, pa.array(doubtful, values.type))]):
         cells = rows.values.slice(rows.starts[row], rows.counts[row]).to_pylist()
         if is_mixed(*(cell.split() for cell in cells)):
             raise file.error(

@@ -1,12 +1,13 @@
 """Finding the signs among an edge list's columns."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import pyarrow as pa
 
-from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.io.text.grid import Grid, coded, header_key
+from kpnn2_pyg.errors import Kpnn2Error, advice
+from kpnn2_pyg.io.text.cells import coded
+from kpnn2_pyg.io.text.grid import Column, Grid, header_key
 from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
 from kpnn2_pyg.registry import Indices
 
@@ -17,31 +18,30 @@ _FLAGS = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0, "": 0, "na"
 
 
 def find_signs(
-    grid: Grid, start: int, header: list[str] | None, columns: dict[int, Any], sign: Any
+    grid: Grid, columns: dict[int, pa.DictionaryArray], sign: Column | Sequence[Column] | None
 ) -> Indices | None:
     """A sign per row, or None. With ``sign=False``, a column ``sign`` leaves ``columns``."""
 
-    def read(column: Any, meaning: Callable[[str], int], expected: str) -> Indices:
-        cells = coded(grid.text(grid.position(column, header, "sign"), start))
+    def read(column: Column, meaning: Callable[[str], int], expected: str) -> Indices:
+        cells = coded(grid.cells(grid.position(column, "sign")))
         values = _meanings(cells, meaning)
-        if len(bad := np.flatnonzero(values == UNREADABLE)):
-            raise grid.error(
-                f"{brief(cells[int(bad[0])].as_py())} is not {expected}. Correct it, choose "
-                "another column with `sign=`, or read no signs with `sign=False`.",
-                start + bad[0],
-            )
+        fault = (
+            "{} is not {}. Correct it, choose another column with `sign=`, or read no signs with "
+            "`sign=False`."
+        )
+        grid.refuse(cells, values == UNREADABLE, fault, expected)
         return values
 
-    keys = {header_key(header[column]): column for column in columns} if header else {}
+    keys = {header_key(grid.titles[column]): column for column in columns} if grid.titles else {}
     if sign is False:
         columns.pop(keys.get(SIGN, -1), None)
         return None
     if sign is None or sign is True:
         pairs = [(keys[up], keys[down]) for up, down in _PAIRS if up in keys and down in keys]
         sign = keys.get(SIGN, pairs[0] if pairs else None)
-    if isinstance(sign, list | tuple):
+    if isinstance(sign, Sequence) and not isinstance(sign, str):
         if len(sign) != 2:
-            raise Kpnn2Error("`sign=` takes one column, or two: activating and inhibiting.")
+            raise Kpnn2Error(advice("`sign=` takes one column, or two: activating and inhibiting."))
         up, down = (read(column, _flag, "0 or 1") for column in sign)
         return up - down
     if sign is not None:
@@ -54,7 +54,7 @@ def find_signs(
     return None
 
 
-def _meanings(cells: Any, meaning: Callable[[str], int]) -> Indices:
+def _meanings(cells: pa.DictionaryArray, meaning: Callable[[str], int]) -> Indices:
     meanings = np.array([meaning(text) for text in cells.dictionary.to_pylist()], dtype=np.int64)
     return meanings[cells.indices.to_numpy()]
 

@@ -9,11 +9,12 @@ from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
-from kpnn2_pyg.errors import preview
+from kpnn2_pyg.errors import advice, preview
 from kpnn2_pyg.io.tables.header import heads_names
-from kpnn2_pyg.io.text.grid import Grid, flags
-from kpnn2_pyg.io.text.numbers import is_missing
+from kpnn2_pyg.io.text.grid import Grid
+from kpnn2_pyg.io.text.numbers import are_missing
 
 
 def _title(nouns: str) -> re.Pattern[str]:
@@ -63,73 +64,68 @@ def is_annotation(title: str) -> bool:
     return any(kind.fullmatch(_squeezed(title)) for kind in (_SURE, _START, _END, _POSITION))
 
 
-def sample_columns(
-    grid: Grid, row: int, header: list[str], columns: list[int], namer: int, kept: Collection[int]
-) -> list[int]:
+def sample_columns(grid: Grid, columns: list[int], index: int, kept: Collection[int]) -> list[int]:
     """Those of the ``columns`` that hold a sample. The ``kept`` ones do in any case."""
-    titles = list(map(_squeezed, header))
+    header, titles = grid.titles, list(map(_squeezed, grid.titles))
     if lfq := [column for column in columns if _LFQ.fullmatch(titles[column])]:
         return sorted({*lfq, *kept})
-    open_ = [column for column in columns if column not in kept]
-    about = [header[c] for c in open_ if _ABOUT_PROTEINS.fullmatch(titles[c])]
+    undecided = [column for column in columns if column not in kept]
+    about = [header[c] for c in undecided if _ABOUT_PROTEINS.fullmatch(titles[c])]
     if about and any(_INTENSITY.search(titles[column]) for column in columns):
         raise grid.error(
             f"{preview(about)} describe proteins, and no 'LFQ intensity' columns tell which are "
             "the samples. Keep the names and one column per sample: delete the others, or name "
-            "them with `drop=`.",
-            row,
+            + advice("them with `drop=`.")
         )
-    notes = {c for c in open_ if _SURE.fullmatch(titles[c]) or _DETECTION.fullmatch(titles[c])}
-    notes |= _coordinates(grid, row + 1, titles, open_)
+    notes = {c for c in undecided if _SURE.fullmatch(titles[c]) or _DETECTION.fullmatch(titles[c])}
+    notes |= _coordinates(grid, titles, undecided)
     # Such as GC after Length.
-    for column in open_:
+    for column in undecided:
         if column - 1 in notes and _DOUBTFUL.fullmatch(titles[column]):
             notes.add(column)
-    notes |= {c for c in open_ if _holds_ids(grid, row + 1, c, header[c], c < namer)}
-    notes |= _unlike_the_samples(grid, row + 1, titles, [c for c in open_ if c not in notes])
-    for column in (column for column in open_ if column not in notes):
-        if re.search(r"\d", titles[column]) or not _is_unfilled(grid, row + 1, column):
+    notes |= {c for c in undecided if _holds_ids(grid, c, header[c], c < index)}
+    notes |= _unlike_the_samples(grid, titles, [c for c in undecided if c not in notes])
+    for column in (column for column in undecided if column not in notes):
+        if re.search(r"\d", titles[column]) or not are_missing(grid.cells(column)).all():
             break
         notes.add(column)
     samples = [column for column in columns if column not in notes]
     if len(units := [header[c] for c in samples if _UNIT.fullmatch(titles[c])]) > 1:
         raise grid.error(
             f"It holds only one sample, in several units: {preview(units)}. Join one of these "
-            "columns from each sample's file into one table, or leave out the others with `drop=`.",
-            row,
+            "columns from each sample's file into one table, "
+            + advice("or leave out the others with `drop=`.")
         )
     return samples
 
 
-def _unlike_the_samples(grid: Grid, start: int, titles: list[str], columns: list[int]) -> set[int]:
+def _unlike_the_samples(grid: Grid, titles: list[str], columns: list[int]) -> set[int]:
     """A doubtful title beside numbered samples, and true or false beside numbers."""
     doubtful = {
         c for c in columns if _DOUBTFUL.fullmatch(titles[c]) or _POSITION.fullmatch(titles[c])
     }
-    first = next(iter(grid.top[start:]), [""] * grid.width)
+    first = next(iter(grid.top), [""] * grid.width)
     truths = {c for c in columns if first[c].lower() in ("true", "false")}
     others = [titles[c] for c in columns if c not in doubtful and c not in truths]
     are_numbered = len(others) > 1 and all(re.search(r"\d", title) for title in others)
     return (doubtful if are_numbered else set()) | (truths if len(others) > 1 else set())
 
 
-def _whole_numbers(grid: Grid, start: int, column: int) -> np.ndarray | None:
+def _whole_numbers(grid: Grid, column: int) -> np.ndarray | None:
     """The column, if each of its numbers is whole. Other cells are NaN."""
-    cells = pd.Series(grid.text(column, start).to_numpy()).str.replace(
-        r",(?=\d\d?$)", ".", regex=True
-    )
-    values = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64)
+    cells = pc.replace_substring_regex(grid.cells(column), r",(\d\d?)$", r".\1")
+    values = pd.to_numeric(cells.to_numpy(), errors="coerce").astype(np.float64)
     known = values[~np.isnan(values)]
     return values if len(known) and (known == known.round()).all() else None
 
 
-def _coordinates(grid: Grid, start: int, titles: list[str], columns: list[int]) -> set[int]:
+def _coordinates(grid: Grid, titles: list[str], columns: list[int]) -> set[int]:
     """Starts and ends that stand beside a chromosome, or that always enclose a stretch."""
     found = set()
     for column in columns:
         beside = titles[max(column - 2, 0) : column + 3]
         if _START.fullmatch(titles[column]) and _END.fullmatch("".join(titles[column + 1 :][:1])):
-            first, last = (_whole_numbers(grid, start, c) for c in (column, column + 1))
+            first, last = (_whole_numbers(grid, c) for c in (column, column + 1))
             is_stretch = first is not None and last is not None and not (last <= first).any()
             if is_stretch or any(map(_PLACED.fullmatch, beside)):
                 found |= {column, column + 1}
@@ -140,17 +136,13 @@ def _coordinates(grid: Grid, start: int, titles: list[str], columns: list[int]) 
     return found
 
 
-def _holds_ids(grid: Grid, start: int, column: int, title: str, is_before_names: bool) -> bool:
+def _holds_ids(grid: Grid, column: int, title: str, is_before_names: bool) -> bool:
     """``Entrez ID`` does. ``X`` or ``Ref`` does only if it numbers the rows."""
     if not heads_names(title):
         return False
     if not title or _IDENTIFIER.fullmatch(_squeezed(title)) or title.startswith("Unnamed"):
         return bool(title) or column == 0
-    values = _whole_numbers(grid, start, column)
+    values = _whole_numbers(grid, column)
     if values is None or len(np.unique(values)) < len(values):
         return False
     return is_before_names or (values[0] in (0, 1) and bool((np.diff(values) == 1).all()))
-
-
-def _is_unfilled(grid: Grid, start: int, column: int) -> bool:
-    return bool(flags(is_missing(grid.text(column, start))).all())

@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,15 @@ import pandas as pd
 from kpnn2_pyg.errors import ReadError, preview
 from kpnn2_pyg.io.notes import left_out, with_notes
 from kpnn2_pyg.io.source import FilePath, Source, as_path
-from kpnn2_pyg.io.tables.h5ad import import_anndata
-from kpnn2_pyg.io.tables.orientation import Known
+from kpnn2_pyg.io.tables.h5ad import arranged, import_anndata, refuse_text_options
+from kpnn2_pyg.io.tables.options import TableOptions
 from kpnn2_pyg.io.text.grid import header_key
 from kpnn2_pyg.io.text.ragged import Fields
 
-FORMATS = (".mtx", ".h5")
+if TYPE_CHECKING:
+    from anndata import AnnData
+    from scipy.sparse import spmatrix
+
 _GENES = "gene_expression"
 
 
@@ -31,8 +34,9 @@ def data_source(path: FilePath) -> Source:
     return Source(matrices[0])
 
 
-def read_cell_ranger(file: Source, known: Known) -> Any:
+def read_cell_ranger(file: Source, options: TableOptions) -> "AnnData":
     """An AnnData of barcodes x genes, named by symbol unless the prior has more of their IDs."""
+    refuse_text_options(file, options)
     anndata = import_anndata(file)
     counts, barcodes, var = (_read_h5 if file.format == ".h5" else _read_mtx)(file)
     if counts.shape != (len(var), len(barcodes)):
@@ -44,16 +48,16 @@ def read_cell_ranger(file: Source, known: Known) -> Any:
     are_genes = (kinds.map(header_key) == _GENES).to_numpy()
     kept = are_genes | ~are_genes.any()
     choices = [var[name][kept].tolist() for name in ("symbol", "id") if name in var]
-    matches = known.count(choices)
-    var = var[kept].set_axis(choices[matches.index(max(matches))])
+    var = var[kept].set_axis(options.known.best(choices))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* names are not unique")
         matrix = counts.T.tocsr()[:, kept].astype(np.float32)
         adata = anndata.AnnData(matrix, pd.DataFrame(index=barcodes), var)
-    return with_notes(adata, left_out(kinds[~kept].unique().tolist(), "features that are no genes"))
+    notes = left_out(kinds[~kept].unique().tolist(), "features that are no genes")
+    return arranged(file, with_notes(adata, notes), options)
 
 
-def _read_mtx(file: Source) -> tuple[Any, list[str], pd.DataFrame]:
+def _read_mtx(file: Source) -> tuple["spmatrix", list[str], pd.DataFrame]:
     from scipy import sparse
     from scipy.io import mmread
 
@@ -77,7 +81,7 @@ def _beside(file: Source, *names: str) -> Fields:
     raise file.error(f"Its names are in '{prefix}{names[0]}.tsv'. Put that file beside it.")
 
 
-def _read_h5(file: Source) -> tuple[Any, list[str], pd.DataFrame]:
+def _read_h5(file: Source) -> tuple["spmatrix", list[str], pd.DataFrame]:
     import h5py
     from scipy import sparse
 

@@ -1,18 +1,28 @@
 """AnnData files."""
 
 import warnings
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from kpnn2_pyg.arguments import name_list, repeated
-from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.errors import advice, brief, preview
 from kpnn2_pyg.io.notes import left_out, notes_of, with_notes
 from kpnn2_pyg.io.source import Source
-from kpnn2_pyg.io.tables.orientation import Known
-from kpnn2_pyg.io.tables.repeats import MERGE_ADVICE, merge_columns, merge_note, numbered_apart
-from kpnn2_pyg.io.tables.summaries import SUMMARIES, are_uncounted
+from kpnn2_pyg.io.tables.options import TableOptions
+from kpnn2_pyg.io.tables.redundancy import (
+    MERGE_ADVICE,
+    SUMMARIES,
+    are_uncounted,
+    merge_columns,
+    merge_note,
+    numbered_apart,
+)
+
+if TYPE_CHECKING:
+    from anndata import AnnData
 
 
-def import_anndata(file: Source) -> Any:
+def import_anndata(file: Source) -> ModuleType:
     try:
         import anndata
     except ImportError:
@@ -20,7 +30,7 @@ def import_anndata(file: Source) -> Any:
     return anndata
 
 
-def open_h5ad(file: Source, backed: bool = False) -> Any:
+def open_h5ad(file: Source, backed: bool = False) -> "AnnData":
     anndata = import_anndata(file)
     try:
         with warnings.catch_warnings():
@@ -37,16 +47,21 @@ def open_h5ad(file: Source, backed: bool = False) -> Any:
         raise file.damaged(cause, "h5ad") from None
 
 
-def arranged(
-    file: Source,
-    adata: Any,
-    known: Known,
-    features_in: str | None,
-    index: Any,
-    layer: str | None,
-    repeats: str | None,
-) -> Any:
+def read_h5ad(file: Source, options: TableOptions) -> "AnnData":
+    refuse_text_options(file, options)
+    return arranged(file, open_h5ad(file), options)
+
+
+def refuse_text_options(file: Source, options: TableOptions) -> None:
+    others = options.features, options.samples, options.decimal, options.sep, options.sheet
+    if options.drop or any(value is not None for value in others):
+        own = advice("Its options are `features_in=`, `index=`, `layer=` and `repeats=`.")
+        raise file.error(own)
+
+
+def arranged(file: Source, adata: "AnnData", options: TableOptions) -> "AnnData":
     """The AnnData with cells in rows and the chosen matrix as ``X``."""
+    known, layer, index = options.known, options.layer, options.index
     notes, layers = notes_of(adata), [name for name in adata.layers if name is not None]
     if layer in layers:
         adata.X = adata.layers[layer]
@@ -56,16 +71,17 @@ def arranged(
         choices = layers + ["raw"] * (adata.raw is not None)
         raise file.error(
             f"It has no matrix {brief(layer)}; besides X it has {preview(choices) or 'none'}. "
-            "Correct or leave out `layer=`."
+            + advice("Correct or leave out `layer=`.")
         )
     if index is not None:
         if index not in adata.var:
             raise file.error(
                 f"Its var has no column {brief(index)}; it has "
-                f"{preview(list(adata.var)) or 'none'}. Correct or leave out `index=`."
+                f"{preview(list(adata.var)) or 'none'}. " + advice("Correct or leave out `index=`.")
             )
         adata.var_names = name_list(adata.var[index], "index")
-    if features_in is None:
+    in_rows = options.features_in == "rows"
+    if options.features_in is None:
         axes = name_list(adata.obs_names, "obs_names"), name_list(adata.var_names, "var_names")
         others = {name: name_list(column, "var") for name, column in adata.var.items()}
         counts = known.count([*axes, *others.values()])
@@ -73,14 +89,15 @@ def arranged(
             best = list(others)[counts.index(max(counts)) - 2]
             raise file.error(
                 f"Its var_names ({preview(axes[1][:3])}) are not the prior's names, but those in a "
-                f"column of var are. Pass `index={brief(best)}`."
+                + advice("column of var are. Pass `index={}`.", brief(best))
             )
-        features_in = "rows" if known.features_in_rows(file, *axes) else "columns"
-    return _measured(file, adata.T if features_in == "rows" else adata, known, repeats, notes)
+        in_rows = known.features_in_rows(file, *axes)
+    return _measured(file, adata.T if in_rows else adata, options, notes)
 
 
-def _measured(file: Source, adata: Any, known: Known, how: str | None, notes: list[str]) -> Any:
+def _measured(file: Source, adata: "AnnData", options: TableOptions, notes: list[str]) -> "AnnData":
     """Without a counter's summaries, and with one feature per name."""
+    known, how = options.known, options.repeats
     summaries = are_uncounted(name_list(adata.var_names, "var_names"), known.names)
     notes += left_out(list(adata.var_names[summaries]), SUMMARIES)
     with warnings.catch_warnings():
@@ -92,14 +109,13 @@ def _measured(file: Source, adata: Any, known: Known, how: str | None, notes: li
             adata = _merged(adata, names, how)
     if known.names and not adata.var_names.is_unique:
         if twice := [name for name in repeated(names) if name in known.names]:
-            raise file.error(
-                f"The feature {preview(twice)} is repeated. {MERGE_ADVICE}", None, twice
-            )
+            fault = f"The feature {preview(twice)} is repeated. "
+            raise file.error(fault + MERGE_ADVICE, None, twice)
         adata.var_names = numbered_apart(names)
     return with_notes(adata, notes)
 
 
-def _merged(adata: Any, names: list[str], how: str) -> Any:
+def _merged(adata: "AnnData", names: list[str], how: str) -> "AnnData":
     merged = adata[:, ~adata.var_names.duplicated()].copy()
     if adata.X is not None:
         merged.X = merge_columns(adata.X, names, how)

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from kpnn2_pyg.errors import preview
-from kpnn2_pyg.io.tables.orientation import Known
+from kpnn2_pyg.errors import advice, preview
+from kpnn2_pyg.io.tables.options import PriorNames
 from kpnn2_pyg.io.text.grid import Grid, header_key
 from kpnn2_pyg.io.text.numbers import is_word
 
@@ -23,36 +23,34 @@ def heads_names(name: str) -> bool:
     return len(name) < 40 and bool(_ABOVE_NAMES.fullmatch(header_key(name)))
 
 
-def announces_names(name: str, known: Known) -> bool:
+def announces_names(name: str, known: PriorNames) -> bool:
     """As `heads_names`, unless the prior has a node of this name."""
     return heads_names(name) and name not in known.names
 
 
-def find_header(grid: Grid, known: Known) -> tuple[int, list[str]]:
-    """The header's row, and one name per column."""
+def below_header(grid: Grid, known: PriorNames) -> Grid:
+    """The rows of measurements, with one title per column."""
     row = _header_row(grid, known)
-    grid.check_rows(row + 1)
-    cells, header = grid.top[row], grid.header(row)
+    cells, rows = grid.top[row], grid.below(row)
     names_first = announces_names(cells[0], known)
-    if len(header) != grid.width or (
-        (cells != header and names_first and not is_word(grid.text(1, row + 1)[0].as_py()))
+    if len(rows.titles) != grid.width or (
+        (cells != rows.titles and names_first and not is_word(rows.cells(1)[0].as_py()))
         or (row in grid.cut_short and not names_first)
     ):
-        raise grid.error(
+        raise rows.error(
             f"The header has {len(cells):,} names, fewer or more than the rows have cells. Name "
-            "every column.",
-            row,
+            "every column."
         )
-    if _is_data(header, known):
-        raise grid.error(
+    if _is_data(rows.titles, known):
+        raise rows.error(
             f"The first row holds numbers ({preview(cells)}), not names. Add a header that starts "
-            "with 'id', or name the axes of a bare matrix with `features=` and `samples=`.",
-            row,
+            "with 'id', or name the axes of a bare matrix with "
+            + advice("`features=` and `samples=`.")
         )
-    return row, header
+    return rows
 
 
-def _header_row(grid: Grid, known: Known) -> int:
+def _header_row(grid: Grid, known: PriorNames) -> int:
     """The first full row, unless a neighbour is plainly the header."""
     top, after_gap = grid.top, np.diff(grid.lines[: len(grid.top)], prepend=0) > 1
     filled = max(sum(map(bool, cells)) for cells in top if len(cells) <= grid.width)
@@ -73,10 +71,10 @@ def _header_row(grid: Grid, known: Known) -> int:
     return row
 
 
-def _numbers(cells: list[str], known: Known) -> int:
+def _numbers(cells: list[str], known: PriorNames) -> int:
     return sum(1 for cell in cells[1:] if _NUMBER.fullmatch(cell) and cell not in known.names)
 
 
-def _is_data(cells: list[str], known: Known) -> bool:
+def _is_data(cells: list[str], known: PriorNames) -> bool:
     """Whether a row is half numbers, and does not start as a header does."""
     return not announces_names(cells[0], known) and 2 * _numbers(cells, known) >= len(cells) - 1 > 0

@@ -1,13 +1,14 @@
 """Mutation calls in MAF, as 1 for each mutated gene of a sample."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.errors import preview
 from kpnn2_pyg.io.notes import with_notes
+from kpnn2_pyg.io.tables.options import TableOptions
+from kpnn2_pyg.io.text.cells import matches
 from kpnn2_pyg.io.text.grid import Grid, header_key
+from kpnn2_pyg.prior.spec import Spec
 
 _COLUMNS = ("hugo_symbol", "tumor_sample_barcode", "variant_classification")
 _CHANGES_PROTEIN = (
@@ -25,36 +26,31 @@ def maf_header(grid: Grid) -> int | None:
     return row if set(map(header_key, grid.top[row])).issuperset(_COLUMNS) else None
 
 
-def read_maf(grid: Grid, row: int, index: str | int | None, inputs: Sequence[str]) -> pd.DataFrame:
+def read_maf(grid: Grid, options: TableOptions) -> pd.DataFrame:
     """Samples x genes. Only calls that change the protein count.
 
-    A MAF lists only mutated genes, so those of a model's ``inputs`` that it lacks are 0.
+    A MAF lists only mutated genes, so those of a spec's inputs that it lacks are 0.
     """
-    grid.check_rows(row + 1)
-    wanted = (_COLUMNS[0] if index is None else index, *_COLUMNS[1:])
-    genes, samples, kinds = (
-        pd.Series(
-            grid.names(grid.position(title, grid.top[row], "index"), row + 1, what).to_numpy()
-        )
-        for title, what in zip(wanted, ("gene", "sample", "classification"), strict=True)
+    gene, prior = _COLUMNS[0] if options.index is None else options.index, options.known.prior
+    titles = {"gene": gene, "sample": _COLUMNS[1], "classification": _COLUMNS[2]}
+    genes, samples, kinds = (grid.names(grid.position(c, "index"), n) for n, c in titles.items())
+    counts, spared = (matches(kinds, f"(?i)^({p})$") for p in (_CHANGES_PROTEIN, _SPARES_PROTEIN))
+    fault = (
+        "{} does not say whether the protein changes. Use a class of the MAF standard, such as "
+        "Missense_Mutation or Silent, or delete the row."
     )
-    counts = kinds.str.fullmatch(_CHANGES_PROTEIN, case=False).to_numpy(bool)
-    spared = kinds.str.fullmatch(_SPARES_PROTEIN, case=False).to_numpy(bool)
-    if len(unknown := np.flatnonzero(~(counts | spared))):
-        raise grid.error(
-            f"{brief(kinds[unknown[0]])} does not say whether the protein changes. Use a class of "
-            "the MAF standard, such as Missense_Mutation or Silent, or delete the row.",
-            row + 1 + unknown[0],
-        )
-    (rows, sample_names), (columns, gene_names) = samples.factorize(), genes.factorize()
+    grid.refuse(kinds, ~(counts | spared), fault)
+    rows, sample_names = samples.to_pandas().factorize()
+    columns, gene_names = genes.to_pandas().factorize()
     matrix = np.zeros((len(sample_names), len(gene_names)), np.float32)
     matrix[rows[counts], columns[counts]] = 1
     note = (
         f"Left out as calls that do not change the protein: {spared.sum():,} of {len(kinds):,} "
-        f"({preview(kinds[spared].unique().tolist())})."
+        f"({preview(kinds.filter(spared).unique().to_pylist())})."
     )
     table = pd.DataFrame(matrix, list(sample_names), list(gene_names), copy=False)
     notes = [note] if spared.any() else []
+    inputs = prior.input_nodes if isinstance(prior, Spec) else ()
     if uncalled := [name for name in inputs if name not in gene_names]:
         table = table.reindex(columns=[*gene_names, *uncalled], fill_value=np.float32(0))
         notes.append(f"Read as not mutated, since they have no call: {preview(uncalled)}.")

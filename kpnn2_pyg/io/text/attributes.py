@@ -3,21 +3,21 @@
 import re
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from kpnn2_pyg.io.text.codes import CODE, merging_names
-from kpnn2_pyg.io.text.grid import Grid, are_empty, decoded, flags, letters
+from kpnn2_pyg.arguments import check_choice
+from kpnn2_pyg.io.text.cells import are_empty, decoded, matches, raw_bytes
+from kpnn2_pyg.io.text.grid import Grid
 from kpnn2_pyg.io.text.numbers import (
+    CODE,
     MISSING,
-    check_decimal,
-    is_missing,
-    matches,
-    refuse_doubtful,
+    are_missing,
+    merging_names,
+    refuse_doubtful_mark,
     respelled,
     shown_mark,
 )
@@ -32,16 +32,20 @@ _LIST_OF_IDS = r"^\d+$|^\d{5,}(,\d{5,})+$"
 _GROUPED = r"\d[.,\p{Zs}]\d{3}[.,]\d"
 _SAMPLE = 20
 
+# By column: the distinct cells, and their values if they are numbers.
+Numerals = dict[int, pa.Array]
+Numbers = dict[int, np.ndarray | None]
 
-def typed(grid: Grid, start: int, columns: dict[int, Any], decimal: str | None) -> dict[int, Any]:
-    """The values of `coded` columns from row ``start`` on. Blank cells are missing."""
-    check_decimal(decimal)
-    numerals = {
-        column: known
-        for column, cells in columns.items()
-        if (known := _numerals(cells.dictionary)) is not None
-    }
-    numbers = _numbers(grid, start, numerals, decimal)
+
+def typed_columns(
+    grid: Grid, columns: dict[int, pa.DictionaryArray], decimal: str | None
+) -> dict[int, ArrayLike]:
+    """The values of `coded` columns. Blank cells are missing."""
+    if decimal is not None:
+        check_choice(decimal, "decimal", ".", ",")
+    distinct = {column: _numerals(cells.dictionary) for column, cells in columns.items()}
+    numerals = {column: cells for column, cells in distinct.items() if cells is not None}
+    numbers = _numbers(grid, numerals, decimal)
     found = {}
     for column, cells in columns.items():
         values = numbers.get(column)
@@ -55,39 +59,35 @@ def typed(grid: Grid, start: int, columns: dict[int, Any], decimal: str | None) 
     return found
 
 
-def _numerals(cells: Any) -> Any:
+def _numerals(cells: pa.Array) -> pa.Array | None:
     """With null for missing cells, if the others may be numbers."""
     sample = [cell for cell in cells[:_SAMPLE].to_pylist() if cell not in MISSING]
-    if not (sample and all(map(_NUMERAL.fullmatch, sample))) or flags(matches(cells, CODE)).any():
+    if not (sample and all(map(_NUMERAL.fullmatch, sample))) or matches(cells, CODE).any():
         return None
-    return pc.if_else(is_missing(cells), None, cells)
+    return pc.if_else(are_missing(cells), None, cells)
 
 
-def _numbers(
-    grid: Grid, start: int, numerals: dict[int, Any], decimal: str | None
-) -> dict[int, Any]:
+def _numbers(grid: Grid, numerals: Numerals, decimal: str | None) -> Numbers:
     """Spreadsheets and Parquet have their numbers typed, in no notation."""
     if grid.separator and (grid.separator == ";" or decimal == ","):
-        return _in_notation(grid, start, numerals, decimal)
+        return _in_notation(grid, numerals, decimal)
     plain = {column: _cast(cells) for column, cells in numerals.items()}
     if grid.separator and any(values is None for values in plain.values()):
-        return _in_notation(grid, start, numerals, decimal)
+        return _in_notation(grid, numerals, decimal)
     return plain
 
 
-def _in_notation(
-    grid: Grid, start: int, numerals: dict[int, Any], decimal: str | None
-) -> dict[int, Any]:
+def _in_notation(grid: Grid, numerals: Numerals, decimal: str | None) -> Numbers:
     """Each column by the decimal mark that it shows, or else by the file's, unless it is text."""
 
     @cache
-    def reading(column: int, mark: str) -> NDArray[Any] | None:
+    def reading(column: int, mark: str) -> np.ndarray | None:
         return _cast(respelled(numerals[column], mark))
 
     columns = [
         column
         for column, cells in numerals.items()
-        if ord(",") not in letters(cells) or not _are_all(cells, _LIST_OF_IDS)
+        if ord(",") not in raw_bytes(cells) or not _are_all(cells, _LIST_OF_IDS)
     ]
     own = {
         column: mark
@@ -100,40 +100,40 @@ def _in_notation(
     has_thousands = (
         decimal is not None
         or (has_semicolons and usual == ",")
-        or any(flags(matches(numerals[column], _GROUPED)).any() for column in own)
+        or any(matches(numerals[column], _GROUPED).any() for column in own)
     )
 
     def mark_of(column: int) -> str | None:
         cells, mark = numerals[column], own.get(column)
         if mark == "," and usual != "," and (usual or not has_semicolons):
             return None if _are_all(cells, _LIST) else mark
-        if mark or not flags(matches(cells, r"[.,\p{Zs}]")).any():
+        if mark or not matches(cells, r"[.,\p{Zs}]").any():
             return mark or "."
         # Every mark in this column may separate thousands.
-        has_points = ord(".") in letters(cells)
-        if usual and (has_thousands or ord(usual) in letters(cells)):
+        has_points = ord(".") in raw_bytes(cells)
+        if usual and (has_thousands or ord(usual) in raw_bytes(cells)):
             return usual
         is_either = all(reading(column, either) is not None for either in ".,")
         if is_either and (usual == "," or (has_semicolons and not usual)):
-            refuse_doubtful(grid, column, start, "." if has_points else ",")
+            refuse_doubtful_mark(grid, column, "." if has_points else ",")
         return "." if has_points else None
 
     return {column: reading(column, mark) for column in columns if (mark := mark_of(column))}
 
 
-def _are_all(cells: Any, pattern: str) -> bool:
-    return bool(pc.all(matches(cells, pattern)).as_py())
+def _are_all(cells: pa.Array, pattern: str) -> bool:
+    return bool(matches(cells.drop_null(), pattern).all())
 
 
-def _merges_names(cells: Any, values: NDArray[Any]) -> bool:
+def _merges_names(cells: pa.Array, values: np.ndarray) -> bool:
     if values.dtype.kind != "f" or np.diff(np.sort(values[np.isfinite(values)])).all():
         return False
     return merging_names(cells.drop_null().to_pylist()) is not None
 
 
-def _cast(cells: Any) -> NDArray[Any] | None:
+def _cast(cells: pa.Array) -> np.ndarray | None:
     # A cast that fails on many cells is slow.
-    for kind in (pa.float64(),) if ord(".") in letters(cells) else (pa.int64(), pa.float64()):
+    for kind in (pa.float64(),) if ord(".") in raw_bytes(cells) else (pa.int64(), pa.float64()):
         with suppress(pa.ArrowInvalid):
             return cells.cast(kind).to_numpy(zero_copy_only=False)
     return None

@@ -13,29 +13,29 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief
 from kpnn2_pyg.io.source import Source
-from kpnn2_pyg.io.text.grid import (
-    COMMENTS,
-    Grid,
+from kpnn2_pyg.io.text.cells import (
+    Mask,
     are_empty,
-    flags,
-    is_comment,
-    letters,
-    ragged_error,
+    as_cells,
+    as_mask,
+    raw_bytes,
     start_with,
     trimmed,
 )
+from kpnn2_pyg.io.text.grid import COMMENTS, Grid, is_comment, ragged_error
 from kpnn2_pyg.io.text.numbers import MISSING
 
+# A line's number and cells; and several rows as columns, with their lines.
 Row = tuple[int, list[str]]
+Body = tuple[list[pa.ChunkedArray], np.ndarray]
 
 TOP_ROWS = 100
 _TOP_BYTES = 20_000
@@ -65,20 +65,21 @@ def read_delimited(source: Source, sep: str | None, spaces: bool, matrix: bool) 
     With ``matrix``, the inner columns are read as float32 at once, if they all are.
     """
     if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and sep not in '"\r\n'):
-        raise Kpnn2Error(f"`sep=` must be one character, such as ',' or '\\t', not {brief(sep)}.")
+        fault = advice("`sep=` must be one character, such as ',' or '\\t', not {}.", brief(sep))
+        raise Kpnn2Error(fault)
     text = source.read_utf8()
     sep = sep or _separator(source, text, spaces)
     lines = _Lines(text)
     rows = _rows(source, lines, sep)
     top = list(_top(rows, lines))
-    width = table_width(top, source)
+    width = _table_width(top, source)
     inner = range(_MARGIN, width - _MARGIN) if matrix and sep != ";" else range(0)
-    body, numbers = (
+    body = (
         (inner and _read_regular(lines, sep, width, inner))
         or _read_regular(lines, sep, width, range(0))
         or columns_of(rows, width, source)
     )
-    grid = assemble(source, top, body, numbers, sep)
+    grid = assemble(source, top, body, sep)
     grid = replace(grid, commented=[*lines.commented, *grid.commented])
     as_written = cache(lambda: read_delimited(source, sep, spaces, matrix=False))
     return replace(grid, as_written=as_written) if inner else grid
@@ -161,21 +162,22 @@ def _separator(source: Source, text: bytes, spaces: bool) -> str:
     if best == [",", ";"] and all(re.search(r";.*\d,\d", line) for line in sample[1:]):
         return ";"
     if len(best) > 1 and best[1:] != ["|"]:
-        raise source.error(f"Both {best[0]!r} and {best[1]!r} split its rows. Choose with `sep=`.")
+        both = f"Both {best[0]!r} and {best[1]!r} split its rows. "
+        raise source.error(both + advice("Choose with `sep=`."))
     return best[0]
 
 
-def table_width(top: list[Row], source: Source) -> int:
+def _table_width(top: list[Row], source: Source) -> int:
     """The usual length of the first rows. Lower rows count more, as titles come first."""
     if not top:
         raise source.error("The file has no rows. Fetch or export it again.")
-    votes: dict[int, int] = {}
+    votes: Counter[int] = Counter()
     for weight, (_, cells) in enumerate(top, len(top)):
-        votes[len(cells)] = votes.get(len(cells), 0) + weight
-    return max(votes, key=votes.__getitem__)
+        votes[len(cells)] += weight
+    return votes.most_common(1)[0][0]
 
 
-def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[Any, Any] | None:
+def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> Body | None:
     """The remaining rows, if each is one line of ``width`` cells."""
     text, start = lines.text, lines.offset
     quoted = text.find(b'"', start) >= 0
@@ -203,10 +205,10 @@ def _read_regular(lines: _Lines, sep: str, width: int, numeric: range) -> tuple[
     return table.columns, np.arange(lines.count + 1, lines.count + 1 + len(table))
 
 
-def columns_of(rows: Iterable[Row], width: int, source: Source) -> tuple[list[Any], Any]:
+def columns_of(rows: Iterable[Row], width: int, source: Source) -> Body:
     """Rows as Arrow columns, and their lines."""
     rows, lines = iter(rows), []
-    chunks: list[list[Any]] = [[] for _ in range(width)]
+    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
     while batch := list(islice(rows, _CELLS_AT_ONCE // width + 64)):
         for line, cells in batch:
             if len(cells) < width or any(cells[width:]):
@@ -214,18 +216,19 @@ def columns_of(rows: Iterable[Row], width: int, source: Source) -> tuple[list[An
             lines.append(line)
         columns = zip(*(cells[:width] for _, cells in batch), strict=True)
         for chunk, column in zip(chunks, columns, strict=True):
-            chunk.append(pa.array(column, pa.string()))
+            chunk.append(as_cells(column))
     return [pa.chunked_array(chunk, pa.string()) for chunk in chunks], np.array(lines, np.int64)
 
 
-def _are_blank(cells: Any) -> Any:
+def _are_blank(cells: pa.ChunkedArray) -> Mask:
     if cells.type != pa.string():
-        return flags(cells.is_null())
-    return are_empty(cells) | flags(pc.utf8_is_space(cells))
+        return as_mask(cells.is_null())
+    return are_empty(cells) | as_mask(pc.utf8_is_space(cells))
 
 
-def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: str | None) -> Grid:
+def assemble(source: Source, top: list[Row], rest: Body, sep: str | None) -> Grid:
     """A grid without blank rows and comments, and without the blank columns at its sides."""
+    body, lines = rest
     blank = np.flatnonzero(_are_blank(body[0]))
     for column in body[1:]:
         if len(blank):
@@ -233,9 +236,9 @@ def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: s
             blank = blank[_are_blank(cells)]
     marks = {ord(prefix[0]) for prefix in COMMENTS}
     commented = np.zeros(0, np.intp)
-    if sep is not None and any(m in letters(chunk) for chunk in body[0].chunks for m in marks):
+    if sep is not None and any(m in raw_bytes(chunk) for chunk in body[0].chunks for m in marks):
         firsts = pa.chunked_array(map(trimmed, body[0].chunks))
-        commented = np.flatnonzero(start_with(firsts, COMMENTS))
+        commented = np.flatnonzero(start_with(firsts, *COMMENTS))
     blank, skipped = np.r_[blank, commented], lines[commented].tolist()
     if len(blank):
         keep = np.delete(np.arange(len(lines)), blank)
@@ -243,7 +246,7 @@ def assemble(source: Source, top: list[Row], body: list[Any], lines: Any, sep: s
 
     def is_blank(column: int) -> bool:
         above = (cells[column] for _, cells in top if len(cells) >= len(body))
-        return not any(above) and _are_blank(body[column]).all()
+        return not any(above) and bool(_are_blank(body[column]).all())
 
     first, last = 0, len(body)
     while last - first > 1 and is_blank(last - 1):

@@ -3,44 +3,40 @@
 import datetime
 import io
 import unicodedata
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from kpnn2_pyg.errors import brief, preview
+from kpnn2_pyg.errors import advice, brief, preview
 from kpnn2_pyg.io.source import Source
 from kpnn2_pyg.io.text.delimited import TOP_ROWS, assemble, columns_of, read_delimited
 from kpnn2_pyg.io.text.grid import Grid
 
 MAX_CELLS = 2**30
 MAX_SHEET_CELLS = 2**27
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_PARQUET = (".parquet", ".pq")
+
+Sheet = str | int | None
 
 
 def is_text(source: Source) -> bool:
-    return source.format not in (*_SPREADSHEETS, *_PARQUET)
+    return source.format not in _READERS
 
 
 def read_grid(
     source: Source,
     sep: str | None = None,
-    sheet: str | int | None = None,
+    sheet: Sheet = None,
     *,
     spaces: bool = True,
     matrix: bool = False,
 ) -> Grid:
-    if source.format in _SPREADSHEETS:
-        return _read_spreadsheet(source, sheet)
-    if sheet is not None:
-        raise source.error("It is not a spreadsheet. Leave out `sheet=`.")
-    if source.format in _PARQUET:
-        return _read_parquet(source)
-    return read_delimited(source, sep, spaces, matrix)
+    reader = _READERS.get(source.format)
+    if sheet is not None and reader is not _read_spreadsheet:
+        raise source.error(advice("It is not a spreadsheet. Leave out `sheet=`."))
+    return reader(source, sheet) if reader else read_delimited(source, sep, spaces, matrix)
 
 
-def _read_spreadsheet(source: Source, sheet: str | int | None) -> Grid:
+def _read_spreadsheet(source: Source, sheet: Sheet) -> Grid:
     import python_calamine
 
     try:
@@ -55,18 +51,18 @@ def _read_spreadsheet(source: Source, sheet: str | int | None) -> Grid:
         chosen = [page for page in chosen if page.width > 1] or [p for p in chosen if p.height]
     if len(chosen) != 1:
         found = f"no sheet {brief(sheet)}" if sheet is not None else f"{len(chosen)} filled sheets"
-        raise source.error(f"It has {found}. Give `sheet=` one of {preview(names)}.")
+        raise source.error(advice("It has {}. Give `sheet=` one of {}.", found, preview(names)))
     (page,) = chosen
     _check_size(source, page.height * page.width, MAX_SHEET_CELLS)
     texts = ([_cell_text(cell) for cell in cells] for cells in page.to_python())
     first_line = (page.start or (0, 0))[0] + 1
     rows = [(line, cells) for line, cells in enumerate(texts, first_line) if any(cells)]
     if not rows:
-        raise source.error("The sheet is empty. Choose another with `sheet=`.")
-    return assemble(source, rows[:TOP_ROWS], *columns_of(rows[TOP_ROWS:], page.width, source), None)
+        raise source.error(advice("The sheet is empty. Choose another with `sheet=`."))
+    return assemble(source, rows[:TOP_ROWS], columns_of(rows[TOP_ROWS:], page.width, source), None)
 
 
-def _cell_text(cell: Any) -> str:
+def _cell_text(cell: object) -> str:
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
         return str(int(cell))
     if isinstance(cell, str):
@@ -74,7 +70,7 @@ def _cell_text(cell: Any) -> str:
     return cell.isoformat() if isinstance(cell, datetime.date) else str(cell)
 
 
-def _read_parquet(source: Source) -> Grid:
+def _read_parquet(source: Source, sheet: Sheet) -> Grid:
     import pyarrow.parquet
 
     try:
@@ -99,3 +95,10 @@ def _read_parquet(source: Source) -> Grid:
 def _check_size(source: Source, cells: int, limit: int) -> None:
     if cells > limit:
         raise source.error(f"It has {cells:,} cells; the limit is {limit:,}. Split it.")
+
+
+# By extension. Any other file is delimited text.
+_READERS = {
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], _read_spreadsheet),
+    **dict.fromkeys([".parquet", ".pq"], _read_parquet),
+}

@@ -2,64 +2,28 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import LiteralString, Self, SupportsIndex
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kpnn2_pyg.arguments import is_integer
-from kpnn2_pyg.errors import ReadError, brief, preview
+from kpnn2_pyg.errors import ReadError, advice, brief, preview
 from kpnn2_pyg.io.notes import left_out
 from kpnn2_pyg.io.source import Source
+from kpnn2_pyg.io.text.cells import Cells, Mask, are_empty, as_cells, holds, trimmed
+
+# By its title, or by its number from 0.
+Column = str | int
 
 COMMENTS = ("# ", "##", "!")
-_PANDAS_TEXT = pd.Series([""]).dtype
 _SPACING = re.compile(r"[\s._-]+")
-
-
-def flags(condition: Any) -> NDArray[np.bool_]:
-    """An Arrow condition as a NumPy mask; null is false."""
-    filled = condition.fill_null(False) if condition.null_count else condition
-    return filled.to_numpy(zero_copy_only=False)
-
-
-def are_empty(cells: Any) -> NDArray[np.bool_]:
-    return pc.binary_length(cells).to_numpy() == 0
-
-
-def coded(cells: Any) -> Any:
-    """Text as one Arrow array of ``indices`` into the ``dictionary`` of its distinct cells."""
-    cells = (pa.array(cells, pa.string()) if isinstance(cells, list) else cells).dictionary_encode()
-    return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-
-
-def decoded(cells: Any) -> Any:
-    """A `coded` array as the values of a pandas column."""
-    if isinstance(_PANDAS_TEXT, pd.StringDtype):
-        return pd.array(cells.dictionary.cast(pa.large_string()).take(cells.indices), _PANDAS_TEXT)
-    return cells.dictionary.to_numpy(zero_copy_only=False).take(cells.indices.to_numpy())
-
-
-def letters(cells: Any) -> NDArray[np.int8]:
-    """The bytes behind an Arrow array of text. Those outside ASCII are negative."""
-    return np.frombuffer(cells.buffers()[2] or b"", np.int8)
-
-
-def trimmed(cells: Any) -> Any:
-    """An Arrow array of text without spaces around its cells. Most hold no space at all."""
-    return cells if letters(cells).min(initial=127) > ord(" ") else pc.utf8_trim_whitespace(cells)
 
 
 def is_comment(cells: list[str]) -> bool:
     return cells[0].startswith(COMMENTS)
-
-
-def start_with(cells: Any, prefixes: Sequence[str]) -> NDArray[np.bool_]:
-    return np.logical_or.reduce([flags(pc.starts_with(cells, prefix)) for prefix in prefixes])
 
 
 def header_key(name: str) -> str:
@@ -69,7 +33,7 @@ def header_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Grid:
-    """A table's rows that are not blank. Readers decide which is the header.
+    """A table's rows that are not blank. A reader finds the header, and takes what is `below`.
 
     Attributes
     ----------
@@ -85,16 +49,20 @@ class Grid:
         The lines of comments that stand within the table, with cells as its rows have.
     as_written
         Reads the file again as text, where columns were read as numbers: 7 may have been 007.
+    titles, header_line
+        The header that stood above these rows, if one did.
     """
 
     source: Source
     top: list[list[str]]
-    body: list[Any]
+    body: list[pa.ChunkedArray]
     lines: NDArray[np.int64]
     separator: str | None = None
     cut_short: frozenset[int] = frozenset()
     commented: Sequence[int] = ()
     as_written: Callable[[], "Grid"] | None = None
+    titles: list[str] = field(default_factory=list)
+    header_line: int | None = None
 
     @property
     def width(self) -> int:
@@ -107,8 +75,18 @@ class Grid:
     def notes(self) -> list[str]:
         return left_out(self.commented, f"comments, the lines of {self.source.name}")
 
-    def error(self, message: str, row: Any, offenders: Sequence[Any] = ()) -> ReadError:
-        return self.source.error(message, self.lines[row], offenders)
+    def error(
+        self, message: str, row: SupportsIndex | None = None, offenders: Sequence[object] = ()
+    ) -> ReadError:
+        """About a row, or else about the header."""
+        line = self.header_line if row is None else self.lines[int(row)]
+        return self.source.error(message, line, offenders)
+
+    def refuse(self, cells: Cells, faulty: Mask, template: LiteralString, *values: object) -> None:
+        """Raise at the first faulty cell, which is the first value of this `advice`."""
+        if faulty.any():
+            row = int(faulty.argmax())
+            raise self.error(advice(template, brief(cells[row].as_py()), *values), row)
 
     def first_row(self, filled: int) -> int:
         """The first row that is no title or comment: one with this many filled cells."""
@@ -118,9 +96,9 @@ class Grid:
                 return row
         return 0
 
-    def first_data_row(self, filled: int) -> int:
+    def first_data_row(self) -> int:
         """As `first_row`, without a header: a row of several cells right above it is no title."""
-        row = self.first_row(filled)
+        row = self.first_row(min(2, self.width))
         while row and self.lines[row - 1] + 1 == self.lines[row]:
             if is_comment(self.top[row - 1]) or sum(map(bool, self.top[row - 1])) < 2:
                 break
@@ -132,74 +110,86 @@ class Grid:
         cells = self.top[row]
         return ["", *cells] if len(cells) == self.width - 1 else cells
 
-    def check_rows(self, start: int) -> None:
-        """Refuse a table that from ``start`` on is empty or has a row of another length."""
+    def from_row(self, start: int) -> Self:
+        """The rows from this one on. There must be some, all of one length."""
         if start >= len(self):
             raise self.source.error("There are no rows below the header. Export the file again.")
         for row, cells in enumerate(self.top[start:], start):
             if len(cells) != self.width:
                 raise ragged_error(self.source, self.lines[row], cells, self.width)
+        beyond, reread = start - len(self.top), self.as_written
+        return replace(
+            self,
+            top=self.top[start:],
+            body=[column[beyond:] for column in self.body] if beyond > 0 else self.body,
+            lines=self.lines[start:],
+            as_written=reread and (lambda: reread().from_row(start)),
+        )
 
-    def select(self, start: int, keep: NDArray[np.bool_]) -> "Grid":
-        """With only these of the rows from ``start`` on."""
-        keep = np.r_[np.ones(start, dtype=bool), keep]
+    def below(self, row: int | None) -> Self:
+        """The rows below this header, or all but titles if there is none."""
+        if row is None:
+            return self.from_row(self.first_data_row())
+        return replace(self.from_row(row + 1), titles=self.header(row), header_line=self.lines[row])
+
+    def select(self, keep: Mask) -> Self:
         top = [cells for cells, kept in zip(self.top, keep, strict=False) if kept]
         body = [column.filter(keep[len(self.top) :]) for column in self.body]
-        return replace(self, top=top, body=body, lines=self.lines[keep])
+        return replace(self, top=top, body=body, lines=self.lines[keep]).from_row(0)
 
-    def text(self, column: int, start: int) -> Any:
-        """A column from row ``start`` on, as an Arrow array of trimmed text."""
+    def cells(self, column: int) -> pa.ChunkedArray:
+        """A column as trimmed text."""
         body = self.body[column]
         if body.type != pa.string() and self.as_written:
-            return self.as_written().text(column, start)
+            return self.as_written().cells(column)
         if body.type != pa.string() or body.null_count:
             body = _as_text(body)
-        top = pa.array([cells[column] for cells in self.top[start:]], pa.string())
-        body = body[max(0, start - len(self.top)) :]
+        top = as_cells([cells[column] for cells in self.top])
         return pa.chunked_array([top, *map(trimmed, body.chunks)], pa.string())
 
-    def position(self, column: Any, header: list[str] | None, argument: str) -> int:
-        """The column that an argument names, by its header or by its number from 0."""
-        if is_integer(column) and 0 <= column < self.width:
+    def texts(self, column: int) -> list[str]:
+        return self.cells(column).to_pylist()
+
+    def count_distinct(self, column: int) -> int:
+        return len(self.cells(column).unique())
+
+    def position(self, column: Column, argument: str) -> int:
+        """The column that an argument names."""
+        if is_integer(column) and 0 <= int(column) < self.width:
             return int(column)
-        if isinstance(column, str) and header is not None:
-            found = [i for i, name in enumerate(header) if name == column] or [
-                i for i, name in enumerate(header) if header_key(name) == header_key(column)
+        if isinstance(column, str):
+            found = [i for i, title in enumerate(self.titles) if title == column] or [
+                i for i, title in enumerate(self.titles) if header_key(title) == header_key(column)
             ]
             if len(found) == 1:
                 return found[0]
             if found:
                 raise self.source.error(f"Several columns are named {brief(column)}. Keep one.")
-        known = f"one of {preview(header)}, or " if header else ""
-        raise self.source.error(
-            f"There is no column {brief(column)}. Give `{argument}=` {known}a number from 0 to "
-            f"{self.width - 1}."
-        )
+        known = f"one of {preview(self.titles)}, or " if self.titles else ""
+        fix = advice("Give `{}=` {}a number from 0 to {}.", argument, known, self.width - 1)
+        raise self.source.error(f"There is no column {brief(column)}. " + fix)
 
-    def names(self, column: int, start: int, what: str, advice: str = "") -> Any:
-        """As `text`, for a column in which every cell must be filled."""
-        values = self.text(column, start)
-        if (empty := are_empty(values)).any():
-            rows = np.flatnonzero(empty) + start
-            lines = self.lines[rows].tolist()
+    def names(self, column: int, what: str, fix: str = "") -> pa.ChunkedArray:
+        """As `cells`, for a column in which every cell must be filled."""
+        cells = self.cells(column)
+        if (empty := are_empty(cells)).any():
+            lines = self.lines[empty].tolist()
             others = f", as in lines {preview(lines[1:])}" if lines[1:] else ""
             raise self.error(
                 f"The {what} is missing{others}. Fill it in, or delete rows that are not part of "
-                f"the table, such as units and totals.{advice}",
-                rows[0],
+                "the table, such as units and totals." + fix,
+                empty.argmax(),
                 lines,
             )
-        if self.separator and self.lines[-1] - self.lines[start] >= len(values):
-            swallowed = pc.and_(*(pc.match_substring(values, c) for c in ("\n", self.separator)))
-            if len(rows := np.flatnonzero(flags(swallowed))):
-                raise self.error(
-                    f"The {what} runs over several rows. Remove its stray quote mark.",
-                    start + rows[0],
-                )
-        return values
+        if self.separator and self.lines[-1] - self.lines[0] >= len(cells):
+            swallowed = holds(cells, "\n") & holds(cells, self.separator)
+            if swallowed.any():
+                message = f"The {what} runs over several rows. Remove its stray quote mark."
+                raise self.error(message, swallowed.argmax())
+        return cells
 
 
-def _as_text(cells: Any) -> Any:
+def _as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     try:
         return cells.cast(pa.string()).fill_null("")
     except pa.ArrowException:
@@ -207,7 +197,7 @@ def _as_text(cells: Any) -> Any:
         return pa.chunked_array([texts], pa.string())
 
 
-def ragged_error(source: Source, line: Any, cells: list[str], width: int) -> ReadError:
+def ragged_error(source: Source, line: int, cells: list[str], width: int) -> ReadError:
     return source.error(
         f"This row has {len(cells):,} cells ({preview(cells)}), but the table's rows have "
         f"{width:,}. Quote names and numbers that hold the separator, delete rows that are not "

@@ -1,21 +1,30 @@
-"""Which axis of a table holds the features."""
+"""What a reader of measurements is told: the prior's names, and the caller's options."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
 
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+import pandas as pd
+
+from kpnn2_pyg.errors import Kpnn2Error, advice, preview
 from kpnn2_pyg.io.source import Source
+from kpnn2_pyg.io.text.grid import Column
 from kpnn2_pyg.prior.mismatch import CASE, Mismatch
-from kpnn2_pyg.prior.spec import input_names, node_names
+from kpnn2_pyg.prior.spec import Spec, input_names, node_names
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Prior: TypeAlias = "pd.DataFrame | nx.DiGraph | Spec"
 
 # One axis must have this many times the other's matches.
 _CLEAR_LEAD = 5
 
 
-class Known:
+class PriorNames:
     """The names of a prior, if one was given."""
 
-    def __init__(self, prior: Any) -> None:
+    def __init__(self, prior: "Prior | None") -> None:
         names = [] if prior is None else node_names(prior)
         if names is None:
             raise Kpnn2Error(
@@ -30,6 +39,11 @@ class Known:
             keys = set(map(CASE.key, self.names))
             counts = [len(keys.intersection(map(CASE.key, names))) for names in axes]
         return counts
+
+    def best(self, choices: Sequence[list[str]]) -> list[str]:
+        """The first of the lists with the highest `count`."""
+        counts = self.count(choices)
+        return choices[counts.index(max(counts))]
 
     def features_in_rows(self, file: Source, rows: list[str], columns: list[str]) -> bool:
         if not self.names:
@@ -46,12 +60,26 @@ class Known:
         if max(in_rows, in_columns) < _CLEAR_LEAD * min(in_rows, in_columns):
             raise file.error(
                 f"The prior has the names of {in_rows:,} of its rows and {in_columns:,} of its "
-                "columns. Say where the features are: `features_in='rows'` or "
-                "`features_in='columns'`."
+                "columns. Say where the features are: "
+                + advice("`features_in='rows'` or `features_in='columns'`.")
             )
         return in_rows > in_columns
 
 
-def check_axis(features_in: Any) -> None:
-    if features_in not in (None, "rows", "columns"):
-        raise Kpnn2Error(f"`features_in=` must be 'rows' or 'columns', not {brief(features_in)}.")
+@dataclass(frozen=True)
+class TableOptions:
+    """The arguments of `read_table`, checked."""
+
+    known: PriorNames
+    features_in: str | None
+    index: Column | None
+    drop: list[Column]
+    keep: set[str]
+    annotations: list[str]
+    repeats: str | None
+    features: list[str] | None
+    samples: list[str] | None
+    layer: str | None
+    decimal: str | None
+    sep: str | None
+    sheet: str | int | None
