@@ -157,3 +157,12 @@ def test_some_flags_are_repeatable(study_of):
     GROUP.where(LOGS.index > "S1", ["?", "NA"] * 12).to_csv("labels.csv", index_label="sample")
     more = "--drop g0 --drop g1 --labels-missing ? --labels-missing NA"
     assert study_of(f"--data data.csv --labels labels.csv {more}").table.matrix.shape == (22, 22)
+
+
+@pytest.mark.parametrize("name", ["use map_ids first", "a `drop=1` b", "the `y` axis"])
+def test_a_name_that_reads_like_an_option_is_not_rewritten(tmp_path, capsys, name):
+    (prior := tmp_path / "prior.csv").write_text(f"source,target\n{name},P\nb,P\n")
+    (data := tmp_path / "data.csv").write_text(f"gene,S1,S2\n{name},1,2\n{name},3,4\nb,5,6\n")
+    assert main(["check", str(prior), "--data", str(data)]) == 1
+    output = capsys.readouterr().out
+    assert f"The feature '{name}' is repeated" in output and "--repeats-as 'mean'" in output

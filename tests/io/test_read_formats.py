@@ -284,3 +284,10 @@ def test_graphml_keeps_empty_text_apart_from_the_default(tmp_path):
     graph = nx.DiGraph([("a", "b", {"kind": ""}), ("b", "c")], edge_default={"kind": "binds"})
     nx.write_graphml(graph, tmp_path / "g.graphml")
     assert kp.read_graphml(tmp_path / "g.graphml").kind.tolist() == ["", "binds"]
+
+
+def test_graphml_refuses_entities_that_expand_without_bound(write):
+    entities = "".join(f'<!ENTITY e{i + 1} "{f"&e{i};" * 10}">' for i in range(7))
+    text = f'<!DOCTYPE graphml [<!ENTITY e0 "0123456789">{entities}]>'
+    with pytest.raises(kp.ReadError, match="as GraphML.*amplification"):
+        kp.read_graphml(write("g.graphml", text + graphml('<edge source="&e7;" target="b"/>')))
