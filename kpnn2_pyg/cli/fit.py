@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kpnn2_pyg.cli import inputs, labels
 from kpnn2_pyg.cli.flags import Flags, switch, valued
-from kpnn2_pyg.cli.related import refuse_forgotten_groups
+from kpnn2_pyg.cli.related import check_groups
 from kpnn2_pyg.errors import options_spelled
 
 if TYPE_CHECKING:
@@ -86,8 +86,7 @@ def run(options: Namespace) -> int:
     table, y, groups, covariates = labels.read(options, table)
     with options_spelled(inputs.DATA.spell):
         study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer, covariates)
-    if groups is None and not options.no_groups:
-        refuse_forgotten_groups(options, table, study.labels)
+    study.notes.extend(check_groups(options, table, study))
     study = replace(study, notes=inputs.DATA.spelled(study.notes))
     named = *given, ", ".join(options.covariates)
     titles = zip(("Prior", "Data", "Labels", "Groups", "Covariates"), named, strict=True)
