@@ -52,7 +52,7 @@ class Backed:
     def select(self, columns: Indices) -> "Backed | csr_array":
         """These columns only. CSC cannot be read by row, so they are then loaded, still sparse."""
         if self.format == "csc":
-            return self._sparse_lines(self.columns[columns], self.shape[0]).T.tocsr()[self.rows]
+            return self._load_columns(self.columns[columns])[self.rows]
         selected = copy.copy(self)
         selected.columns = self.columns[columns]
         return selected
@@ -60,22 +60,33 @@ class Backed:
     def read(self, rows: Indices) -> np.ndarray:
         """These rows, dense. They may repeat and come in any order."""
         distinct, copies = np.unique(self.rows[rows], return_inverse=True)
-        if self.format != "dense":
-            return self._sparse_lines(distinct, self.shape[1])[:, self.columns][copies].toarray()
         with self._open() as file:
             stored = file[self.key]
-            return np.stack([stored[row][self.columns] for row in distinct])[copies]
+            if self.format == "dense":
+                lines = [stored[row][self.columns] for row in distinct]
+            else:
+                values, places = stored["data"], stored["indices"]
+                lines = [
+                    np.bincount(places[span], values[span], self.shape[1])[self.columns]
+                    for span in self._spans(distinct)
+                ]
+        return np.stack(lines)[copies]
 
-    def _sparse_lines(self, lines: Indices, length: int) -> "csr_array":
-        """Rows of CSR, or columns of CSC, as the rows of a matrix."""
-        from scipy.sparse import csr_array
+    def _load_columns(self, columns: Indices) -> "csr_array":
+        from scipy.sparse import csc_array
 
-        spans = [slice(int(self.starts[line]), int(self.starts[line + 1])) for line in lines]
+        spans = self._spans(columns)
         with self._open() as file:
-            parts = (file[self.key][name] for name in ("data", "indices"))
-            values, places = (np.concatenate([part[span] for span in spans]) for part in parts)
+            stored = file[self.key]
+            values, places = (
+                np.concatenate([part[span] for span in spans])
+                for part in (stored["data"], stored["indices"])
+            )
         starts = np.cumsum([0, *(span.stop - span.start for span in spans)])
-        return csr_array((values, places, starts), shape=(len(lines), length))
+        return csc_array((values, places, starts), shape=(self.shape[0], len(columns))).tocsr()
+
+    def _spans(self, lines: Indices) -> list[slice]:
+        return [slice(int(self.starts[line]), int(self.starts[line + 1])) for line in lines]
 
     def _stamp(self) -> tuple[int, int]:
         status = os.stat(self.path)
