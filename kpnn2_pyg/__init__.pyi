@@ -8,6 +8,7 @@ from .analysis.pictures.scores import plot_ranking as plot_ranking
 from .analysis.pictures.scores import plot_size as plot_size
 from .analysis.prediction.predictor import Predictor as Predictor
 from .analysis.prediction.training import fit_predictor as fit_predictor
+from .analysis.preparation.genes import match_genes as match_genes
 from .analysis.ranking.driving import drivers as drivers
 from .analysis.ranking.nodes import rank_nodes as rank_nodes
 from .analysis.simulation import simulate as simulate

@@ -20,7 +20,7 @@ from kpnn2_pyg.registry import Indices
 
 MAX_COVARIATE_COLUMNS = 1000
 
-_TABLE_OPTIONS = {"layer": None, "use_raw": False, "sample_dim": None, "feature_dim": None}
+TABLE_OPTIONS = {"layer": None, "use_raw": False, "sample_dim": None, "feature_dim": None}
 # Samples with fewer distinct values, such as mutation calls, can be equal by chance.
 _TELLING_VALUES = 6
 _MOST_NUMBERED_BATCHES = 20
@@ -45,12 +45,16 @@ class Samples:
         return self.inputs.nbytes
 
 
-def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
-    if unknown := [name for name in options if name not in _TABLE_OPTIONS]:
+def check_table_options(options: dict[str, Any]) -> None:
+    if unknown := [name for name in options if name not in TABLE_OPTIONS]:
         raise Kpnn2Error(
             f"There is no argument {preview(unknown)}. Those for the table are "
-            f"{preview(list(_TABLE_OPTIONS))}."
+            f"{preview(list(TABLE_OPTIONS))}."
         )
+
+
+def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
+    check_table_options(options)
     return Inputs(PriorDataset(spec, data, fill=MISSING, **options))
 
 
@@ -69,7 +73,7 @@ def as_samples(
     if y is None:
         raise Kpnn2Error("`y` is None. Give each sample's class or value, as a Series.")
     inputs = as_inputs(spec, data, options)
-    settings: Any = _TABLE_OPTIONS | options
+    settings: Any = TABLE_OPTIONS | options
     tables = list(as_tables(data, spec.registry, **settings).values())
     order = np.argsort(np.array(inputs.samples), kind="stable")
     outcome = as_outcome(_column(y, tables), task, reference)

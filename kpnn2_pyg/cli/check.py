@@ -2,13 +2,18 @@
 
 from argparse import ArgumentParser, Namespace
 
+import pandas as pd
+
 import kpnn2_pyg as kp
-from kpnn2_pyg.analysis.workflow.counts import LIKE_COUNTS, looks_like_counts
+from kpnn2_pyg.analysis.preparation.counts import LIKE_COUNTS
+from kpnn2_pyg.analysis.preparation.genes import matched
+from kpnn2_pyg.analysis.preparation.normalisation import Normalisation, chosen_method
 from kpnn2_pyg.cli import inputs
 from kpnn2_pyg.cli.flags import Flags
 from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.io.labels.joining import refuse_repeated_samples
 from kpnn2_pyg.io.notes import notes_of
+from kpnn2_pyg.prior.spec import input_names
 
 ABOUT = "describe a prior and its overlap with data; the exit status is 1 if there is a problem"
 USAGE = "%(prog)s PRIOR [--data FILE] [options]"
@@ -36,10 +41,18 @@ def run(options: Namespace) -> int:
         problems.append(error.message)
     if options.data is not None:
         try:
-            data = inputs.read_data(options, edges)
+            ids = inputs.read_ids(options, edges)
+            data = inputs.read_data(options, edges, ids=ids)
             features, notes = inputs.feature_names(data), notes_of(data)
             table = Table.in_memory(data)
-            notes += [LIKE_COUNTS] * looks_like_counts(table)
+            if not options.ignore_case:
+                table, matches = matched(table, input_names(edges), ids, options.repeats_as)
+                features, notes = pd.Index(table.features), notes + matches
+            if (method := chosen_method(table)) is None:
+                notes.append(LIKE_COUNTS)
+            elif method != "keep":
+                about = Normalisation(method).description
+                notes.append(f"The data look like counts, which fit will normalise to {about}.")
             refuse_repeated_samples(table.samples, "labels")
         except kp.Kpnn2Error as error:
             problems.append(error.message)

@@ -4,6 +4,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ SHAPING = Flags(
     depth=valued("--depth", "keep this many levels of sets, from the top", int),
     cyclic=switch("--cyclic", "the prior has feedback loops"),
     counts=inputs.COUNTS,
+    drop_class=valued("--drop-class", "a class to leave out; repeatable", action="append"),
 )
 TRAINING = Flags(
     task=valued("--task", "for labels of whole numbers", choices=["classification", "regression"]),
@@ -80,14 +82,16 @@ def run(options: Namespace) -> int:
         folder, filter(None, [*given, *options.covariates, options.map_ids, options.mapping])
     )
     edges = inputs.read_prior(options)
+    ids = inputs.read_ids(options, edges)
     table = inputs.read_data(
-        options, edges, labels.columns_in_data(options), labels.sample_names(options)
+        options, edges, labels.columns_in_data(options), labels.sample_names(options), ids
     )
     table, y, groups, covariates = labels.read(options, table)
+    matching = partial(prepare, match=not options.ignore_case, ids=ids, merging=options.repeats_as)
     with options_spelled(inputs.DATA.spell):
-        study = SHAPING.call(prepare, options, edges, table, y, groups, options.layer, covariates)
+        study = SHAPING.call(matching, options, edges, table, y, groups, options.layer, covariates)
     study.notes.extend(check_groups(options, table, study))
-    study = replace(study, notes=inputs.DATA.spelled(study.notes))
+    study = replace(study, notes=inputs.DATA.spelled(SHAPING.spelled(study.notes)))
     named = *given, ", ".join(options.covariates)
     titles = zip(("Prior", "Data", "Labels", "Groups", "Covariates"), named, strict=True)
     return run_study(study, folder, {title: name for title, name in titles if name}, options)

@@ -21,6 +21,7 @@ _SHARED = {
     "groups": "--groups",
     "covariates": "--covariates",
     "fit_predictor": "",
+    "drop_class": " with --drop-class NAME",
 }
 
 

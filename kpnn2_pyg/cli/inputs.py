@@ -9,14 +9,21 @@ from pathlib import Path
 import pandas as pd
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.analysis.preparation.genes import id_table
 from kpnn2_pyg.cli.flags import Flag, Flags, column, separator, switch, valued, yes_or_no
 from kpnn2_pyg.errors import brief, options_spelled
+from kpnn2_pyg.io.genes.catalogue import MOUSE_SYMBOL, SYMBOL, are_symbols
+from kpnn2_pyg.io.genes.translation import IdTable
 from kpnn2_pyg.io.labels.id_table import read_id_table
 from kpnn2_pyg.io.notes import Measurements, notes_of, with_notes
 from kpnn2_pyg.io.priors.formats import reader_for
+from kpnn2_pyg.io.source import Source
 from kpnn2_pyg.io.tables.options import Prior
+from kpnn2_pyg.prior.spec import input_names
 
 BUILT_IN_PRIOR = "reactome"
+
+_TRANSLATED = "translated"
 
 
 def table_flags(prefix: str) -> dict[str, Flag]:
@@ -68,8 +75,8 @@ DATA = Flags(
 )
 COUNTS = valued(
     "--counts",
-    "for raw counts: take log(1 + counts per 10,000), or keep them",
-    choices=["log", "keep"],
+    "raw counts: median of ratios (bulk), log(1 + counts per 10,000), or keep them as they are",
+    choices=["bulk", "log", "keep"],
 )
 
 
@@ -77,7 +84,9 @@ def add_prior_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("reading the prior, where the file leaves a doubt")
     PRIOR.add_to(group)
     group.add_argument(
-        "--map-ids", metavar="FILE", help="two columns: the prior's names and the data's"
+        "--map-ids",
+        metavar="FILE",
+        help="a .chip file, or a table of the prior's and the data's names",
     )
     group.add_argument(
         "--separate-nodes", action="store_true", help="keep factors apart from genes of their name"
@@ -90,7 +99,7 @@ def add_data_flags(parser: ArgumentParser) -> None:
     group.add_argument(
         "--restore-names",
         action="store_true",
-        help="undo R's punctuation, version numbers and the samples' paths",
+        help="undo R's punctuation and version numbers in the features' names",
     )
     group.add_argument("--ignore-case", action="store_true", help="and letter case too")
 
@@ -112,24 +121,47 @@ def read_prior(options: Namespace) -> pd.DataFrame:
     notes = notes_of(edges)
     if options.separate_nodes:
         edges = kp.separate_nodes(edges)
-    if options.map_ids:
+    if options.map_ids and not _translates_data(options, edges):
         with options_spelled(PRIOR.spell):
             edges = kp.map_ids(edges, read_id_table(options.map_ids, edges))
+        edges.attrs[_TRANSLATED] = True
     return with_notes(edges, notes)
 
 
+def _translates_data(options: Namespace, edges: pd.DataFrame) -> bool:
+    """The side that has the symbols keeps its names, so that the results show those."""
+    is_chip = Source(options.map_ids).format == ".chip"
+    return is_chip or are_symbols(input_names(edges), (SYMBOL, MOUSE_SYMBOL))
+
+
+def read_ids(options: Namespace, edges: pd.DataFrame) -> IdTable | None:
+    """The table of ``--map-ids``, unless `read_prior` has translated the prior with it."""
+    if not options.map_ids or _TRANSLATED in edges.attrs:
+        return None
+    with options_spelled(PRIOR.spell):
+        return id_table(options.map_ids, edges)
+
+
 def read_data(
-    options: Namespace, prior: Prior, annotations: Sequence[str] = (), samples: Sequence[str] = ()
+    options: Namespace,
+    prior: Prior,
+    annotations: Sequence[str] = (),
+    samples: Sequence[str] = (),
+    ids: IdTable | None = None,
 ) -> Measurements:
     """The DataFrame or AnnData that ``options.data`` names. ``samples`` are known to be such."""
     layer = None if options.layer == "X" else options.layer
     options = Namespace(
         **{**vars(options), "layer": layer, "keep": [*(options.keep or ()), *samples]}
     )
-    table = DATA.call(partial(kp.read_table, annotations=annotations), options, options.data, prior)
+    known = prior
+    if ids:  # the reader finds the features by their names, so it has to know these too
+        known = pd.DataFrame({"source": [*ids, *input_names(prior)], "target": "(gene)"})
+        known = known.drop_duplicates()
+    table = DATA.call(partial(kp.read_table, annotations=annotations), options, options.data, known)
     if options.restore_names or options.ignore_case:
         written, notes = feature_names(table), notes_of(table)
-        table = kp.restore_names(table, prior, ignore_case=options.ignore_case)
+        table = kp.restore_names(table, known, ignore_case=options.ignore_case)
         if (changed := written != (restored := feature_names(table))).any():
             notes.append(
                 f"{changed.sum():,} of the data's names were spelled as in the prior, such as "

@@ -141,8 +141,7 @@ def _from_file(
     if title is not None:
         settings["column"], shown["column"] = title, Flag(flags.name, {})
     with options_spelled(Flags(**shown).spell):
-        restore = options.restore_names or options.ignore_case
-        return kp.read_labels(path, table, skip_absent=True, restore_names=restore, **settings)
+        return kp.read_labels(path, table, skip_absent=True, **settings)
 
 
 def is_file(name: str) -> bool:

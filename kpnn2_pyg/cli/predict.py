@@ -35,6 +35,10 @@ def add_flags(parser: ArgumentParser) -> None:
     inputs.add_data_flags(parser)
 
 
+def _show(note: str) -> None:
+    print(f"note: {note}", file=sys.stderr)
+
+
 def run(options: Namespace) -> int:
     from kpnn2_pyg.analysis.workflow.prediction import StoredPredictor, predict
 
@@ -48,11 +52,11 @@ def run(options: Namespace) -> int:
         if options.layer not in (None, "X"):
             about = "as in training; --layer X chooses the main matrix"
             print(f"note: reading layer '{options.layer}', {about}.", file=sys.stderr)
-    data = inputs.read_data(options, model.spec)
+    data = inputs.read_data(options, model.spec, ids=model.origin.ids)
     for note in inputs.DATA.spelled(notes_of(data)):
-        print(f"note: {note}", file=sys.stderr)
+        _show(note)
     with options_spelled(inputs.DATA.spell):
-        table = PREDICTING.call(predict, options, model, data)
+        table = PREDICTING.call(predict, options, model, data, _show)
     if options.out is None:
         with naming("standard output"):
             write_csv(table, sys.stdout)

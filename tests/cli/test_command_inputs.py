@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kpnn2_pyg.analysis.workflow.counts import looks_like_counts
+from kpnn2_pyg.analysis.preparation.counts import looks_like_counts
 from kpnn2_pyg.analysis.workflow.study import prepare
 from kpnn2_pyg.cli import main
 from kpnn2_pyg.data.tables import Table

@@ -16,8 +16,8 @@ import pytest
 import xarray as xr
 
 import kpnn2_pyg as kp
+from kpnn2_pyg.analysis.preparation.counts import log_normalised, looks_like_counts
 from kpnn2_pyg.analysis.workflow import fitting
-from kpnn2_pyg.analysis.workflow.counts import log_normalised, looks_like_counts
 from kpnn2_pyg.analysis.workflow.prediction import StoredPredictor
 from kpnn2_pyg.analysis.workflow.report import _class_sizes
 from kpnn2_pyg.analysis.workflow.study import prepare

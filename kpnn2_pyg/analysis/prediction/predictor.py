@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from kpnn2_pyg.analysis.inputs import Inputs
+from kpnn2_pyg.analysis.preparation.normalisation import Normalisation
+from kpnn2_pyg.analysis.preparation.raw_data import as_in_training
 from kpnn2_pyg.analysis.samples import as_inputs
 from kpnn2_pyg.analysis.upstream import computed_nodes, depths
 from kpnn2_pyg.arguments import require
@@ -26,7 +28,7 @@ from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 
-FORMAT = 1
+FORMAT = 2
 
 Factory = Callable[[Any], nn.Module]
 
@@ -85,6 +87,7 @@ class Predictor(nn.Module):
         self.classes: tuple[str, ...] | None = None
         self.targets: tuple[str, ...] = ()
         self.offset, self.spread = 0.0, 1.0
+        self.normalisation = Normalisation()
         self.custom = model is not None
         self.network = _network(spec, model)
         self.units = spec.registry.num_units - len(spec.input_nodes)
@@ -137,12 +140,26 @@ class Predictor(nn.Module):
             )
         return self.from_scaled(self.scaled(x), **options)
 
-    def predict(self, data: Any, **table_options: Any) -> pd.DataFrame:
+    def read(self, data: Any, counts: str | None, options: dict[str, Any]) -> Inputs:
+        """The model's inputs in a table, with counts normalised as in training."""
+        prepared = as_in_training(self.spec, data, options, counts, self.normalisation)
+        return as_inputs(self.spec, *prepared)
+
+    def normalise(self, data: Any, **table_options: Any) -> pd.DataFrame:
+        """Raw counts as the ``[samples, inputs]`` that the network reads, for explaining it."""
+        inputs = self.read(data, None, table_options)
+        values = inputs[np.arange(len(inputs))].numpy()
+        return pd.DataFrame(values, list(inputs.samples), list(self.spec.input_nodes))
+
+    def predict(
+        self, data: Any, *, counts: str | None = None, **table_options: Any
+    ) -> pd.DataFrame:
         """Per sample, ``prediction`` and, for classes, a column ``probability_<class>`` each.
 
-        ``data`` and ``table_options`` are as for `rank_nodes`; columns are matched by name.
+        ``data`` and ``table_options`` are as for `rank_nodes`; columns are matched by name. A
+        predictor that was trained from counts takes raw counts, unless ``counts="keep"``.
         """
-        inputs = as_inputs(self.spec, data, table_options)
+        inputs = self.read(data, counts, table_options)
         _check_samples(inputs, self.mean.cpu(), self.gain.cpu())
         values = self.estimates(inputs, np.arange(len(inputs)))
         index = pd.Index(inputs.samples, name="sample")
@@ -171,15 +188,17 @@ class Predictor(nn.Module):
             "offset": self.offset,
             "spread": self.spread,
             "custom": self.custom,
+            "normalisation": self.normalisation.state(),
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        if (found := state.get("format")) != FORMAT:
+        if (found := state.get("format")) not in range(1, FORMAT + 1):
             raise CheckpointError(f"It has format {brief(found)}, not {FORMAT}. Upgrade kpnn2_pyg.")
         if state["custom"] and not self.custom:
             raise CheckpointError("It was trained with a `model` factory. Pass the same one.")
         self.classes = None if state["classes"] is None else tuple(state["classes"])
         self.targets = tuple(state["targets"])
+        self.normalisation = Normalisation(**state.get("normalisation", {}))
         self.offset, self.spread = state["offset"], state["spread"]
 
 

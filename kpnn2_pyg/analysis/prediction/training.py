@@ -20,6 +20,7 @@ from kpnn2_pyg.analysis.prediction.flows import follow
 from kpnn2_pyg.analysis.prediction.lesson import Lesson
 from kpnn2_pyg.analysis.prediction.predictor import Factory, Predictor
 from kpnn2_pyg.analysis.prediction.teacher import fit_teacher
+from kpnn2_pyg.analysis.preparation.raw_data import for_training
 from kpnn2_pyg.analysis.samples import as_samples
 from kpnn2_pyg.analysis.upstream import node_members
 from kpnn2_pyg.arguments import is_integer, positive_integer, require
@@ -65,6 +66,7 @@ def fit_predictor(
     *,
     task: str | None = None,
     reference: Any = None,
+    counts: str | None = None,
     model: Factory | None = None,
     steps: int | None = None,
     seed: int = 0,
@@ -77,14 +79,15 @@ def fit_predictor(
 
     Parameters
     ----------
-    spec, data, y, task, model, steps, seed, device, table_options
+    spec, data, y, task, counts, model, steps, seed, device, table_options
         As for `rank_nodes`.
     reference
         The class that comes first in ``classes``. With two, the output is the other's log-odds.
 
     Returns
     -------
-    A `Predictor` in evaluation mode, which holds its own scaling and class names.
+    A `Predictor` in evaluation mode, which holds its own scaling and class names. With
+    ``counts``, it also holds their normalisation, and its ``predict`` takes raw counts.
 
     Examples
     --------
@@ -95,10 +98,13 @@ def fit_predictor(
     ['well', 'well', 'ill', 'ill']
     """
     require(spec, Spec, "spec")
+    data, table_options, normalisation = for_training(spec, data, table_options, counts)
     samples = as_samples(spec, data, y, table_options, task=task, reference=reference)
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     with repeatable(int(seeds(seed).generate_state(1)[0]), recipe.device):
-        return train_network(spec, node_members(spec), Lesson(samples, samples.order), recipe)
+        trained = train_network(spec, node_members(spec), Lesson(samples, samples.order), recipe)
+    trained.normalisation = normalisation
+    return trained
 
 
 def train_network(spec: Spec, members: csr_array, lesson: Lesson, recipe: Recipe) -> Predictor:

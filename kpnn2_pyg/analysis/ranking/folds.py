@@ -42,7 +42,8 @@ def checked_folds(samples: Samples, folds: Any, repeats: Any, units: str) -> int
     ):
         raise Kpnn2Error(
             f"Class {preview(rare)} has just one of the {units}, so it cannot be both learned and "
-            "tested. Drop its samples, or merge it with another class.",
+            "tested. Drop its samples"
+            + Message(Option("drop_class", "", ""), ", or merge it with another class."),
             rare,
         )
     return int(folds)

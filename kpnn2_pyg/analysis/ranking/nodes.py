@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from kpnn2_pyg.analysis.prediction.predictor import Factory
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
+from kpnn2_pyg.analysis.preparation.raw_data import for_training
 from kpnn2_pyg.analysis.ranking.crossfit import Fit, Wiring, fit_fold
 from kpnn2_pyg.analysis.ranking.driving import stored_inputs
 from kpnn2_pyg.analysis.ranking.folds import checked_folds, draw_folds
@@ -45,6 +46,7 @@ def rank_nodes(
     covariates: Any = None,
     reference: Any = None,
     task: str | None = None,
+    counts: str | None = None,
     folds: int | None = None,
     repeats: int = 3,
     controls: Iterable[str] = CONTROLS,
@@ -78,6 +80,9 @@ def rank_nodes(
         The control class. Without it, each of three or more classes is compared with all others.
     task
         ``"classification"`` or ``"regression"``. Needed if ``y`` holds several whole numbers.
+    counts
+        For raw counts of all genes: ``"bulk"`` (median of ratios, without unexpressed genes),
+        ``"log"`` (log(1 + counts per 10,000), for cells), or ``"auto"`` to choose by the values.
     folds, repeats
         Each repeat draws new folds: 5, or fewer if there are too few groups.
     controls
@@ -110,8 +115,9 @@ def rank_nodes(
     'Q'
     """
     controls = _checked_controls(controls)
+    data, table_options, _ = for_training(require(spec, Spec, "spec"), data, table_options, counts)
     design = {"task": task, "reference": reference, "groups": groups, "covariates": covariates}
-    samples = as_samples(require(spec, Spec, "spec"), data, y, table_options, **design)
+    samples = as_samples(spec, data, y, table_options, **design)
     folds = checked_folds(samples, folds, repeats, "samples" if groups is None else "groups")
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     outcome, members = samples.outcome, node_members(spec)

@@ -65,6 +65,7 @@ def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any)
         warnings.filterwarnings("ignore", ".* lies far outside the others")  # said once already
         trained = fit_predictor(*arguments, **{key: settings[key] for key in shared})
     model = StoredPredictor.of(trained, study.origin)
+    model.normalisation = study.normalisation
     page = report_html(study, ranking, model, sources)
 
     check_folder(folder)

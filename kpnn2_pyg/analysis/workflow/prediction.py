@@ -1,6 +1,7 @@
 """A predictor that remembers how its data were prepared, and its use on new data."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,8 +10,10 @@ import pandas as pd
 import torch
 
 from kpnn2_pyg.analysis.prediction.predictor import Predictor
+from kpnn2_pyg.analysis.preparation.counts import looks_like_counts
+from kpnn2_pyg.analysis.preparation.genes import matched
+from kpnn2_pyg.analysis.preparation.normalisation import Normalisation
 from kpnn2_pyg.analysis.workflow import CHECKPOINT
-from kpnn2_pyg.analysis.workflow.counts import log_normalised, looks_like_counts
 from kpnn2_pyg.analysis.workflow.gaps import gap_notes, lacking_inputs
 from kpnn2_pyg.analysis.workflow.study import Origin, blocks, negative_share
 from kpnn2_pyg.data.tables import Table
@@ -57,13 +60,18 @@ class StoredPredictor(Predictor):
 def predict(
     model: StoredPredictor,
     data: Measurements,
+    note: Callable[[str], object] = print,
     *,
     counts: str | None = None,
     fill_missing: bool = False,
 ) -> pd.DataFrame:
     """A row per sample. With ``fill_missing``, absent inputs are read as their training mean."""
-    table = Table.in_memory(data)
-    inputs, features = model.spec.input_nodes, set(table.features)
+    table, inputs, origin = Table.in_memory(data), model.spec.input_nodes, model.origin
+    if origin.merging is not None:
+        table, matches = matched(table, inputs, origin.ids, origin.merging)
+        for match in matches:
+            note(match)
+    features = set(table.features)
     if len(table) == 0:
         raise Kpnn2Error("The data have no samples. Give at least one.")
     if absent := [name for name in inputs if name not in features]:
@@ -75,41 +83,34 @@ def predict(
             )
             raise AlignmentError(f"{lack}: {preview(absent)}. " + fix, absent)
         warnings.warn(f"{lack}, which are read as their training mean.", stacklevel=2)
-    origin = model.origin
-    if (counts or _counts_as_trained(origin.counts, table)) == "log":
-        table = log_normalised(table)
-        if origin.counts == "log" and abs(len(table.features) / origin.features - 1) > 0.2:
-            warnings.warn(
-                f"Counts are totalled over {len(table.features):,} features, but in training over "
-                f"{origin.features:,}. Give the same features for the same scale.",
-                stacklevel=2,
-            )
+    table = _normalised(model, table, counts)
     if difference := _other_scale(model, next(blocks(table, inputs))):
         warnings.warn(
             f"{difference} Check that the data are normalised and scaled as in training.",
             stacklevel=2,
         )
-    found = pd.concat([model.predict(block) for block in blocks(table, inputs)]).reset_index()
+    found = pd.concat(
+        [model.predict(block, counts="keep") for block in blocks(table, inputs)]
+    ).reset_index()
     for note in gap_notes(lacking_inputs(table, inputs), len(inputs)):
         warnings.warn(note, stacklevel=2)
     return found
 
 
-def _counts_as_trained(trained: str | None, table: Table) -> str | None:
-    if trained == "keep" or looks_like_counts(table) == (trained == "log"):
-        return trained
-    if trained == "log":
-        fault = advice(
-            "The model was trained from raw counts, but these data do not look like counts. Pass "
-            "`counts=log` if they are, or `counts=keep` if they are log(1 + counts per 10,000)."
-        )
-    else:
+def _normalised(model: StoredPredictor, table: Table, counts: str | None) -> Table:
+    origin, normalisation = model.origin, model.normalisation
+    if origin.counts == "log":  # format 1 has it here only
+        normalisation = Normalisation("log", origin.features)
+    if (counts, origin.counts, normalisation.method) == (None, None, "keep") and looks_like_counts(
+        table
+    ):
         fault = advice(
             "The data look like raw counts, but the model was trained on other values. Normalise "
             "them as the training data were; `counts=log` gives log(1 + counts per 10,000). To use "
             "them as they are, pass `counts=keep`."
         )
-    raise Kpnn2Error(fault)
+        raise Kpnn2Error(fault)
+    return normalisation.repeat(table, counts)
 
 
 def _other_scale(model: StoredPredictor, block: pd.DataFrame) -> str | None:

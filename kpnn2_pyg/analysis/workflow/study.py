@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.analysis.workflow.counts import LIKE_COUNTS, log_normalised, looks_like_counts
+from kpnn2_pyg.analysis.preparation.genes import matched, merging_rule
+from kpnn2_pyg.analysis.preparation.normalisation import Normalisation
 from kpnn2_pyg.analysis.workflow.gaps import count_gaps, gap_notes, lacking_inputs
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, advice, brief, preview
+from kpnn2_pyg.io.genes.translation import IdTable
 from kpnn2_pyg.io.labels.joining import refuse_repeated_samples
 from kpnn2_pyg.io.notes import Measurements, left_out, notes_of
 from kpnn2_pyg.prior.adjacency import parse_adjacency
@@ -20,18 +23,23 @@ from kpnn2_pyg.prior.layered import parse_layered
 from kpnn2_pyg.prior.pruning import PruneReport, prune
 from kpnn2_pyg.prior.shaping import cut_depth, filter_sets
 from kpnn2_pyg.prior.signs import SIGN
-from kpnn2_pyg.prior.spec import Spec
+from kpnn2_pyg.prior.spec import Spec, input_names
 
 _VALUES_AT_ONCE = 2**22
 
 
 class Origin(NamedTuple):
-    """What new data must share with the training data. A checkpoint keeps it."""
+    """What new data must share with the training data. A checkpoint keeps it.
+
+    ``merging`` is the rule for several features of one gene, or None if genes were not matched.
+    """
 
     counts: str | None = None
     layer: str | None = None
     features: int = 0
     negative_share: float | None = None
+    merging: str | None = None
+    ids: IdTable | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Study:
     coverage: dict[str, str]
     notes: list[str]
     covariates: pd.DataFrame
+    normalisation: Normalisation
 
 
 def prepare(
@@ -61,27 +70,39 @@ def prepare(
     max_size: int | None = None,
     depth: int | None = None,
     cyclic: bool = False,
+    drop_class: Sequence[str] = (),
+    match: bool = True,
+    ids: IdTable | None = None,
+    merging: str | None = None,
 ) -> Study:
     """Keep the labelled samples and the measured part of the prior.
 
-    Sizes count measured inputs. ``counts`` is ``"log"`` to normalise them, or ``"keep"``.
-    ``layer`` is the h5ad layer that ``data`` was read from.
+    Sizes count measured inputs. ``counts`` is as for `rank_nodes`, by default ``"auto"``.
+    ``layer`` is the h5ad layer that ``data`` was read from. With ``match``, the features are named
+    as by `match_genes`, where ``merging`` is called ``repeats``.
     """
     notes = [*notes_of(edges), *notes_of(data), *notes_of(labels)]
     notes += [note for values in covariates for note in notes_of(values) if note not in notes]
-    table = _labelled(Table.in_memory(data), labels, groups, covariates, notes)
+    table = _without_classes(Table.in_memory(data), labels, drop_class, notes)
+    table = _labelled(table, labels, groups, covariates, notes)
     outcomes = (values.loc[table.samples] for values in (labels, groups) if values is not None)
     if copies := [name for values in outcomes for name in _copies(table, values)]:
         table = table.take(names=set(table.features).difference(copies))
         notes.append(
             f"{preview(copies)} in the data repeats the labels or groups, and was left out."
         )
-    features = pd.Index(table.features)
-    if counts is None and looks_like_counts(table):
-        raise Kpnn2Error(LIKE_COUNTS)
-    if counts == "log":
-        table = log_normalised(table)
-        notes.append("Counts were normalised to log(1 + counts per 10,000).")
+    if match:
+        merging = merging or ("sum" if counts in ("bulk", "log") else merging_rule(table))
+        table, matches = matched(table, input_names(edges), ids, merging)
+        notes += matches
+    features, normalisation = (
+        pd.Index(table.features),
+        Normalisation.fitted(table, counts or "auto"),
+    )
+    table, stated = normalisation.apply(table), counts
+    if normalisation.method != "keep":
+        stated = normalisation.method
+        notes.append(normalisation.note(was_chosen=counts is None))
 
     empty = features[count_gaps(table)[1] == len(table)].tolist()
     if len(empty) == len(features):
@@ -89,6 +110,18 @@ def prepare(
     notes += left_out(empty, "features without any value")
     measured, report = prune(edges, inputs=features[~features.isin(empty)])
     notes += report.hints
+    if (
+        silent := features[normalisation.unexpressed(table)]
+        .intersection(report.kept_inputs)
+        .tolist()
+    ):
+        notes.append(
+            f"{len(silent):,} of the prior's {len(report.kept_inputs):,} measured inputs were left "
+            "out as not expressed: fewer than 2 samples have a normalised count of 10."
+        )
+        if len(silent) == len(report.kept_inputs):
+            raise Kpnn2Error(notes[-1] + advice(" If these are single cells, pass `counts=log`."))
+        measured, _ = prune(measured, inputs=sorted(set(report.kept_inputs).difference(silent)))
     spec = _parsed(measured, report, min_size, max_size, depth, cyclic)
     computed = set(spec.registry.names).difference(spec.input_nodes)
     if unread := [name for name in features if name in computed]:
@@ -113,9 +146,9 @@ def prepare(
         "Other nodes of the prior that were tested": _share(len(computed), nodes),
     }
     negative = negative_share(next(blocks(table, spec.input_nodes)))
-    origin = Origin(counts, layer, len(features), negative)
+    origin = Origin(stated, layer, len(features), negative, merging if match else None, ids)
     adjusted = pd.DataFrame({values.name: values.loc[labels.index] for values in covariates})
-    return Study(spec, table, labels, groups, origin, coverage, notes, adjusted)
+    return Study(spec, table, labels, groups, origin, coverage, notes, adjusted, normalisation)
 
 
 def blocks(table: Table, names: Sequence[str]) -> Iterator[pd.DataFrame]:
@@ -141,6 +174,24 @@ def _copies(table: Table, values: pd.Series) -> list[str]:
         for column in np.flatnonzero(matrix[0] == numbers[0]):
             same[column] |= np.array_equal(matrix[:, column], numbers)
     return names[same].tolist()
+
+
+def _without_classes(
+    table: Table, labels: pd.Series, classes: Sequence[str], notes: list[str]
+) -> Table:
+    if not classes:
+        return table
+    written = (
+        labels.dropna()
+        .astype(object)
+        .map(lambda v: f"{v:.15g}" if isinstance(v, float) else str(v))
+    )
+    if unknown := sorted(set(classes).difference(written)):
+        fault = "`drop_class` names {}, but the classes are {}. Correct it."
+        raise Kpnn2Error(advice(fault, preview(unknown), preview(sorted(set(written)))), unknown)
+    dropped = pd.Index(table.samples).isin(written.index[written.isin(classes)])
+    notes += left_out(list(compress(table.samples, dropped)), f"samples of {preview(classes)}")
+    return table.take(np.flatnonzero(~dropped))
 
 
 def _labelled(

@@ -30,7 +30,7 @@ def read_labels(
     index: str | int | None = None,
     by_position: bool = False,
     skip_absent: bool = False,
-    restore_names: bool = False,
+    restore_names: bool = True,
     missing: Iterable[str] | None = None,
     as_text: bool | None = None,
     header: bool | None = None,
@@ -54,7 +54,8 @@ def read_labels(
     skip_absent
         Leave out the samples that the file lacks, if it has any and the others are no respellings.
     restore_names
-        Also match samples whose names gained a path or an ending, or went through R.
+        Also match samples whose names gained a path or an ending, or went through R, where only
+        one match is possible. With False, such names are an error.
     missing
         The words that stand for no value, such as ``"NA"`` or ``"-999"``. Add ``""`` if other
         words of this kind, such as ``unknown``, are classes.

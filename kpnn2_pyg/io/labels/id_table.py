@@ -4,6 +4,7 @@ import pandas as pd
 
 from kpnn2_pyg.errors import preview
 from kpnn2_pyg.io.source import FilePath, Source
+from kpnn2_pyg.io.tables.options import Prior
 from kpnn2_pyg.io.text.formats import read_grid
 from kpnn2_pyg.prior.mismatch import near_misses
 from kpnn2_pyg.prior.spec import node_names
@@ -13,7 +14,7 @@ _NO_NAME = r"|NA|N/A|#N/A|-+"
 _SEVERAL = r"\s*///\s*"
 
 
-def read_id_table(path: FilePath, prior: pd.DataFrame) -> pd.DataFrame:
+def read_id_table(path: FilePath, prior: Prior) -> pd.DataFrame:
     """Pairs for `map_ids`: from the column with most of the prior's names, to the first of IDs."""
     grid = read_grid(file := Source(path))
     if grid.width < 2:

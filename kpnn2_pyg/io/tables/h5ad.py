@@ -85,7 +85,7 @@ def arranged(file: Source, adata: "AnnData", options: TableOptions) -> "AnnData"
         axes = name_list(adata.obs_names, "obs_names"), name_list(adata.var_names, "var_names")
         others = {name: name_list(column, "var") for name, column in adata.var.items()}
         counts = known.count([*axes, *others.values()])
-        if not any(counts[:2]) and any(counts):
+        if not any(counts[:2]) and any(counts) and not any(known.count(axes)):
             best = list(others)[counts.index(max(counts)) - 2]
             raise file.error(
                 f"Its var_names ({preview(axes[1][:3])}) are not the prior's names, but those in a "

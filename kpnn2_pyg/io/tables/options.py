@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import pandas as pd
 
 from kpnn2_pyg.errors import Kpnn2Error, advice, preview
+from kpnn2_pyg.io.genes.translation import translate
 from kpnn2_pyg.io.source import Source
 from kpnn2_pyg.io.text.grid import Column
 from kpnn2_pyg.prior.mismatch import CASE, Mismatch
@@ -33,11 +34,15 @@ class PriorNames:
         self.prior, self.names = prior, set(names)
 
     def count(self, axes: Sequence[Sequence[str]]) -> list[int]:
-        """Per list, how many names are the prior's; if none has any, how many resemble them."""
+        """Per list, how many names are the prior's; if none has any, how many stand for one."""
         counts = [len(self.names.intersection(names)) for names in axes]
         if self.names and not any(counts):
             keys = set(map(CASE.key, self.names))
             counts = [len(keys.intersection(map(CASE.key, names))) for names in axes]
+        if self.names and not any(counts):
+            inputs = input_names(self.prior)
+            translated = (translate(list(names), inputs, None).names for names in axes)
+            counts = [len(self.names.intersection(names)) for names in translated]
         return counts
 
     def best(self, choices: Sequence[list[str]]) -> list[str]:

@@ -10,8 +10,8 @@ from kpnn2_pyg.errors import Kpnn2Error, advice
 
 LIKE_COUNTS = advice(
     "The data look like raw or estimated counts, in which a sample's depth raises every pathway at "
-    "once. Pass `counts=log` to use log(1 + counts per 10,000), or `counts=keep` if these numbers "
-    "are meant as they are."
+    "once. Pass `counts=bulk` for bulk samples, `counts=log` to use log(1 + counts per 10,000), "
+    "or `counts=keep` if these numbers are meant as they are."
 )
 _TOTAL = 10_000
 # Whole numbers below this are codes, such as genotypes and mutation calls.
@@ -29,12 +29,9 @@ _VALUES_AT_ONCE = 2**22
 
 def looks_like_counts(table: Table) -> bool:
     """Numbers from 0 up that are whole, or estimates of whole ones, or that follow a depth."""
-    highest, are_whole = 0.0, True
-    for values in _known_values(table):
-        if (values < 0).any():
-            return False
-        are_whole = are_whole and (values == values.round()).all()
-        highest = max(highest, values.max(initial=0))
+    lowest, highest, are_whole = _extent(table)
+    if lowest < 0:
+        return False
     if are_whole or highest <= _HIGH_COUNT:
         return bool(highest > _HIGH_COUNT)
     some = table.take(slice(None, None, len(table) // _SAMPLES_JUDGED + 1))
@@ -66,12 +63,33 @@ def _follow_a_depth(values: np.ma.MaskedArray) -> bool:
     return bool(shared > _EVEN_DEPTH**2 and 2 * shared > ((first - second) ** 2).mean())
 
 
-def log_normalised(table: Table) -> Table:
-    """A copy holding log(1 + counts per 10,000), totalled over all of a sample's features."""
+def could_be_counts(table: Table) -> bool:
+    """Whether no value is negative, and they are whole or too high for logarithms."""
+    lowest, highest, are_whole = _extent(table)
+    return lowest >= 0 and (are_whole or highest > _HIGHEST_LOG or looks_like_counts(table))
+
+
+def _extent(table: Table) -> tuple[float, float, bool]:
+    """The lowest and the highest of the values and 0, and whether all are whole."""
+    lowest, highest, are_whole = 0.0, 0.0, True
+    for values in _known_values(table):
+        are_whole = are_whole and bool((values == values.round()).all())
+        lowest, highest = float(values.min(initial=lowest)), float(values.max(initial=highest))
+        if lowest < 0:
+            break
+    return lowest, highest, are_whole
+
+
+def refuse_negative(table: Table) -> None:
     if any((values < 0).any() for values in _known_values(table)):
         raise Kpnn2Error(
-            advice("The data have negative values, so are no counts. Pass `counts=keep`.")
+            advice("The data have negative values, so are no counts. Pass `counts='keep'`.")
         )
+
+
+def log_normalised(table: Table) -> Table:
+    """A copy holding log(1 + counts per 10,000), totalled over all of a sample's features."""
+    refuse_negative(table)
     matrix = table.matrix.astype(np.float32)
     dense = isinstance(matrix, np.ndarray)
     values = matrix if dense else matrix.data

@@ -1,0 +1,1 @@
+"""From measurements as they come to the values and names that a model reads."""

@@ -1,0 +1,58 @@
+"""The argument ``counts`` of the functions that take a table."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kpnn2_pyg.analysis.preparation.normalisation import Normalisation
+from kpnn2_pyg.analysis.samples import TABLE_OPTIONS, check_table_options
+from kpnn2_pyg.data.tables import Table, as_tables
+from kpnn2_pyg.errors import Kpnn2Error, advice
+from kpnn2_pyg.prior.spec import Spec
+
+Options = dict[str, Any]
+
+
+def for_training(
+    spec: Spec, data: Any, options: Options, counts: str | None
+) -> tuple[Any, Options, Normalisation]:
+    """The data and table options to go on with, and how to treat new samples alike."""
+    if counts is None or counts == "keep":
+        return data, options, Normalisation()
+    table = _whole_table(spec, data, options)
+    normalisation = Normalisation.fitted(table, counts)
+    table = normalisation.apply(table)
+    if (unexpressed := normalisation.unexpressed(table)).any():
+        # An input that never varies is neither tested nor given a weight.
+        table.matrix[:, unexpressed] = 0
+    return table, {}, normalisation
+
+
+def as_in_training(
+    spec: Spec, data: Any, options: Options, counts: str | None, normalisation: Normalisation
+) -> tuple[Any, Options]:
+    if (counts or normalisation.method) == "keep":
+        return data, options
+    return normalisation.repeat(_whole_table(spec, data, options), counts), {}
+
+
+def _whole_table(spec: Spec, data: Any, options: Options) -> Table:
+    """All features, since those outside the prior show a sample's depth too."""
+    check_table_options(options)
+    settings: Any = TABLE_OPTIONS | options
+    table, *others = as_tables(data, spec.registry, **settings).values()
+    matrix = table.matrix
+    if isinstance(matrix, pd.DataFrame):
+        numeric = np.array([kind.kind in "iufb" for kind in matrix.dtypes])
+        values = matrix.loc[:, numeric].to_numpy(np.float32, na_value=np.nan)
+        names = np.array(table.features, object)[numeric].tolist()
+        table = replace(table, matrix=values, features=names)
+    elif hasattr(matrix, "tocsr"):
+        table = replace(table, matrix=matrix.tocsr())
+    elif not isinstance(matrix, np.ndarray):
+        raise Kpnn2Error(advice("`counts` needs the data in memory. Call .to_memory() first."))
+    if others:
+        raise Kpnn2Error(advice("`counts` applies to a single table. Normalise each one first."))
+    return table

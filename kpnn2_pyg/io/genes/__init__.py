@@ -1,0 +1,1 @@
+"""Telling which gene a name stands for."""
