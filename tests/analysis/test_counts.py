@@ -59,7 +59,9 @@ def test_a_stored_predictor_takes_raw_counts_of_one_sample(tmp_path, method):
     predictor = kp.Predictor.load(tmp_path / "m")
     expected = predictor.predict(COUNTS)
     assert expected.prediction.tolist() == Y.tolist()
-    pd.testing.assert_frame_equal(predictor.predict(COUNTS.iloc[[3], ::-1]), expected[3:4], atol=1e-5)
+    pd.testing.assert_frame_equal(
+        predictor.predict(COUNTS.iloc[[3], ::-1]), expected[3:4], atol=1e-5
+    )
     normalised = predictor.normalise(COUNTS)
     pd.testing.assert_frame_equal(predictor.predict(normalised, counts="keep"), expected)
     with pytest.raises(kp.Kpnn2Error, match="do not look like counts"):

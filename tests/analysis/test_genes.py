@@ -55,6 +55,21 @@ def test_a_former_symbol_beside_the_present_one_stays_apart():
     assert matched(values, prior("SEPTIN7", "TP53")) == values
 
 
+def test_a_symbol_that_passed_to_another_gene():
+    # When ARFGAP1 was called ARF1GAP, its present symbol was that of ARFGAP3.
+    edges = prior("ARFGAP1", "ARFGAP3", "TP53")
+    assert matched({"ARF1GAP": 1, "ARFGAP1": 2, "TP53": 3}, edges) == {
+        "ARFGAP1": 1,
+        "ARFGAP3": 2,
+        "TP53": 3,
+    }
+
+
+def test_a_table_of_ids_may_be_partial():
+    values = {"TP53": 1, "BAX": 2, "mine": 3}
+    assert matched(values, ids={"mine": "MYC"}) == {"TP53": 1, "BAX": 2, "MYC": 3}
+
+
 def test_an_id_of_several_genes_is_not_used():
     found = matched({"P62805": 1, "P04637": 2, "P04637;Q07812": 3})  # every histone H4
     assert found == {"P62805 (unmatched)": 1, "TP53": 2, "P04637;Q07812 (unmatched)": 3}

@@ -48,7 +48,9 @@ def test_known_answer_and_a_new_sample(run, name, target, known):
     if name == "p53":
         return
     data = re.search(r"--data (\S+)", FITS[name])[1]
-    pd.read_csv(data, dtype=str, keep_default_na=False).iloc[::-1, [0, 2]].to_csv("one.csv", index=False)
+    pd.read_csv(data, dtype=str, keep_default_na=False).iloc[::-1, [0, 2]].to_csv(
+        "one.csv", index=False
+    )
     for file, out in ((data, "all.out"), ("one.csv", "one.out")):
         assert run(f"predict --checkpoint out --data {file} --out {out}")[0] == 0
     every, one = (pd.read_csv(out, index_col=0) for out in ("all.out", "one.out"))

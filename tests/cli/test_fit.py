@@ -173,8 +173,9 @@ def test_counts_and_the_layer_are_treated_as_in_training(here, capsys):
     capsys.readouterr()
     model = StoredPredictor.find(Path("out"))
     stored = {"counts": "log", "layer": "counts", "features": 24, "negative_share": 0.0}
-    assert model.get_extra_state()["origin"] == stored
-    expected = model.predict(np.log1p(COUNTS.div(COUNTS.sum(axis=1), axis=0) * 1e4))
+    assert model.get_extra_state()["origin"] == stored | {"merging": "sum", "ids": None}
+    logs = np.log1p(COUNTS.div(COUNTS.sum(axis=1), axis=0) * 1e4)
+    expected = model.predict(logs, counts="keep")
     for data in ("data.h5ad", "counts.csv"):
         np.testing.assert_allclose(predicted(capsys, f"--data {data}")[0], expected, atol=1e-4)
     assert run("predict --checkpoint out --data data.h5ad --layer X") == 1
@@ -451,6 +452,6 @@ def test_copies_of_a_sample_are_tested_as_one():
 
 def test_a_stored_model_of_format_1_opens_whole():
     model = StoredPredictor.find(Path(__file__).parents[1] / "fixtures" / "fit_v1.safetensors")
-    assert (model.origin, model.spec.labels["P"]) == (("log", "raw", 2, 0.0), "Growth")
+    assert (model.origin[:4], model.spec.labels["P"]) == (("log", "raw", 2, 0.0), "Growth")
     found = model.predict(pd.DataFrame({"a": [0.0, 3], "b": [1.0, 0]}))
     assert found.prediction.tolist() == ["low", "high"]

@@ -283,7 +283,6 @@ def test_the_type_of_labels(write, values, expected):
         ("id,a,b\ns.1,1,2\nt,1,2\n", "'a', 'b'. Choose one with `column=`"),
         ("id,y\ns-1,Ill\nt,ill\n", "line 3: 'ill' is nearly 'Ill'"),
         ("id,y\ns-1,1.5\nt,high\nu,2.5\nv,3\n", "line 3: 'high'"),
-        ("id,y\ns.1,a\nt,b\n", "as R rewrites it"),
         ("id,y\ns-1,a\nt,b\nt,c\n", "'t' is repeated"),
     ],
 )

@@ -153,13 +153,13 @@ def test_geo(read):
 def test_samples_named_by_their_files(read, form):
     text, samples = "sample,y\nS1,a\nS10,b\nS2,c\nS20,d\n", [form.format(s) for s in ("S10", "S20")]
     with pytest.raises(kp.AlignmentError, match="`restore_names=True`"):
-        read(text, samples, skip_absent=True)
-    assert read(text, samples, restore_names=True).to_dict() == {samples[0]: "b", samples[1]: "d"}
+        read(text, samples, skip_absent=True, restore_names=False)
+    assert read(text, samples).to_dict() == {samples[0]: "b", samples[1]: "d"}
     with pytest.raises(kp.AlignmentError, match="2 of 2 samples are absent"):
         read("sample,y\nS1,a\nS2,c\n", samples, restore_names=True)
 
 
 def test_samples_that_went_through_r(read):
-    found = read("sample,y\n1-A,a\nB,b\nC,a\n", ["B", "X1.A"], restore_names=True)
+    found = read("sample,y\n1-A,a\nB,b\nC,a\n", ["B", "X1.A"])
     assert found.to_dict() == {"B": "b", "X1.A": "a"}
     assert "as R rewrites it" in notes_of(found)[0] and "'C'" in notes_of(found)[1]

@@ -115,7 +115,8 @@ def rank_nodes(
     'Q'
     """
     controls = _checked_controls(controls)
-    data, table_options, _ = for_training(require(spec, Spec, "spec"), data, table_options, counts)
+    require(spec, Spec, "spec")
+    data, table_options, normalisation = for_training(spec, data, table_options, counts)
     design = {"task": task, "reference": reference, "groups": groups, "covariates": covariates}
     samples = as_samples(spec, data, y, table_options, **design)
     folds = checked_folds(samples, folds, repeats, "samples" if groups is None else "groups")
@@ -165,6 +166,7 @@ def rank_nodes(
         "task": "binary" if len(classes) == 2 else "multiclass" if classes else "continuous",
         "outcome": outcome.name,
         "reference": classes[0] if outcome.has_reference else "",
+        "counts": normalisation.method,
         "covariates": ", ".join(samples.covariates),
         "paired": int(all(units.is_paired for units in comparisons)),
         "extreme_samples": ", ".join(samples.extreme),

@@ -60,6 +60,7 @@ def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any)
     check_names(study.spec)
     arguments = study.spec, study.table, study.labels
     ranking = rank_nodes(*arguments, groups=study.groups, covariates=study.covariates, **settings)
+    ranking.attrs["counts"] = study.normalisation.method
     shared = settings.keys() & {"task", "reference", "steps", "seed", "device"}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* lies far outside the others")  # said once already

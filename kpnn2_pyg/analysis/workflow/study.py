@@ -110,6 +110,7 @@ def prepare(
     notes += left_out(empty, "features without any value")
     measured, report = prune(edges, inputs=features[~features.isin(empty)])
     notes += report.hints
+    expressed = report
     if (
         silent := features[normalisation.unexpressed(table)]
         .intersection(report.kept_inputs)
@@ -121,8 +122,10 @@ def prepare(
         )
         if len(silent) == len(report.kept_inputs):
             raise Kpnn2Error(notes[-1] + advice(" If these are single cells, pass `counts=log`."))
-        measured, _ = prune(measured, inputs=sorted(set(report.kept_inputs).difference(silent)))
-    spec = _parsed(measured, report, min_size, max_size, depth, cyclic)
+        measured, expressed = prune(
+            measured, inputs=sorted(set(report.kept_inputs).difference(silent))
+        )
+    spec = _parsed(measured, expressed, min_size, max_size, depth, cyclic)
     computed = set(spec.registry.names).difference(spec.input_nodes)
     if unread := [name for name in features if name in computed]:
         table = table.take(names=set(features).difference(unread))

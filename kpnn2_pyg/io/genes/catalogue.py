@@ -10,7 +10,7 @@ import pandas as pd
 
 Genes: TypeAlias = dict[str, tuple[str, ...]]
 
-SYMBOL, MOUSE_SYMBOL = "symbol", "mouse_symbol"
+SYMBOL, FORMER, MOUSE_SYMBOL = "symbol", "previous_symbol", "mouse_symbol"
 KINDS = {
     SYMBOL: "human symbols",
     "ensembl": "human Ensembl IDs",
@@ -41,7 +41,7 @@ def _genes(kind: str) -> Genes:
         approved = table["symbol"].unique().tolist()
         # A present symbol overrules another gene's former one. GSEA writes C1ORF43 for C1orf43.
         capitals = {name.upper(): (name,) for name in approved}
-        return _genes("previous_symbol") | capitals | {name: (name,) for name in approved}
+        return _genes(FORMER) | capitals | {name: (name,) for name in approved}
     rows = table[table["kind"] == kind]
     found = grouped(zip(rows["id"].tolist(), rows["symbol"].tolist(), strict=True))
     if kind == MOUSE_SYMBOL:
@@ -60,7 +60,7 @@ def grouped(pairs: Iterable[tuple[str, str]]) -> Genes:
 def genes_of(name: str, kind: str) -> tuple[str, ...]:
     """The human genes that this name may stand for."""
     known = _genes(kind)
-    if name in known or kind == SYMBOL:
+    if name in known or kind in (SYMBOL, FORMER):
         return known.get(name, ())
     # MaxQuant joins the proteins of a group with semicolons, and R writes a point for a hyphen.
     stems = map(_stem, name.split(";"))
@@ -72,7 +72,7 @@ def _stem(name: str) -> str:
     return "".join(found.groups("")) if found else name
 
 
-def kind_of(names: Sequence[str]) -> tuple[str, float]:
+def _kind_of(names: Sequence[str]) -> tuple[str, float]:
     """The kind of identifier that explains most of the names, and the share that it explains."""
     names = names[:: len(names) // _JUDGED + 1]
     shares: dict[str, float] = {}
@@ -88,7 +88,7 @@ def kind_of(names: Sequence[str]) -> tuple[str, float]:
 
 def identified(names: Sequence[str]) -> str | None:
     """The kind of these names, if any is a gene's. Row numbers are not Entrez IDs."""
-    kind, share = kind_of(names)
+    kind, share = _kind_of(names)
     if kind == "entrez":
         numbers = {int(stem) for stem in map(_stem, names) if stem.isdecimal()}
         share *= max(numbers) > 2 * len(numbers)
@@ -97,5 +97,5 @@ def identified(names: Sequence[str]) -> str | None:
 
 def are_symbols(names: Collection[str], kinds: Collection[str] = (SYMBOL,)) -> bool:
     """Whether most of the names are gene symbols, by default human ones."""
-    kind, share = kind_of(sorted(names))
+    kind, share = _kind_of(sorted(names))
     return kind in kinds and share > _MOST

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.io.genes.catalogue import (
+    FORMER,
     KINDS,
     MOUSE_SYMBOL,
     SYMBOL,
@@ -30,7 +31,7 @@ class Translation(NamedTuple):
 def translate(features: list[str], inputs: Collection[str], ids: IdTable | None) -> Translation:
     """By the table ``ids`` if it has any feature, and else by the built-in one."""
     inputs = set(inputs)
-    if ids and sum(name in ids for name in features) > len(inputs.intersection(features)):
+    if ids and any(name in ids for name in features):
         spelled = _spellings(inputs) if are_symbols(inputs) else {}
         genes = [
             {_as_in_prior(gene, inputs, spelled) for gene in ids.get(name, ())} for name in features
@@ -61,9 +62,10 @@ def _as_in_prior(symbol: str, inputs: set[str], spelled: dict[str, str]) -> str:
 
 
 def _by_symbol(features: list[str], inputs: set[str]) -> Translation:
-    spelled, taken = _spellings(inputs), set(features)
+    spelled, passed_on = _spellings(inputs), _passed_on(features, inputs)
+    taken = set(features).difference(passed_on)
     # A table with both the former and the present symbol means two things by them.
-    meant = (_as_in_prior(name, inputs, spelled) for name in features)
+    meant = (_as_in_prior(passed_on.get(name, name), inputs, spelled) for name in features)
     names = [old if new in taken else new for old, new in zip(features, meant, strict=True)]
     changed = [(old, new) for old, new in zip(features, names, strict=True) if old != new]
     if not changed:
@@ -73,6 +75,17 @@ def _by_symbol(features: list[str], inputs: set[str]) -> Translation:
         f"symbol of the same gene, such as {brief(changed[0][0])} to {brief(changed[0][1])}."
     )
     return Translation(names, [note])
+
+
+def _passed_on(features: list[str], inputs: set[str]) -> dict[str, str]:
+    """What the data mean by a symbol whose present owner they list under its former one."""
+    own = set(features)
+    owners = (genes_of(name, FORMER) for name in own - inputs if genes_of(name, SYMBOL) != (name,))
+    found = {}
+    for name in own.intersection(genes[0] for genes in owners if len(genes) == 1):
+        if earlier := [gene for gene in genes_of(name, FORMER) if gene not in own]:
+            found[name] = earlier[0] if len(earlier) == 1 else name + UNMATCHED
+    return found
 
 
 def _by_id(
