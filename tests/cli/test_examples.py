@@ -53,12 +53,12 @@ def test_known_answer_and_a_new_sample(run, name, target, known):
     )
     for file, out in ((data, "all.out"), ("one.csv", "one.out")):
         assert run(f"predict --checkpoint out --data {file} --out {out}")[0] == 0
-    every, one = (pd.read_csv(out, index_col=0) for out in ("all.out", "one.out"))
-    pd.testing.assert_frame_equal(one, every[1:2], atol=1e-4)
+    every, one = (pd.read_csv(out, dtype={"sample": str}) for out in ("all.out", "one.out"))
+    pd.testing.assert_frame_equal(one, every[1:2].reset_index(drop=True), atol=1e-4)
 
 
 def test_a_class_of_one_sample_can_be_left_out(run, monkeypatch):
-    command = FITS["leukaemia"].replace("lineage", "mol.biol") + " --out out"
+    command = FITS["leukaemia"].replace("lineage --reference B", "mol.biol --reference NEG") + " --out out"
     status, printed = run(command)
     assert status == 1 and "'NUP-98'" in printed and "with --drop-class" in printed
     assert "the classes are" in run(command + " --drop-class nup")[1]
