@@ -75,8 +75,9 @@ def test_an_id_of_several_genes_is_not_used():
     assert found == {"P62805 (unmatched)": 1, "TP53": 2, "P04637;Q07812 (unmatched)": 3}
 
 
-def test_row_numbers_are_no_entrez_ids():
-    values = {str(number): 1 for number in range(1, 60)}
+@pytest.mark.parametrize("first", [1, 1001])
+def test_running_numbers_are_no_entrez_ids(first):
+    values = {str(number): 1 for number in range(first, first + 60)}
     assert matched(values) == values
 
 

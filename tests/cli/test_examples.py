@@ -58,7 +58,10 @@ def test_known_answer_and_a_new_sample(run, name, target, known):
 
 
 def test_a_class_of_one_sample_can_be_left_out(run, monkeypatch):
-    command = FITS["leukaemia"].replace("lineage --reference B", "mol.biol --reference NEG") + " --out out"
+    command = (
+        FITS["leukaemia"].replace("lineage --reference B", "mol.biol --reference NEG")
+        + " --out out"
+    )
     status, printed = run(command)
     assert status == 1 and "'NUP-98'" in printed and "with --drop-class" in printed
     assert "the classes are" in run(command + " --drop-class nup")[1]

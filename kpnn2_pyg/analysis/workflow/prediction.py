@@ -60,17 +60,20 @@ class StoredPredictor(Predictor):
 def predict(
     model: StoredPredictor,
     data: Measurements,
-    note: Callable[[str], object] = print,
+    show: Callable[[str], object] = print,
     *,
     counts: str | None = None,
     fill_missing: bool = False,
 ) -> pd.DataFrame:
-    """A row per sample. With ``fill_missing``, absent inputs are read as their training mean."""
+    """A row per sample. With ``fill_missing``, absent inputs are read as their training mean.
+
+    ``show`` is called with each note on how the genes were matched.
+    """
     table, inputs, origin = Table.in_memory(data), model.spec.input_nodes, model.origin
     if origin.merging is not None:
         table, matches = matched(table, inputs, origin.ids, origin.merging)
         for match in matches:
-            note(match)
+            show(match)
     features = set(table.features)
     if len(table) == 0:
         raise Kpnn2Error("The data have no samples. Give at least one.")

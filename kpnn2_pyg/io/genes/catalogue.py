@@ -87,11 +87,11 @@ def _kind_of(names: Sequence[str]) -> tuple[str, float]:
 
 
 def identified(names: Sequence[str]) -> str | None:
-    """The kind of these names, if any is a gene's. Row numbers are not Entrez IDs."""
+    """The kind of these names, if any is a gene's. Running numbers are not Entrez IDs."""
     kind, share = _kind_of(names)
     if kind == "entrez":
         numbers = {int(stem) for stem in map(_stem, names) if stem.isdecimal()}
-        share *= max(numbers) > 2 * len(numbers)
+        share *= max(numbers, default=0) - min(numbers, default=0) > 2 * len(numbers)
     return kind if share else None
 
 

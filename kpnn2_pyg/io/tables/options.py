@@ -32,6 +32,7 @@ class PriorNames:
                 f"`prior` must be an edge table, a graph or a spec, not {type(prior).__name__}."
             )
         self.prior, self.names = prior, set(names)
+        self._genes: dict[tuple[str, ...], int] = {}
 
     def count(self, axes: Sequence[Sequence[str]]) -> list[int]:
         """Per list, how many names are the prior's; if none has any, how many stand for one."""
@@ -40,10 +41,14 @@ class PriorNames:
             keys = set(map(CASE.key, self.names))
             counts = [len(keys.intersection(map(CASE.key, names))) for names in axes]
         if self.names and not any(counts):
-            inputs = input_names(self.prior)
-            translated = (translate(list(names), inputs, None).names for names in axes)
-            counts = [len(self.names.intersection(names)) for names in translated]
+            counts = [self._count_genes(tuple(names)) for names in axes]
         return counts
+
+    def _count_genes(self, names: tuple[str, ...]) -> int:
+        if names not in self._genes:
+            translated = translate(list(names), input_names(self.prior), None).names
+            self._genes[names] = len(self.names.intersection(translated))
+        return self._genes[names]
 
     def best(self, choices: Sequence[list[str]]) -> list[str]:
         """The first of the lists with the highest `count`."""
