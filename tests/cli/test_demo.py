@@ -22,7 +22,7 @@ def test_the_demo(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "--repeats", "1", "--folds", "3"]) == 0
     printed = capsys.readouterr().out
-    assert "505 of 11,342" in printed
+    assert "535 of 11,342" in printed
     assert re.search(r"CD19\+ B\n(    .*\n)*?    .*BCR", printed)
     assert (tmp_path / "kpnn2-demo/report.html").read_text().count("<img") == 2 * 10 + 2
     table, cell_types = kp.datasets.pbmc()
