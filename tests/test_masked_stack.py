@@ -7,7 +7,7 @@ from torch import nn
 from torch_geometric.explain.config import MaskType
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.explain.feed import Feed, borrowed
+from kpnn2_pyg.explain.model_call import Feed, borrowed
 from kpnn2_pyg.explain.proxy import Proxy
 
 

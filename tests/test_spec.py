@@ -10,7 +10,7 @@ from support import prior, random_spec, small_spec
 from torch_geometric.data import Batch, Data
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.prior import topology
+from kpnn2_pyg.prior.edgelist import topology
 
 
 def test_a_layered_spec_checked_by_hand():

@@ -7,7 +7,7 @@ import numpy as np
 
 from kpnn2_pyg.arguments import name_list, repeated
 from kpnn2_pyg.errors import AlignmentError, preview
-from kpnn2_pyg.prior.mismatch import Mismatch
+from kpnn2_pyg.prior.edgelist.mismatch import Mismatch
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 

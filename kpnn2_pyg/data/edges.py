@@ -12,7 +12,13 @@ from torch import Tensor
 from kpnn2_pyg.arguments import positive_integer, require
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.graph import tile_edges
-from kpnn2_pyg.prior.edges import ENDS, check_columns, check_distinct_nodes, check_filled, table_of
+from kpnn2_pyg.prior.edgelist.edges import (
+    ENDS,
+    check_columns,
+    check_distinct_nodes,
+    check_filled,
+    table_of,
+)
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import NameRegistry
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, name_list, require
 from kpnn2_pyg.data.tables import is_anndata
-from kpnn2_pyg.prior.mismatch import CASE, near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import CASE, near_misses
 from kpnn2_pyg.prior.spec import node_names
 
 

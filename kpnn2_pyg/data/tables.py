@@ -10,7 +10,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_from, name_list, repeated, require
 from kpnn2_pyg.data.backed import Backed
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
-from kpnn2_pyg.prior.mismatch import near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import near_misses
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from kpnn2_pyg.prior.display_labels import with_labels
+from kpnn2_pyg.prior.edgelist.display_labels import with_labels
 
 __all__ = ["pbmc", "reactome"]
 

@@ -13,7 +13,7 @@ from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.explain.feed import Feed, as_samples, borrowed, in_order, model_spec
+from kpnn2_pyg.explain.model_call import Feed, as_samples, borrowed, in_order, model_spec
 from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.nn.stack import HopStack

@@ -17,7 +17,7 @@ from torch_geometric.nn import MessagePassing
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.explanation import NamedExplanation
-from kpnn2_pyg.explain.feed import Feed, borrowed, in_order, ordinary
+from kpnn2_pyg.explain.model_call import Feed, borrowed, in_order, ordinary
 from kpnn2_pyg.explain.proxy import Proxy
 from kpnn2_pyg.explain.quick_masks import quickened
 from kpnn2_pyg.nn.rows import NodeRows

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kpnn2_pyg.explain.feed import Feed
 from kpnn2_pyg.explain.masking import ExplainedGraph
+from kpnn2_pyg.explain.model_call import Feed
 from kpnn2_pyg.explain.naming import final_nodes
 from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.kernels.autograd import has_kernel, run_walk

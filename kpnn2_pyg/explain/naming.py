@@ -11,8 +11,8 @@ from torch import Tensor
 from xarray.indexes import PandasIndex
 
 from kpnn2_pyg.arguments import is_ordered, optional, repeated
+from kpnn2_pyg.data.axes import NodeIndex
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
-from kpnn2_pyg.explain.node_index import NodeIndex
 from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.layered import check_hop, check_layer
 from kpnn2_pyg.prior.spec import Spec, registry_of

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.explain.feed import Feed, assigned
+from kpnn2_pyg.explain.model_call import Feed, assigned
 from kpnn2_pyg.explain.naming import final_nodes
 from kpnn2_pyg.explain.trial import Trial, Use, Watcher, edges_behind, may_go_on_unseen
 from kpnn2_pyg.nn.activation import gated

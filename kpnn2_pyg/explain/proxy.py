@@ -11,9 +11,9 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import scatter
 
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.explain.feed import Feed
 from kpnn2_pyg.explain.masked_stack import MaskedStack
 from kpnn2_pyg.explain.masking import ExplainedGraph
+from kpnn2_pyg.explain.model_call import Feed
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.graph import tile_edges
 from kpnn2_pyg.nn.rows import NodeRows, input_rows

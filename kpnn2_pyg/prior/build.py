@@ -10,11 +10,11 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_integer, name_collection
 from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import PriorError, preview
-from kpnn2_pyg.prior.display_labels import as_labels, with_labels
-from kpnn2_pyg.prior.edges import Edges, Mask, as_edges, isolated_nodes
-from kpnn2_pyg.prior.signs import edge_signs
+from kpnn2_pyg.prior.edgelist.display_labels import as_labels, with_labels
+from kpnn2_pyg.prior.edgelist.edges import Edges, Mask, as_edges, isolated_nodes
+from kpnn2_pyg.prior.edgelist.signs import edge_signs
+from kpnn2_pyg.prior.edgelist.topology import longest_path_layers
 from kpnn2_pyg.prior.slots import MAX_SLOTS
-from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.prior.edgelist.topology import distinct
 from kpnn2_pyg.prior.pickling import restore_hop
 from kpnn2_pyg.prior.slots import Slots, Wired
-from kpnn2_pyg.prior.topology import distinct
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import PriorError, brief
 from kpnn2_pyg.prior.build import build_registry
-from kpnn2_pyg.prior.display_labels import labels_of
-from kpnn2_pyg.prior.edges import ENDS
+from kpnn2_pyg.prior.edgelist.display_labels import labels_of
+from kpnn2_pyg.prior.edgelist.edges import ENDS
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 FORMAT = 1

@@ -45,7 +45,7 @@ def restore_spec(registry: Any, columns: list[dict[str, Any]], labels: dict[str,
     """``columns`` has what `stored_column` gave for each edge attribute."""
     import pandas as pd
 
-    from kpnn2_pyg.prior.display_labels import with_labels
+    from kpnn2_pyg.prior.edgelist.display_labels import with_labels
 
     attributes = pd.DataFrame(
         {stored["name"]: _restored_column(stored) for stored in columns},

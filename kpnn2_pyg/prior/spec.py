@@ -9,11 +9,11 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import is_from, name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
-from kpnn2_pyg.prior.display_labels import id_hint, labels_of
-from kpnn2_pyg.prior.edges import as_edges
+from kpnn2_pyg.prior.edgelist.display_labels import id_hint, labels_of
+from kpnn2_pyg.prior.edgelist.edges import as_edges
+from kpnn2_pyg.prior.edgelist.topology import count_ancestors
 from kpnn2_pyg.prior.payload import edges_by_name, from_payload, to_payload
 from kpnn2_pyg.prior.pickling import restore_spec, stored_column
-from kpnn2_pyg.prior.topology import count_ancestors
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 
 

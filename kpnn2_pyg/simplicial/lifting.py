@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.arguments import is_integer, is_ordered, positive_integer, repeated
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
-from kpnn2_pyg.prior.edges import as_edges
+from kpnn2_pyg.prior.edgelist.edges import as_edges
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 from kpnn2_pyg.simplicial.complex import NamedComplex

@@ -22,7 +22,7 @@ from kpnn2_pyg.analysis.samples import Samples, as_samples
 from kpnn2_pyg.analysis.upstream import computed_nodes, first_alike, node_members
 from kpnn2_pyg.arguments import is_integer, name_collection, require
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.prior.rewiring import rewire
+from kpnn2_pyg.prior.edit.rewiring import rewire
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 from kpnn2_pyg.version import __version__

@@ -24,11 +24,11 @@ from kpnn2_pyg.data.tables import refuse_repeated_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.files.notes import left_out, notes_of
 from kpnn2_pyg.prior.adjacency import parse_adjacency
-from kpnn2_pyg.prior.inspection import check_prior
+from kpnn2_pyg.prior.edgelist.signs import SIGN
+from kpnn2_pyg.prior.edit.inspection import check_prior
+from kpnn2_pyg.prior.edit.pruning import PruneReport, prune
+from kpnn2_pyg.prior.edit.shaping import cut_depth, filter_sets
 from kpnn2_pyg.prior.layered import parse_layered
-from kpnn2_pyg.prior.pruning import PruneReport, prune
-from kpnn2_pyg.prior.shaping import cut_depth, filter_sets
-from kpnn2_pyg.prior.signs import SIGN
 from kpnn2_pyg.prior.spec import Spec
 
 

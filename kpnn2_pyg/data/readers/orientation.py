@@ -5,7 +5,7 @@ from typing import Any
 
 from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.files.source import Source
-from kpnn2_pyg.prior.mismatch import CASE, Mismatch
+from kpnn2_pyg.prior.edgelist.mismatch import CASE, Mismatch
 from kpnn2_pyg.prior.spec import input_names, node_names
 
 # One axis must have this many times the other's matches.

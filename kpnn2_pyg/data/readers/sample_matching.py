@@ -11,7 +11,7 @@ from kpnn2_pyg.data.tables import join_samples
 from kpnn2_pyg.errors import AlignmentError
 from kpnn2_pyg.files.notes import left_out
 from kpnn2_pyg.files.source import Source
-from kpnn2_pyg.prior.mismatch import near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import near_misses
 
 BY_POSITION = "If its rows are in the order of the samples, pass `by_position=True`."
 

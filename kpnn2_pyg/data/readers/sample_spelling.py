@@ -4,7 +4,7 @@ import re
 from itertools import product, takewhile
 
 from kpnn2_pyg.errors import brief
-from kpnn2_pyg.prior.mismatch import CASE, near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import CASE, near_misses
 
 # Never within a number or a word: S10 is not S1 with a suffix.
 _BOUNDARY = re.compile(r"(?<![^\W_])|(?![^\W_])|(?<=[a-z\d])(?=[A-Z])")

@@ -16,14 +16,14 @@ from kpnn2_pyg.files.grid import Grid, coded, flags, header_key, letters
 from kpnn2_pyg.files.notes import left_out, with_notes
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import is_text, read_grid
-from kpnn2_pyg.prior.edges import ENDS
-from kpnn2_pyg.prior.mismatch import alike_names
+from kpnn2_pyg.prior.edgelist.edges import ENDS
+from kpnn2_pyg.prior.edgelist.mismatch import alike_names
+from kpnn2_pyg.prior.edgelist.signs import SIGN
 from kpnn2_pyg.prior.readers.membership import membership_header, read_membership
 from kpnn2_pyg.prior.readers.recognition import DIRECTED_HEADERS, recognised_format
 from kpnn2_pyg.prior.readers.result import edge_table
 from kpnn2_pyg.prior.readers.sif import is_interaction
 from kpnn2_pyg.prior.readers.sign_columns import find_signs
-from kpnn2_pyg.prior.signs import SIGN
 
 Column = str | int
 

@@ -13,7 +13,7 @@ from kpnn2_pyg.arguments import repeated, require
 from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import brief, preview
 from kpnn2_pyg.files.source import FilePath, Source
-from kpnn2_pyg.prior.edges import ENDS
+from kpnn2_pyg.prior.edgelist.edges import ENDS
 from kpnn2_pyg.prior.readers.result import edge_table
 
 _SERIAL_NUMBER = re.compile(r"n?\d+")

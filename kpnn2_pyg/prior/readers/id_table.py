@@ -5,7 +5,7 @@ import pandas as pd
 from kpnn2_pyg.errors import preview
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
-from kpnn2_pyg.prior.mismatch import near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import near_misses
 from kpnn2_pyg.prior.spec import node_names
 
 _NO_NAME = r"|NA|N/A|#N/A|-+"

@@ -13,7 +13,7 @@ from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.files.grid import Grid, flags
 from kpnn2_pyg.files.source import FilePath, Source
 from kpnn2_pyg.files.tables import read_grid
-from kpnn2_pyg.prior.display_labels import labels_of
+from kpnn2_pyg.prior.edgelist.display_labels import labels_of
 from kpnn2_pyg.prior.readers.gmt import read_gmt
 from kpnn2_pyg.prior.readers.result import edge_table
 

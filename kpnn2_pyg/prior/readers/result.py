@@ -9,9 +9,9 @@ import pandas as pd
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.files.grid import coded, decoded
 from kpnn2_pyg.files.source import Source
-from kpnn2_pyg.prior.display_labels import with_labels
-from kpnn2_pyg.prior.edges import ENDS, MAX_EDGES, Edges, encode_names
-from kpnn2_pyg.prior.merging import merge_repeats
+from kpnn2_pyg.prior.edgelist.display_labels import with_labels
+from kpnn2_pyg.prior.edgelist.edges import ENDS, MAX_EDGES, Edges, encode_names
+from kpnn2_pyg.prior.edgelist.merging import merge_repeats
 
 
 def edge_table(

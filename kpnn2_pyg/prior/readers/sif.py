@@ -15,9 +15,9 @@ from kpnn2_pyg.errors import preview
 from kpnn2_pyg.files.grid import flags, header_key
 from kpnn2_pyg.files.ragged import Fields
 from kpnn2_pyg.files.source import FilePath, Source
+from kpnn2_pyg.prior.edgelist.signs import SIGN, UNREADABLE, sign_of
 from kpnn2_pyg.prior.readers.recognition import EXTENDED_SIF, first_rows
 from kpnn2_pyg.prior.readers.result import edge_table
-from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
 
 _FIRST = r"(source|from|participant_a|node_?[1a])"
 _HEADER = re.compile(

@@ -7,7 +7,7 @@ import numpy as np
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.files.grid import Grid, coded, header_key
-from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
+from kpnn2_pyg.prior.edgelist.signs import SIGN, UNREADABLE, sign_of
 from kpnn2_pyg.registry import Indices
 
 _PAIRS = [("stimulation", "inhibition"), ("is_stimulation", "is_inhibition")]

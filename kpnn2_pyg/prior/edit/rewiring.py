@@ -9,9 +9,9 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief
 from kpnn2_pyg.prior.build import refuse_repeats
-from kpnn2_pyg.prior.edges import as_edges
+from kpnn2_pyg.prior.edgelist.edges import as_edges
+from kpnn2_pyg.prior.edgelist.topology import longest_path_layers
 from kpnn2_pyg.prior.spec import Spec
-from kpnn2_pyg.prior.topology import longest_path_layers
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 # Each round offers every edge one swap.

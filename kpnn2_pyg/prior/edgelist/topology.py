@@ -8,7 +8,7 @@ import networkx as nx
 import numpy as np
 
 from kpnn2_pyg.errors import PriorError, brief
-from kpnn2_pyg.prior.edges import Edges
+from kpnn2_pyg.prior.edgelist.edges import Edges
 from kpnn2_pyg.registry import Indices
 
 _CYCLE_SHOWN = 8

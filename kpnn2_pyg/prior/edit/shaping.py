@@ -9,11 +9,11 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import Kpnn2Error, PriorError
-from kpnn2_pyg.prior.display_labels import with_labels
-from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, as_edges
-from kpnn2_pyg.prior.merging import merge_repeats
-from kpnn2_pyg.prior.signs import SIGN, edge_signs
-from kpnn2_pyg.prior.topology import count_ancestors, longest_path_layers
+from kpnn2_pyg.prior.edgelist.display_labels import with_labels
+from kpnn2_pyg.prior.edgelist.edges import Edges, Mask, append_rows, as_edges
+from kpnn2_pyg.prior.edgelist.merging import merge_repeats
+from kpnn2_pyg.prior.edgelist.signs import SIGN, edge_signs
+from kpnn2_pyg.prior.edgelist.topology import count_ancestors, longest_path_layers
 from kpnn2_pyg.registry import Indices, expand_ranges
 
 

@@ -10,10 +10,10 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
-from kpnn2_pyg.prior.display_labels import with_labels
-from kpnn2_pyg.prior.edges import ENDS, Edges, as_edges
-from kpnn2_pyg.prior.merging import merge_repeats
-from kpnn2_pyg.prior.mismatch import near_misses
+from kpnn2_pyg.prior.edgelist.display_labels import with_labels
+from kpnn2_pyg.prior.edgelist.edges import ENDS, Edges, as_edges
+from kpnn2_pyg.prior.edgelist.merging import merge_repeats
+from kpnn2_pyg.prior.edgelist.mismatch import near_misses
 from kpnn2_pyg.registry import Indices, expand_ranges
 
 

@@ -11,11 +11,11 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, require
 from kpnn2_pyg.errors import PriorError, brief, preview
-from kpnn2_pyg.prior.display_labels import with_labels
-from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, as_edges, isolated_nodes
-from kpnn2_pyg.prior.merging import merge_repeats
-from kpnn2_pyg.prior.mismatch import Mismatch
-from kpnn2_pyg.prior.topology import interior_graph, nodes_on_cycles, reachable
+from kpnn2_pyg.prior.edgelist.display_labels import with_labels
+from kpnn2_pyg.prior.edgelist.edges import Edges, Mask, append_rows, as_edges, isolated_nodes
+from kpnn2_pyg.prior.edgelist.merging import merge_repeats
+from kpnn2_pyg.prior.edgelist.mismatch import Mismatch
+from kpnn2_pyg.prior.edgelist.topology import interior_graph, nodes_on_cycles, reachable
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kpnn2_pyg.errors import PriorError, brief, preview
-from kpnn2_pyg.prior.edges import Edges
+from kpnn2_pyg.prior.edgelist.edges import Edges
 from kpnn2_pyg.registry import Indices
 
 # The column in which readers put signs.

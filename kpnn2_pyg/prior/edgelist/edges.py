@@ -16,7 +16,7 @@ from pandas.api.types import infer_dtype
 
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
-from kpnn2_pyg.prior.display_labels import id_hint, labels_of, with_labels
+from kpnn2_pyg.prior.edgelist.display_labels import id_hint, labels_of, with_labels
 from kpnn2_pyg.registry import Indices
 
 MAX_EDGES = 50_000_000

@@ -10,12 +10,12 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, repeated
 from kpnn2_pyg.errors import PriorError, preview
-from kpnn2_pyg.prior.edges import Edges, as_edges, isolated_nodes
-from kpnn2_pyg.prior.merging import merge_repeats
-from kpnn2_pyg.prior.mismatch import alike_names, dates_hint, excel_dates
-from kpnn2_pyg.prior.pruning import measure_overlap
-from kpnn2_pyg.prior.signs import SIGN, edge_signs
-from kpnn2_pyg.prior.topology import cycle_groups, interior_graph, longest_path_layers
+from kpnn2_pyg.prior.edgelist.edges import Edges, as_edges, isolated_nodes
+from kpnn2_pyg.prior.edgelist.merging import merge_repeats
+from kpnn2_pyg.prior.edgelist.mismatch import alike_names, dates_hint, excel_dates
+from kpnn2_pyg.prior.edgelist.signs import SIGN, edge_signs
+from kpnn2_pyg.prior.edgelist.topology import cycle_groups, interior_graph, longest_path_layers
+from kpnn2_pyg.prior.edit.pruning import measure_overlap
 from kpnn2_pyg.registry import Indices
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.errors import PriorError, preview
-from kpnn2_pyg.prior.edges import Edges
-from kpnn2_pyg.prior.signs import SIGN, edge_signs
+from kpnn2_pyg.prior.edgelist.edges import Edges
+from kpnn2_pyg.prior.edgelist.signs import SIGN, edge_signs
 from kpnn2_pyg.registry import Indices
 
 

@@ -1,0 +1,1 @@
+"""An edge table as integer codes, with its labels, signs and topology."""

@@ -1,0 +1,1 @@
+"""Checking a prior, and making another from it: edges in, edges out."""
