@@ -15,7 +15,7 @@ from version1_models import models, output
 
 import kpnn2_pyg as kp
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 EDGES = prior("a>H b>H c>K H>Y K>Y", effect=[1, -1, 0, 1, 1], note=list("vwxyz"))
 
 

@@ -317,7 +317,7 @@ def test_labels_follow_batches_and_subgraphs():
 def test_storing():
     assert pickle.loads(pickle.dumps(KARATE)) == KARATE and copy.deepcopy(KARATE) is KARATE
     assert kp.lift([("a", "b"), ("b", "c"), ("a", "c"), ("c", "d")]) != KITE
-    stored = json.loads((Path(__file__).parent / "fixtures" / "complex_v1.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "complex_v1.json").read_text())
     assert kp.NamedComplex.from_dict(stored) == KITE and KITE.to_dict() == stored
     with pytest.raises(kp.CheckpointError, match="damaged"):
         kp.NamedComplex.from_dict({**stored, "vertices": list("abdc")})
