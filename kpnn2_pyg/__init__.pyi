@@ -68,6 +68,7 @@ from kpnn2_pyg.prior.readers.ontology import read_gaf as read_gaf
 from kpnn2_pyg.prior.readers.ontology import read_obo as read_obo
 from kpnn2_pyg.prior.readers.reactome import read_reactome as read_reactome
 from kpnn2_pyg.prior.readers.sif import read_sif as read_sif
+from kpnn2_pyg.prior.spec import Spec as Spec
 from kpnn2_pyg.registry import NameRegistry as NameRegistry
 from kpnn2_pyg.simplicial.complex import NamedComplex as NamedComplex
 from kpnn2_pyg.simplicial.conv import SANConv as SANConv

@@ -2,12 +2,12 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Set
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 
 T = TypeVar("T")
 
@@ -22,28 +22,40 @@ _ADVICE = {
 }
 
 
-def is_from(value: Any, module: str, kind: str) -> bool:
+def is_from(value: object, module: str, kind: str) -> bool:
     """``isinstance(value, module.kind)``, without importing a module that is not in use."""
     return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def positive_integer(value: Any, argument: str) -> int:
+def positive_integer(value: object, argument: str) -> int:
     if not is_integer(value) or value < 1:
         raise Kpnn2Error(f"`{argument}` must be a positive integer, not {brief(value)}.")
     return int(value)
 
 
-def probability(value: Any, argument: str) -> float:
+def optional_count(value: object, argument: str) -> int | None:
+    if value is not None and not (is_integer(value) and value >= 0):
+        raise Kpnn2Error(f"`{argument}` must be None or an integer from 0, not {brief(value)}.")
+    return None if value is None else int(value)
+
+
+def probability(value: object, argument: str) -> float:
     if not (is_integer(value) or isinstance(value, float | np.floating)) or not 0 <= value <= 1:
         raise Kpnn2Error(f"`{argument}` must be a number from 0 to 1, not {brief(value)}.")
     return float(value)
 
 
-def require(value: Any, kind: type[T], argument: str) -> T:
+def one_of(value: object, choices: Collection[str], argument: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise Kpnn2Error(f"`{argument}` must be one of {preview([*choices])}, not {brief(value)}.")
+    return value
+
+
+def require(value: object, kind: type[T], argument: str) -> T:
     """``value``, which must be a ``kind``."""
     if not isinstance(value, kind):
         found = type(value).__name__
@@ -52,11 +64,11 @@ def require(value: Any, kind: type[T], argument: str) -> T:
     return value
 
 
-def optional(value: Any, kind: type[T], argument: str) -> T | None:
+def optional(value: object, kind: type[T], argument: str) -> T | None:
     return None if value is None else require(value, kind, argument)
 
 
-def is_ordered(value: Any) -> bool:
+def is_ordered(value: object) -> bool:
     """Whether ``value`` is a flat collection with an order, unlike text, a set or a table."""
     return (
         isinstance(value, Iterable)
@@ -79,7 +91,7 @@ def name_list(names: Any, argument: str) -> list[str]:
     return list(map(str, names))
 
 
-def name_collection(names: Any, argument: str) -> list[str]:
+def name_collection(names: object, argument: str) -> list[str]:
     """As `name_list`, but a set is taken too, sorted, and a dict's keys, in order."""
     if isinstance(names, set | frozenset):
         return sorted(map(str, names))

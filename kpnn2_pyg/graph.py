@@ -120,8 +120,7 @@ def locate_edges(
     if not places.complete and places.positions is not None:
         absent = np.flatnonzero((places.positions < 0).any(dim=0).cpu().numpy())
         if len(absent := absent if needed is None else np.intersect1d(absent, needed)):
-            ends = registry.names_at([registry.sources[absent], registry.targets[absent]])
-            pairs = list(zip(*ends, strict=True))
+            pairs = registry.edge_names(absent)
             raise AlignmentError(
                 f"`edge_index` lacks the prior's edge {preview(pairs)}. This layer has a weight "
                 "for each, so give it the prior's own edge_index, for every sample. To silence "
@@ -132,7 +131,7 @@ def locate_edges(
 
 
 def weights_in_prior_order(
-    edge_weight: Any, edge_index: Any, registry: NameRegistry, num_graphs: int, needed: Indices
+    edge_weight: object, edge_index: Any, registry: NameRegistry, num_graphs: int, needed: Indices
 ) -> Tensor:
     """A weight per edge of ``edge_index`` as ``[samples, edges]``, as `locate_edges` finds them."""
     positions = locate_edges(edge_index, registry, num_graphs, needed)
@@ -146,7 +145,7 @@ def weights_in_prior_order(
     return flat.view(num_graphs, -1) if positions is None else flat[positions]
 
 
-def edge_weight_of(x: Any, edge_weight: Tensor | None) -> Tensor | None:
+def edge_weight_of(x: Tensor | Data, edge_weight: Tensor | None) -> Tensor | None:
     """The given weights, or else those of a ``Data`` or ``Batch``."""
     return x.edge_weight if edge_weight is None and isinstance(x, Data) else edge_weight
 
@@ -178,7 +177,7 @@ def _counts_up(n_id: Tensor, size: int) -> bool:
     return torch.equal(rows, torch.arange(rows.shape[1], device=n_id.device).expand_as(rows))
 
 
-def remembered(tensor: Tensor, key: Any, compute: Callable[[], T]) -> T:
+def remembered(tensor: Tensor, key: object, compute: Callable[[], T]) -> T:
     """``compute()``, kept until ``tensor`` or ``key`` changes. It must not hold ``tensor``."""
     if tensor.is_inference():
         return compute()

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import repeat
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,8 @@ from kpnn2_pyg.errors import CheckpointError, PriorError, preview
 
 Indices = NDArray[np.int64]
 
+MAX_SLOTS = 200_000_000
+
 _FORMAT = 1
 _ARRAYS = ("widths", "layers", "inputs", "outputs", "sources", "targets", "signs")
 _interned: "weakref.WeakValueDictionary[str, NameRegistry]" = weakref.WeakValueDictionary()
@@ -24,13 +26,13 @@ _interned: "weakref.WeakValueDictionary[str, NameRegistry]" = weakref.WeakValueD
 class Immutable:
     """Set once and then shared: a copy is the object itself."""
 
-    def _freeze(self, **attributes: Any) -> None:
+    def _freeze(self, **attributes: object) -> None:
         for value in attributes.values():
             if isinstance(value, np.ndarray):
                 value.setflags(write=False)
         vars(self).update(attributes)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"{type(self).__name__} is immutable; parse the prior again instead.")
 
     def __delattr__(self, name: str) -> None:
@@ -39,7 +41,7 @@ class Immutable:
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
 
@@ -83,19 +85,23 @@ class NameRegistry(Immutable):
         raise TypeError("A NameRegistry comes from a parsed prior: use spec.registry.")
 
     @staticmethod
-    def build(layout: str, names: Sequence[str], **arrays: ArrayLike) -> "NameRegistry":
-        """The registry of an already validated prior."""
-        columns = [np.asarray(arrays[name], dtype="<i4") for name in _ARRAYS]
+    def build(layout: str, names: Sequence[str], /, **arrays: ArrayLike) -> "NameRegistry":
+        """The registry of an already validated prior. Arrays that are not given are empty."""
+        columns = [np.asarray(arrays.get(name, ()), dtype="<i4") for name in _ARRAYS]
         header = json.dumps([_FORMAT, layout, list(names), [len(c) for c in columns]])
         body = b"".join(column.tobytes() for column in columns)
         return _restore_registry(_fingerprint(header, body), header, body)
+
+    def replace(self, **arrays: ArrayLike) -> "NameRegistry":
+        """The registry with the same names and these other arrays."""
+        return self.build(self.layout, self.names, **{**vars(self), **arrays})
 
     @staticmethod
     def in_use(fingerprint: str) -> "NameRegistry":
         """The registry with this fingerprint, which something must still hold."""
         return _interned[fingerprint]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _restore_registry, (self.fingerprint, *self._encoded)
 
     def __repr__(self) -> str:
@@ -111,6 +117,12 @@ class NameRegistry(Immutable):
     @property
     def num_edges(self) -> int:
         return len(self.sources)
+
+    @property
+    def hidden(self) -> Indices:
+        """The positions of the nodes that are neither inputs nor outputs."""
+        roles = np.concatenate([self.inputs, self.outputs])
+        return np.flatnonzero(np.bincount(roles, minlength=self.num_nodes) == 0)
 
     @cached_property
     def num_units(self) -> int:
@@ -137,7 +149,7 @@ class NameRegistry(Immutable):
         """The position of each name, or -1 where the prior lacks it."""
         return np.fromiter(map(self._positions.get, names, repeat(-1)), np.int64, len(names))
 
-    def positions(self, names: Iterable[Any]) -> Indices:
+    def positions(self, names: Iterable[object]) -> Indices:
         """The position of each name. Unknown names raise."""
         listed = name_list(names, "names")
         found = self.find(listed)
@@ -151,6 +163,10 @@ class NameRegistry(Immutable):
 
     def names_at(self, positions: ArrayLike) -> NDArray[np.object_]:
         return self._name_array[np.asarray(positions, dtype=np.int64)]
+
+    def edge_names(self, edges: Indices) -> list[tuple[str, str]]:
+        """The source and the target of these edges."""
+        return list(zip(*self.names_at([self.sources[edges], self.targets[edges]]), strict=True))
 
     def find_edges(self, sources: Indices, targets: Indices) -> Indices:
         """The position of each edge between node positions, or -1 where there is none."""

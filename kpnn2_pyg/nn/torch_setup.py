@@ -19,12 +19,12 @@ def _set_up() -> None:
     import torch
 
     from kpnn2_pyg.prior.pickling import restore_complex, restore_hop, restore_spec
-    from kpnn2_pyg.prior.slots import _as_tuple
     from kpnn2_pyg.registry import _restore_registry
 
     # For torch.load(weights_only=True), which may come before any other use of the package.
+    as_tuple = tuple, "kpnn2_pyg.prior.slots._as_tuple"  # By name, as that module needs pandas.
     torch.serialization.add_safe_globals(
-        [_restore_registry, _as_tuple, restore_spec, restore_hop, restore_complex]
+        [_restore_registry, as_tuple, restore_spec, restore_hop, restore_complex]
     )
 
     # GNU OpenMP hangs in a forked child unless its threads are released first; they restart on use.

@@ -16,8 +16,8 @@ from kpnn2_pyg.kernels.permutation import Permutation, permuted
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.nn.guard import digest
-from kpnn2_pyg.prior.slots import MAX_SLOTS, Slots, slots_of_indices
-from kpnn2_pyg.registry import Immutable, Indices
+from kpnn2_pyg.prior.slots import Slots, slots_of_indices
+from kpnn2_pyg.registry import MAX_SLOTS, Immutable, Indices
 
 _CPU = torch.device("cpu")
 

@@ -3,22 +3,22 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.prior.build import build_registry, warn_of_dangling_sinks
+from kpnn2_pyg.prior.edgelist.edges import Edgelist
 from kpnn2_pyg.prior.slots import Slots, Wired
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 
 def parse_adjacency(
-    edgelist: pd.DataFrame | nx.DiGraph,
+    edgelist: Edgelist,
     *,
     widths: Mapping[Any, int] | None = None,
-    inputs: Iterable[Any] | None = None,
-    outputs: Iterable[Any] | None = None,
+    inputs: Iterable[object] | None = None,
+    outputs: Iterable[object] | None = None,
     sign: str | None = None,
     labels: Mapping[Any, str] | pd.Series | None = None,
 ) -> "AdjacencySpec":
@@ -39,7 +39,7 @@ def parse_adjacency(
     >>> spec.nodes, spec.input_index, spec.output_index
     (('A', 'B', 'L'), (2,), (1,))
     """
-    options = {"widths": widths, "inputs": inputs, "outputs": outputs, "sign": sign}
+    options: dict[str, Any] = {"widths": widths, "inputs": inputs, "outputs": outputs, "sign": sign}
     spec = AdjacencySpec(*build_registry("adjacency", edgelist, labels=labels, **options))
     warn_of_dangling_sinks(spec.registry)
     return spec
@@ -77,19 +77,19 @@ class AdjacencySpec(Spec, Wired):
             slots=Slots.of_edges(self, slice(None), state, state),
         )
 
-    def node_units(self, name: Any) -> slice:
+    def node_units(self, name: object) -> slice:
         """A node's units in the state."""
         node = self.position(name)
         return self._units_from(node, self.registry.offsets[node])
 
-    def unit_index(self, names: Iterable[Any]) -> tuple[int, ...]:
+    def unit_index(self, names: Iterable[object]) -> tuple[int, ...]:
         """The units of these nodes, in the order given."""
         return tuple(self.registry.units(self.registry.positions(names)).tolist())
 
     def _locate(self, edges: Indices) -> list[tuple[int, ...]]:
         return self.slots.locate_each(edges)
 
-    def edge_index(self, sources: Iterable[Any], targets: Iterable[Any]) -> tuple[int, ...]:
+    def edge_index(self, sources: Iterable[object], targets: Iterable[object]) -> tuple[int, ...]:
         """The slots of these edges: weight positions, not PyG's ``edge_index``."""
         return self.slots.locate(self._edges(sources, targets))
 

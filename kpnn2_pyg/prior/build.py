@@ -1,33 +1,32 @@
 """Validate a prior with its options, and fix every node's position."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kpnn2_pyg.arguments import is_integer, name_collection
+from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.edgelist.display_labels import as_labels, with_labels
-from kpnn2_pyg.prior.edgelist.edges import Edges, Mask, as_edges, isolated_nodes
+from kpnn2_pyg.prior.edgelist.edges import Edgelist, Edges, Mask, as_edges, isolated_nodes
 from kpnn2_pyg.prior.edgelist.signs import edge_signs
 from kpnn2_pyg.prior.edgelist.topology import longest_path_layers
-from kpnn2_pyg.prior.slots import MAX_SLOTS
-from kpnn2_pyg.registry import Indices, NameRegistry
+from kpnn2_pyg.registry import MAX_SLOTS, Indices, NameRegistry
 
 
 def build_registry(
     layout: str,
-    prior: Any,
+    prior: Edgelist,
     *,
-    widths: Any = None,
-    ranks: Any = None,
-    inputs: Any = None,
-    outputs: Any = None,
-    sign: Any = None,
-    labels: Any = None,
+    widths: Mapping[Any, int] | None = None,
+    ranks: Mapping[Any, int] | None = None,
+    inputs: Iterable[object] | None = None,
+    outputs: Iterable[object] | None = None,
+    sign: str | None = None,
+    labels: Mapping[Any, str] | pd.Series | None = None,
 ) -> tuple[NameRegistry, pd.DataFrame]:
     """The prior's registry, and its other columns in the registry's edge order, with labels."""
     edges = as_edges(prior)
@@ -88,7 +87,7 @@ def refuse_repeats(edges: Edges) -> None:
 
 
 @collector_paused()
-def _layers(edges: Edges, ranks: Any) -> Indices:
+def _layers(edges: Edges, ranks: object) -> Indices:
     if loops := edges.pairs(edges.sources == edges.targets):
         raise PriorError(
             f"A layered prior cannot have self-loops: {preview(loops)}. Drop those rows, or use "
@@ -112,19 +111,13 @@ def _layers(edges: Edges, ranks: Any) -> Indices:
     return layers
 
 
-def _roles(edges: Edges, inputs: Any, outputs: Any) -> tuple[Indices, Indices]:
+def _roles(edges: Edges, inputs: object, outputs: object) -> tuple[Indices, Indices]:
     """Declared nodes keep the caller's order; otherwise sources and sinks, sorted."""
-
-    def declared(names: Any, argument: str) -> Indices:
-        if names is None:
-            return np.zeros(0, dtype=np.int64)
-        return edges.codes(name_collection(names, argument), argument)
-
-    input_codes, output_codes = declared(inputs, "inputs"), declared(outputs, "outputs")
-    if inputs is None:
-        input_codes = np.flatnonzero(~edges.marks(edges.targets))
-    if outputs is None:
-        output_codes = np.flatnonzero(~edges.marks(edges.sources) & ~edges.marks(input_codes))
+    input_codes = (
+        np.flatnonzero(edges.parentless) if inputs is None else edges.codes(inputs, "inputs")
+    )
+    sinks = np.flatnonzero(edges.childless & ~edges.marks(input_codes))
+    output_codes = sinks if outputs is None else edges.codes(outputs, "outputs")
     _refuse(
         edges,
         edges.marks(input_codes) & edges.marks(output_codes),
@@ -133,7 +126,7 @@ def _roles(edges: Edges, inputs: Any, outputs: Any) -> tuple[Indices, Indices]:
     return input_codes, output_codes
 
 
-def _widths(edges: Edges, widths: Any, input_codes: Indices) -> Indices:
+def _widths(edges: Edges, widths: object, input_codes: Indices) -> Indices:
     if widths is None:
         return np.ones(len(edges.names), dtype=np.int64)
     given = _per_node(edges, widths, "widths", lowest=1, absent=1)
@@ -151,7 +144,7 @@ def _widths(edges: Edges, widths: Any, input_codes: Indices) -> Indices:
     return given
 
 
-def _per_node(edges: Edges, values: Any, argument: str, lowest: int, absent: int) -> Indices:
+def _per_node(edges: Edges, values: object, argument: str, lowest: int, absent: int) -> Indices:
     if not isinstance(values, Mapping):
         raise PriorError(
             f"`{argument}` must be a dict from node name to integer, not {type(values).__name__}."
@@ -162,7 +155,7 @@ def _per_node(edges: Edges, values: Any, argument: str, lowest: int, absent: int
         )
     result = np.full(len(edges.names), absent, dtype=np.int64)
     if values:
-        result[edges.codes(list(map(str, values)), argument)] = list(values.values())
+        result[edges.codes(values.keys(), argument)] = list(values.values())
     return result
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,11 @@ from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.edgelist.topology import distinct
 from kpnn2_pyg.prior.pickling import restore_hop
 from kpnn2_pyg.prior.slots import Slots, Wired
+from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from kpnn2_pyg.prior.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Hop(Wired):
     out_features: int
     routes: tuple[Route, ...]
 
-    def __init__(self, spec: "Spec", target_layer: int, layer_offsets: Indices) -> None:
+    def __init__(self, spec: Spec, target_layer: int, layer_offsets: Indices) -> None:
         registry = spec.registry
         # The first node of the layer beneath, of this one and of the next.
         nodes = registry.layers.searchsorted((target_layer - 1, target_layer, target_layer + 1))
@@ -133,13 +132,9 @@ class Hop(Wired):
         return tuple(self.registry.names_at(nodes))
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Hop)
-            and self.registry is other.registry
-            and self.target_layer == other.target_layer
-        )
+        return isinstance(other, Hop) and self.__reduce__() == other.__reduce__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return restore_hop, (self.slots.spec, self.target_layer)
 
     def __hash__(self) -> int:

@@ -6,13 +6,13 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import is_integer, require
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
 from kpnn2_pyg.prior.build import build_registry, warn_of_dangling_sinks
+from kpnn2_pyg.prior.edgelist.edges import Edgelist
 from kpnn2_pyg.prior.hop import Hop, Route, Skip, routes_to
 from kpnn2_pyg.prior.payload import edges_by_name
 from kpnn2_pyg.prior.spec import Spec
@@ -20,11 +20,11 @@ from kpnn2_pyg.registry import Indices, NameRegistry, find_sorted
 
 
 def parse_layered(
-    edgelist: pd.DataFrame | nx.DiGraph,
+    edgelist: Edgelist,
     *,
     widths: Mapping[Any, int] | None = None,
     ranks: Mapping[Any, int] | None = None,
-    outputs: Iterable[Any] | None = None,
+    outputs: Iterable[object] | None = None,
     sign: str | None = None,
     labels: Mapping[Any, str] | pd.Series | None = None,
 ) -> "LayeredSpec":
@@ -52,7 +52,7 @@ def parse_layered(
     >>> kp.parse_layered(edges).layer_nodes
     (('a', 'b'), ('H',), ('Y',))
     """
-    options = {"widths": widths, "ranks": ranks, "outputs": outputs, "sign": sign}
+    options: dict[str, Any] = {"widths": widths, "ranks": ranks, "outputs": outputs, "sign": sign}
     spec = LayeredSpec(*build_registry("layered", edgelist, labels=labels, **options))
     warn_of_dangling_sinks(spec.registry)
     return spec
@@ -115,14 +115,14 @@ class LayeredSpec(Spec):
         in_layer = registry.offsets[ends] - self._layer_offsets[layers]
         return tuple(map(Skip, *registry.names_at(ends), *layers.tolist(), *in_layer.tolist()))
 
-    def node_units(self, name: Any) -> tuple[int, slice]:
+    def node_units(self, name: object) -> tuple[int, slice]:
         """A node's layer, and its units within that layer."""
         node = self.position(name)
         layer = int(self.registry.layers[node])
         first = self.registry.offsets[node] - self._layer_offsets[layer]
         return layer, self._units_from(node, first)
 
-    def hop_units(self, hop: Hop, name: Any) -> slice:
+    def hop_units(self, hop: Hop, name: object) -> slice:
         """A node's columns on a hop's source axis."""
         axis = check_hop(self.registry, hop).slots.source_axis
         node = self.position(name)
@@ -135,7 +135,7 @@ class LayeredSpec(Spec):
             )
         return self._units_from(node, first)
 
-    def unit_index(self, names: Iterable[Any], *, layer: int) -> tuple[int, ...]:
+    def unit_index(self, names: Iterable[object], *, layer: int) -> tuple[int, ...]:
         """The units of these nodes within ``layer``, in the order given."""
         registry = self.registry
         layer = check_layer(registry, layer)
@@ -153,15 +153,14 @@ class LayeredSpec(Spec):
         return [(position, slots) for slots in self.hops[position].slots.locate_each(edges)]
 
     def edge_index(
-        self, sources: Iterable[Any], targets: Iterable[Any], *, hop: Hop
+        self, sources: Iterable[object], targets: Iterable[object], *, hop: Hop
     ) -> tuple[int, ...]:
         """The slots of these edges in ``hop``: weight positions, not PyG's ``edge_index``."""
         registry = self.registry
         check_hop(registry, hop)
         edges = self._edges(sources, targets)
         outside = edges[registry.layers[registry.targets[edges]] != hop.target_layer]
-        ends = registry.names_at([registry.sources[outside], registry.targets[outside]])
-        if pairs := list(zip(*ends, strict=True)):
+        if pairs := registry.edge_names(outside):
             raise PriorError(
                 f"Another hop holds {preview(pairs)}; spec.edge_location(source, target) gives an "
                 "edge's hop.",
@@ -175,14 +174,14 @@ class LayeredSpec(Spec):
         return pd.concat(tables, keys=range(len(tables)), names=["hop", "slot"])
 
 
-def check_layer(registry: NameRegistry, layer: Any) -> int:
+def check_layer(registry: NameRegistry, layer: object) -> int:
     last = int(registry.layers[-1])
     if not is_integer(layer) or not 0 <= layer <= last:
         raise Kpnn2Error(f"`layer` must be an integer from 0 to {last}, not {brief(layer)}.")
     return int(layer)
 
 
-def check_hop(registry: NameRegistry, hop: Any) -> Hop:
+def check_hop(registry: NameRegistry, hop: Hop) -> Hop:
     if require(hop, Hop, "hop").registry is not registry:
         raise PriorError("The hop belongs to another prior. Take it from this spec's `hops`.")
     return hop

@@ -1,4 +1,4 @@
-"""A spec as plain dicts and lists: the format of `to_dict` and `from_dict`."""
+"""A spec as plain dicts and lists: the format of `to_dict`, and a pickled spec's columns."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -58,7 +58,7 @@ def to_payload(registry: NameRegistry, attributes: pd.DataFrame) -> dict[str, An
     return payload
 
 
-def from_payload(payload: Any, layout: str) -> tuple[NameRegistry, pd.DataFrame]:
+def from_payload(payload: object, layout: str) -> tuple[NameRegistry, pd.DataFrame]:
     """Parse the prior in a payload again, so that every check applies."""
     if not isinstance(payload, dict):
         raise PriorError(f"Expected the dict from spec.to_dict(), not {type(payload).__name__}.")
@@ -110,7 +110,7 @@ def _has_ranks(registry: NameRegistry) -> bool:
     return bool((lowest != registry.layers).any())
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """A value that JSON can hold; anything else as its text."""
     if type(value) in (str, int, bool):
         return value
@@ -123,3 +123,28 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     return value if isinstance(value, float | int) else str(value)
+
+
+def stored_column(column: pd.Series) -> dict[str, Any]:
+    """An edge attribute in plain values, as far as its type allows."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        levels = stored_column(column.cat.categories.to_series(name=column.name))
+        return {**levels, "codes": column.cat.codes.tolist(), "ordered": column.cat.ordered}
+    is_time = column.dtype.kind in "mM"
+    values = [
+        None if value is pd.NA or value is pd.NaT else str(value) if is_time else _builtin(value)
+        for value in column.tolist()
+    ]
+    return {"name": _builtin(column.name), "dtype": str(column.dtype), "values": values}
+
+
+def _builtin(value: Any) -> Any:
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return value.item() if is_scalar else value
+
+
+def restored_column(stored: dict[str, Any]) -> pd.Series:
+    values = pd.Series(stored["values"], dtype=object).astype(stored["dtype"])
+    if "codes" not in stored:
+        return values
+    return pd.Series(pd.Categorical.from_codes(stored["codes"], values, stored["ordered"]))

@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kpnn2_pyg.errors import CheckpointError, Kpnn2Error
+from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry, expand_ranges
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kpnn2_pyg.prior.spec import Spec
-
-MAX_SLOTS = 200_000_000
 MAX_MASK_ENTRIES = 2**31
 
 # The slots whose bare mask or indices were taken, the latest last.
@@ -31,7 +29,7 @@ class Slots(Immutable):
     ``by_target`` lists the slots by the prior's target unit and then its source unit.
     """
 
-    spec: "Spec"
+    spec: Spec
     source_axis: Indices
     target_axis: Indices
     sources: Indices
@@ -40,10 +38,10 @@ class Slots(Immutable):
     by_target: Indices
     transposed: bool
 
-    def __init__(self, **attributes: Any) -> None:
+    def __init__(self, **attributes: object) -> None:
         self._freeze(**attributes)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         if "by_target" not in state:
             raise CheckpointError(
                 "This layer or hop was pickled whole by release 0.1.0, whose slots had another "
@@ -53,7 +51,7 @@ class Slots(Immutable):
 
     @classmethod
     def of_edges(
-        cls, spec: "Spec", edges: slice, source_axis: Indices, target_axis: Indices
+        cls, spec: Spec, edges: slice, source_axis: Indices, target_axis: Indices
     ) -> "Slots":
         """The slots of a run of the registry's edges, in the order of ``to_edgelist()``.
 
@@ -78,21 +76,14 @@ class Slots(Immutable):
             transposed=False,
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Without what is cached: pickled indices would forget their slots."""
         return {name: value for name, value in vars(self).items() if not hasattr(Slots, name)}
 
     def transpose(self) -> "Slots":
-        return Slots(
-            spec=self.spec,
-            source_axis=self.target_axis,
-            target_axis=self.source_axis,
-            sources=self.targets,
-            targets=self.sources,
-            signs=self.signs,
-            by_target=self.by_target,
-            transposed=not self.transposed,
-        )
+        axes = {"source_axis": self.target_axis, "target_axis": self.source_axis}
+        ends = {"sources": self.targets, "targets": self.sources, "transposed": not self.transposed}
+        return Slots(**self.__getstate__() | axes | ends)
 
     @cached_property
     def _keys(self) -> Indices:
@@ -119,28 +110,30 @@ class Slots(Immutable):
 
     def edges_of(self, sources: Indices, targets: Indices) -> Indices:
         """The registry's edge for each pair of columns, or -1."""
-        registry = self.spec.registry
-        ends = (
-            registry.owners(self.source_axis)[0][sources],
-            registry.owners(self.target_axis)[0][targets],
-        )
-        return registry.find_edges(*(ends[::-1] if self.transposed else ends))
+        ends = self._nodes(sources, targets)
+        return self.spec.registry.find_edges(*(ends[::-1] if self.transposed else ends))
 
     def names(self) -> dict[str, np.ndarray]:
         """The source and target name of each slot."""
-        registry = self.spec.registry
-        return {
-            "source": registry.names_at(registry.owners(self.source_axis)[0][self.sources]),
-            "target": registry.names_at(registry.owners(self.target_axis)[0][self.targets]),
-        }
+        sources, targets = map(self.spec.registry.names_at, self._nodes(self.sources, self.targets))
+        return {"source": sources, "target": targets}
+
+    def _nodes(self, sources: Indices, targets: Indices) -> tuple[Indices, Indices]:
+        owners = self.spec.registry.owners
+        return owners(self.source_axis)[0][sources], owners(self.target_axis)[0][targets]
 
     @cached_property
     def source_index(self) -> "SlotIndex":
-        return SlotIndex(self.sources.tolist()).from_(self)
+        return self._index(self.sources)
 
     @cached_property
     def target_index(self) -> "SlotIndex":
-        return SlotIndex(self.targets.tolist()).from_(self)
+        return self._index(self.targets)
+
+    def _index(self, columns: Indices) -> "SlotIndex":
+        index = SlotIndex(columns.tolist())
+        index.slots = self
+        return index
 
     def to_mask(self) -> "Tensor":
         import torch
@@ -184,11 +177,7 @@ class SlotIndex(tuple[int, ...]):
 
     slots: Slots
 
-    def from_(self, slots: Slots) -> "SlotIndex":
-        self.slots = slots
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _as_tuple, (list(self),)
 
 
@@ -197,7 +186,7 @@ def _as_tuple(values: list[int]) -> tuple[int, ...]:
     return tuple(values)
 
 
-def slots_of_indices(source_index: Any, target_index: Any) -> Slots | None:
+def slots_of_indices(source_index: object, target_index: object) -> Slots | None:
     """The slots that two index tuples came from, in either direction."""
     if isinstance(source_index, SlotIndex):
         slots = source_index.slots
@@ -233,13 +222,9 @@ def refuse_lost_signs(sources: Indices, targets: Indices, size: tuple[int, int])
     """
 
     def is_copy_of(slots: Slots) -> bool:
-        return (
-            size == (len(slots.source_axis), len(slots.target_axis))
-            and len(sources) == len(slots.sources)
-            and np.array_equal(
-                np.sort(targets * size[0] + sources),
-                np.sort(slots.targets * size[0] + slots.sources),
-            )
+        shape = len(slots.source_axis), len(slots.target_axis), len(slots.sources)
+        return shape == (*size, len(sources)) and np.array_equal(
+            np.sort(targets * size[0] + sources), np.sort(slots.targets * size[0] + slots.sources)
         )
 
     def is_copy() -> bool:

@@ -1,5 +1,6 @@
 """What the layered and the adjacency spec share."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -9,11 +10,18 @@ import pandas as pd
 
 from kpnn2_pyg.arguments import is_from, name_list
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
-from kpnn2_pyg.prior.edgelist.display_labels import id_hint, labels_of
-from kpnn2_pyg.prior.edgelist.edges import as_edges
+from kpnn2_pyg.prior.edgelist.display_labels import id_hint, labels_of, with_labels
+from kpnn2_pyg.prior.edgelist.edges import Edgelist, as_edges
 from kpnn2_pyg.prior.edgelist.topology import count_ancestors
-from kpnn2_pyg.prior.payload import edges_by_name, from_payload, to_payload
-from kpnn2_pyg.prior.pickling import restore_spec, stored_column
+from kpnn2_pyg.prior.payload import (
+    edges_by_name,
+    from_payload,
+    restored_column,
+    stored_column,
+    to_payload,
+)
+from kpnn2_pyg.prior.pickling import restore_spec
+from kpnn2_pyg.prior.summary import summary_html
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 
 
@@ -30,14 +38,12 @@ class Spec(Immutable):
     _locations: dict[str, dict[str, Any]]
 
     def __init__(self, registry: NameRegistry, attributes: pd.DataFrame) -> None:
-        hidden = np.ones(registry.num_nodes, dtype=bool)
-        hidden[registry.inputs] = hidden[registry.outputs] = False
         self._freeze(
             registry=registry,
             fingerprint=registry.fingerprint,
             input_nodes=tuple(registry.names_at(registry.inputs)),
             output_nodes=tuple(registry.names_at(registry.outputs)),
-            hidden_nodes=tuple(sorted(registry.names_at(np.flatnonzero(hidden)))),
+            hidden_nodes=tuple(sorted(registry.names_at(registry.hidden))),
             _attributes=attributes,
             _locations={},
         )
@@ -48,7 +54,7 @@ class Spec(Immutable):
     def __hash__(self) -> int:
         return hash(self.fingerprint)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         columns = [stored_column(column) for _, column in self._attributes.items()]
         return restore_spec, (self.registry, columns, dict(labels_of(self._attributes)))
 
@@ -60,9 +66,7 @@ class Spec(Immutable):
         )
 
     def _repr_html_(self) -> str:
-        from kpnn2_pyg.prior.summary import summary_html
-
-        return summary_html(self)
+        return summary_html(type(self).__name__, self.registry, self.labels.to_numpy())
 
     @property
     def labels(self) -> pd.Series:
@@ -88,6 +92,15 @@ class Spec(Immutable):
     def from_dict(cls, payload: dict[str, Any]) -> Self:
         """The spec that `to_dict` described. The prior is validated again."""
         return cls(*from_payload(payload, cls.layout))
+
+    @classmethod
+    def from_columns(
+        cls, registry: NameRegistry, columns: list[dict[str, Any]], labels: dict[str, str]
+    ) -> Self:
+        """The spec from what a pickle holds."""
+        restored = {stored["name"]: restored_column(stored) for stored in columns}
+        attributes = pd.DataFrame(restored, pd.RangeIndex(registry.num_edges))
+        return cls(registry, with_labels(attributes, labels, registry.names))
 
     def to_edgelist(self) -> pd.DataFrame:
         """``source``, ``target`` and the prior's other columns, sorted by name."""
@@ -130,18 +143,16 @@ class Spec(Immutable):
         registry = self.registry
         node = int(registry.targets[edge])
         edges = np.arange(*np.searchsorted(registry.targets, [node, node + 1]))
-        if registry.names[node] not in self._locations:
-            names = registry.names_at(registry.sources[edges])
-            self._locations[registry.names[node]] = dict(
-                zip(names, self._locate(edges), strict=True)
-            )
-        return self._locations[registry.names[node]][registry.names[registry.sources[edge]]]
+        if (name := registry.names[node]) not in self._locations:
+            sources = registry.names_at(registry.sources[edges])
+            self._locations[name] = dict(zip(sources, self._locate(edges), strict=True))
+        return self._locations[name][registry.names[registry.sources[edge]]]
 
     def _locate(self, edges: Indices) -> list[Any]:
         """`edge_location` for edges into one node."""
         raise NotImplementedError
 
-    def position(self, name: Any) -> int:
+    def position(self, name: object) -> int:
         """A node's position in the registry."""
         try:
             return int(self.registry.positions([name])[0])
@@ -152,7 +163,7 @@ class Spec(Immutable):
     def _units_from(self, node: int, first: int) -> slice:
         return slice(int(first), int(first + self.registry.widths[node]))
 
-    def _edges(self, sources: Any, targets: Any) -> Indices:
+    def _edges(self, sources: Iterable[object], targets: Iterable[object]) -> Indices:
         """The registry's position of each named edge."""
         sources, targets = name_list(sources, "sources"), name_list(targets, "targets")
         if len(sources) != len(targets):
@@ -169,7 +180,7 @@ class Spec(Immutable):
         return edges
 
 
-def node_names(prior: Any) -> list[str] | None:
+def node_names(prior: object) -> list[str] | None:
     """The names in a spec, an edge table or a graph; None for anything else."""
     if isinstance(prior, Spec):
         return list(prior.registry.names)
@@ -177,15 +188,15 @@ def node_names(prior: Any) -> list[str] | None:
     return as_edges(prior).names.tolist() if is_prior else None
 
 
-def input_names(prior: Any) -> list[str]:
+def input_names(prior: Spec | Edgelist) -> list[str]:
     """A spec's inputs; of other priors, the nodes without parents, or else all."""
     if isinstance(prior, Spec):
         return list(prior.input_nodes)
     edges = as_edges(prior)
-    return edges.names[~edges.marks(edges.targets)].tolist() or edges.names.tolist()
+    return edges.names[edges.parentless].tolist() or edges.names.tolist()
 
 
-def registry_of(spec: Any) -> NameRegistry:
+def registry_of(spec: object) -> NameRegistry:
     """The registry of a spec, a ``Data`` or a ``Batch``, or the registry itself."""
     if isinstance(spec, Spec):
         return spec.registry

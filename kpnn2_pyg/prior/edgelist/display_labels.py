@@ -4,7 +4,7 @@ They are keyed by node ID, so no reordering or renaming of columns can put one o
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import networkx as nx
 import pandas as pd
@@ -15,18 +15,18 @@ from kpnn2_pyg.errors import PriorError, brief, preview
 class Labels(dict[str, str]):
     """pandas copies ``attrs`` deeply at every step, so this dict is shared instead."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
 
-def labels_of(prior: Any) -> dict[str, str]:
+def labels_of(prior: pd.DataFrame | nx.Graph) -> dict[str, str]:
     """The labels of an edge table, or a graph's node attribute ``label``."""
     if isinstance(prior, nx.Graph):
         return as_labels(nx.get_node_attributes(prior, "label"))
     return as_labels(prior.attrs.get("labels", Labels()))
 
 
-def as_labels(labels: Any) -> dict[str, str]:
+def as_labels(labels: object) -> dict[str, str]:
     """A dict or Series as text, without its blank entries."""
     if isinstance(labels, Labels):
         return labels

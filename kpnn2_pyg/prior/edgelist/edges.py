@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pandas.api.types import infer_dtype
 
-from kpnn2_pyg.arguments import repeated
+from kpnn2_pyg.arguments import name_collection, repeated
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, preview
 from kpnn2_pyg.prior.edgelist.display_labels import id_hint, labels_of, with_labels
 from kpnn2_pyg.registry import Indices
@@ -23,6 +23,7 @@ MAX_EDGES = 50_000_000
 ENDS = ["source", "target"]
 
 Mask = NDArray[np.bool_]
+Edgelist: TypeAlias = pd.DataFrame | nx.DiGraph
 
 
 @dataclass(frozen=True)
@@ -64,19 +65,27 @@ class Edges:
         keys = np.sort(self.sources * len(self.names) + self.targets)
         return bool((keys[1:] == keys[:-1]).any())
 
-    def marks(self, nodes: Any) -> Mask:
+    def marks(self, nodes: Indices | list[int]) -> Mask:
         """A flag per node, set for ``nodes``."""
         flags = np.zeros(len(self.names), dtype=bool)
         flags[nodes] = True
         return flags
 
+    @property
+    def parentless(self) -> Mask:
+        return ~self.marks(self.targets)
+
+    @property
+    def childless(self) -> Mask:
+        return ~self.marks(self.sources)
+
     def find(self, names: list[str]) -> Indices:
         """The code of each name, or -1."""
         return pd.Index(self.names, dtype=object).get_indexer(pd.Index(names, dtype=object))
 
-    def codes(self, names: list[str], argument: str) -> Indices:
+    def codes(self, given: object, argument: str) -> Indices:
         """The code of each name. Unknown and repeated names raise."""
-        found = self.find(names)
+        found = self.find(names := name_collection(given, argument))
         if unknown := [names[i] for i in np.flatnonzero(found < 0)]:
             raise PriorError(
                 f"`{argument}` names {preview(unknown)}, which the prior lacks. "
@@ -88,7 +97,7 @@ class Edges:
         return found
 
 
-def as_edges(prior: Any) -> Edges:
+def as_edges(prior: Edgelist) -> Edges:
     """Check the names in a DataFrame or directed graph. Repeated rows are kept."""
     table = _graph_table(prior) if isinstance(prior, nx.Graph) else prior
     check_columns(table, ENDS, "prior", PriorError)
@@ -112,7 +121,7 @@ def _no_columns(rows: int) -> pd.DataFrame:
     return pd.DataFrame(np.empty((rows, 0)), copy=False)
 
 
-def encode_names(sources: Any, targets: Any) -> tuple[NDArray[np.object_], Indices, Indices]:
+def encode_names(sources: pa.Array, targets: pa.Array) -> tuple[np.ndarray, Indices, Indices]:
     """The sorted names in two Arrow arrays of text, and each entry's position among them."""
     parts = [part for end in (sources, targets) for part in getattr(end, "chunks", [end])]
     encoded = pa.chunked_array([part.cast(pa.large_string()) for part in parts]).dictionary_encode()
@@ -134,7 +143,7 @@ def append_rows(*tables: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def isolated_nodes(prior: Any) -> list[str]:
+def isolated_nodes(prior: Edgelist) -> list[str]:
     return sorted(map(str, nx.isolates(prior))) if isinstance(prior, nx.Graph) else []
 
 
@@ -169,7 +178,7 @@ def table_of(
     return table
 
 
-def check_columns(table: Any, wanted: list[str], what: str, error: type[Kpnn2Error]) -> None:
+def check_columns(table: object, wanted: list[str], what: str, error: type[Kpnn2Error]) -> None:
     """``table`` must be a DataFrame with these columns. Messages call it the ``what``."""
     if not isinstance(table, pd.DataFrame):
         advice = " Unpack what prune gives: edges, report = ..." * isinstance(table, tuple)
@@ -206,7 +215,7 @@ def _check_size(table: pd.DataFrame) -> None:
         )
 
 
-def _as_text(column: pd.Series) -> Any:
+def _as_text(column: pd.Series) -> pa.Array:
     """A column of names as an Arrow array of text."""
     if isinstance(column.dtype, pd.StringDtype) or infer_dtype(column, skipna=False) == "string":
         try:

@@ -1,10 +1,10 @@
 """Rows that repeat an edge, merged into one."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.edgelist.edges import Edges
@@ -52,7 +52,9 @@ def _merged_signs(edges: Edges, groups: Indices, merged: Edges) -> pd.Series:
     return edges.attributes[SIGN].iloc[rows].reset_index(drop=True)
 
 
-def _merged_values(values: Any, first: Indices, shared: Indices, groups: Indices) -> pd.Series:
+def _merged_values(
+    values: ExtensionArray, first: Indices, shared: Indices, groups: Indices
+) -> pd.Series:
     """``first`` has each group's first row, and ``shared`` the rows of larger groups, by group."""
     filled = shared[~np.asarray(values[shared].isna())]
     codes, texts = pd.factorize(_texts(values[filled]))
@@ -69,7 +71,7 @@ def _merged_values(values: Any, first: Indices, shared: Indices, groups: Indices
     return pd.Series(column, dtype=column.dtype, copy=False)
 
 
-def _texts(values: Any) -> np.ndarray:
+def _texts(values: ExtensionArray) -> np.ndarray:
     if values.dtype.kind in "fM":  # Dates without a time, and float32 without false digits.
         return pd.Series(values, copy=False).astype(str).to_numpy(object)
     return np.array(list(map(str, np.asarray(values, dtype=object))), dtype=object)

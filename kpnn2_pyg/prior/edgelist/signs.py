@@ -1,7 +1,5 @@
 """A column of edge signs as +1, -1 and 0."""
 
-from typing import Any
-
 import numpy as np
 
 from kpnn2_pyg.errors import PriorError, brief, preview
@@ -21,7 +19,7 @@ _SPELLINGS = {
 }
 
 
-def edge_signs(edges: Edges, column: Any) -> Indices:
+def edge_signs(edges: Edges, column: str | None) -> Indices:
     """The sign of each row; 0, for a free weight, where it is missing or no column is named."""
     if column is None:
         return np.zeros(len(edges.sources), dtype=np.int64)
@@ -53,3 +51,8 @@ def sign_of(text: str) -> int:
     parts = text.lower().replace("\N{MINUS SIGN}", "-").split(";")
     signs = {_SPELLINGS.get(part.strip(), UNREADABLE) for part in parts} - {0}
     return UNREADABLE if len(signs) > 1 else sum(signs)
+
+
+def count_signs(signs: Indices) -> str:
+    down, free, up = np.bincount(signs + 1, minlength=3)
+    return f"{up:,} positive, {down:,} negative, {free:,} unknown"

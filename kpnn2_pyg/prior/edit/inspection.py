@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import networkx as nx
-import numpy as np
-import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, repeated
 from kpnn2_pyg.errors import PriorError, preview
-from kpnn2_pyg.prior.edgelist.edges import Edges, as_edges, isolated_nodes
+from kpnn2_pyg.prior.edgelist.edges import Edgelist, Edges, as_edges, isolated_nodes
 from kpnn2_pyg.prior.edgelist.merging import merge_repeats
 from kpnn2_pyg.prior.edgelist.mismatch import alike_names, dates_hint, excel_dates
-from kpnn2_pyg.prior.edgelist.signs import SIGN, edge_signs
+from kpnn2_pyg.prior.edgelist.signs import SIGN, count_signs, edge_signs
 from kpnn2_pyg.prior.edgelist.topology import cycle_groups, interior_graph, longest_path_layers
 from kpnn2_pyg.prior.edit.pruning import measure_overlap
 from kpnn2_pyg.registry import Indices
@@ -47,10 +44,7 @@ class PriorCheck:
 
 
 def check_prior(
-    edgelist: pd.DataFrame | nx.DiGraph,
-    features: Iterable[Any] | None = None,
-    *,
-    cyclic: bool = False,
+    edgelist: Edgelist, features: Iterable[object] | None = None, *, cyclic: bool = False
 ) -> PriorCheck:
     """Describe a prior and its overlap with the data's ``features``, and list every problem.
 
@@ -100,11 +94,10 @@ def _check_shape(
     facts, groups = found.facts, cycle_groups(graph)
     loops = edges.pairs(edges.sources == edges.targets)
     facts["nodes"], facts["edges"] = len(edges.names), len(edges.sources)
-    facts["inputs"] = int((~edges.marks(edges.targets)).sum())
-    facts["outputs"] = int((~edges.marks(edges.sources)).sum())
+    facts["inputs"] = int(edges.parentless.sum())
+    facts["outputs"] = int(edges.childless.sum())
     if signs is not None:
-        down, free, up = np.bincount(signs + 1, minlength=3)
-        facts["signs"] = f"{up:,} positive, {down:,} negative, {free:,} unknown"
+        facts["signs"] = count_signs(signs)
     facts["layers"] = facts["skip edges"] = "none, because of cycles"
     if not (groups or loops):
         layers = longest_path_layers(edges)
@@ -129,7 +122,7 @@ def _check_overlap(
     edges: Edges, graph: nx.DiGraph, features: list[str], cyclic: bool, found: PriorCheck
 ) -> None:
     starts, mismatch = measure_overlap(edges, features, graph)
-    parentless = ~edges.marks(edges.targets)
+    parentless = edges.parentless
     total, matched = int((parentless | starts).sum()), int(starts.sum())
     found.facts["features"] = len(features)
     found.facts["overlap"] = f"{matched:,} of {total:,} inputs ({matched / (total or 1):.1%})"

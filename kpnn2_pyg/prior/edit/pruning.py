@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -12,7 +11,14 @@ import pandas as pd
 from kpnn2_pyg.arguments import name_collection, require
 from kpnn2_pyg.errors import PriorError, brief, preview
 from kpnn2_pyg.prior.edgelist.display_labels import with_labels
-from kpnn2_pyg.prior.edgelist.edges import Edges, Mask, append_rows, as_edges, isolated_nodes
+from kpnn2_pyg.prior.edgelist.edges import (
+    Edgelist,
+    Edges,
+    Mask,
+    append_rows,
+    as_edges,
+    isolated_nodes,
+)
 from kpnn2_pyg.prior.edgelist.merging import merge_repeats
 from kpnn2_pyg.prior.edgelist.mismatch import Mismatch
 from kpnn2_pyg.prior.edgelist.topology import interior_graph, nodes_on_cycles, reachable
@@ -64,9 +70,9 @@ class PruneReport:
 
 
 def prune(
-    edgelist: pd.DataFrame | nx.DiGraph,
-    inputs: Iterable[Any] | None = None,
-    outputs: Iterable[Any] | None = None,
+    edgelist: Edgelist,
+    inputs: Iterable[object] | None = None,
+    outputs: Iterable[object] | None = None,
     *,
     root: str | None = None,
 ) -> tuple[pd.DataFrame, PruneReport]:
@@ -97,9 +103,8 @@ def prune(
     """
     edges = as_edges(edgelist)
     graph = interior_graph(edges.sources, edges.targets)
-    parentless = ~edges.marks(edges.targets)
     keep = np.ones(len(edges.sources), dtype=bool)
-    features, starts, hints = [], parentless, []
+    features, starts, hints = [], edges.parentless, []
     if inputs is not None:
         features = name_collection(inputs, "inputs")
         starts, mismatch = measure_overlap(edges, features, graph)
@@ -112,7 +117,7 @@ def prune(
         keep &= (starts | fed)[edges.sources]
     wanted = np.zeros(0, dtype=np.int64)
     if outputs is not None:
-        wanted = edges.codes(name_collection(outputs, "outputs"), "outputs")
+        wanted = edges.codes(outputs, "outputs")
         keep &= edges.marks(reachable(graph.reverse(copy=False), wanted))[edges.targets]
     if not keep.any():
         raise PriorError(
@@ -132,7 +137,7 @@ def prune(
     used, gone = set(kept_inputs), ~(feeds | fed)
     return pruned, PruneReport(
         kept_inputs=tuple(kept_inputs),
-        unmeasured_inputs=tuple(edges.names[parentless & ~starts]),
+        unmeasured_inputs=tuple(edges.names[edges.parentless & ~starts]),
         unused_features=tuple(name for name in features if name not in used),
         dropped_nodes=tuple(sorted([*edges.names[gone], *isolated_nodes(edgelist)])),
         dropped_outputs=tuple(edges.names[gone & edges.marks(wanted)]),
@@ -144,15 +149,14 @@ def prune(
 
 def measure_overlap(edges: Edges, features: list[str], graph: nx.DiGraph) -> tuple[Mask, Mismatch]:
     """The measured nodes where paths start, and what the other names show."""
-    codes, parentless = edges.find(features), ~edges.marks(edges.targets)
+    codes, parentless = edges.find(features), edges.parentless
     measured = edges.marks(codes[codes >= 0])
     starts = measured & parentless
     if (measured & ~parentless).any():
         starts |= measured & edges.marks(list(nodes_on_cycles(graph)))
     missing = edges.names[parentless & ~starts].tolist()
     unused = [features[i] for i in np.flatnonzero((codes < 0) | ~starts[codes])]
-    sinks = edges.names[~edges.marks(edges.sources)]
-    return starts, Mismatch(missing, unused, int(starts.sum()), sinks)
+    return starts, Mismatch(missing, unused, int(starts.sum()), edges.names[edges.childless])
 
 
 def _root_edges(edges: Edges, tops: Mask, root: str) -> pd.DataFrame:

@@ -1,24 +1,22 @@
 """Giving a prior's nodes other names."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
 from kpnn2_pyg.prior.edgelist.display_labels import with_labels
-from kpnn2_pyg.prior.edgelist.edges import ENDS, Edges, as_edges
+from kpnn2_pyg.prior.edgelist.edges import ENDS, Edgelist, Edges, as_edges
 from kpnn2_pyg.prior.edgelist.merging import merge_repeats
 from kpnn2_pyg.prior.edgelist.mismatch import near_misses
 from kpnn2_pyg.registry import Indices, expand_ranges
 
 
 def separate_nodes(
-    edgelist: pd.DataFrame | nx.DiGraph, side: str = "target", suffix: str = " (factor)"
+    edgelist: Edgelist, side: str = "target", suffix: str = " (factor)"
 ) -> pd.DataFrame:
     """Add a suffix to every name on one side, so that a factor is not the gene of its name.
 
@@ -35,9 +33,7 @@ def separate_nodes(
     edges = as_edges(edgelist)
     own, other = (edges.sources, edges.targets)[:: 1 if side == "source" else -1]
     renamed = edges.names + require(suffix, str, "suffix")
-    if taken := sorted(
-        set(renamed[edges.marks(own)]).intersection(edges.names[edges.marks(other)])
-    ):
+    if taken := sorted(set(renamed[edges.marks(own)]) & set(edges.names[edges.marks(other)])):
         raise PriorError(f"The prior already has {preview(taken)}. Choose another `suffix`.", taken)
     table = edges.to_table()
     table[side] = renamed[own]
@@ -46,7 +42,7 @@ def separate_nodes(
 
 
 def map_ids(
-    edgelist: pd.DataFrame | nx.DiGraph, mapping: Mapping[Any, Any] | pd.Series | pd.DataFrame
+    edgelist: Edgelist, mapping: Mapping[Any, Any] | pd.Series | pd.DataFrame
 ) -> pd.DataFrame:
     """Rename nodes by a table. Names that it lacks stay, and `prune` counts them as unmeasured.
 
@@ -86,22 +82,15 @@ def map_ids(
     sizes = counts[edges.sources] * counts[edges.targets]
     copies = edges.take(np.repeat(np.arange(len(sizes)), sizes))
     steps = np.divmod(expand_ranges(np.zeros_like(sizes), sizes), counts[copies.targets])
-    labels = edges.labels
-    renamed = replace(
-        copies,
-        names=names,
-        sources=by_node[starts[copies.sources] + steps[0]],
-        targets=by_node[starts[copies.targets] + steps[1]],
-        labels={
-            new: labels[name]
-            for name, new in zip(edges.names[nodes], written, strict=True)
-            if name in labels
-        },
-    )
+    sources = by_node[starts[copies.sources] + steps[0]]
+    targets = by_node[starts[copies.targets] + steps[1]]
+    named = zip(edges.names[nodes], written, strict=True)
+    labels = {new: edges.labels[name] for name, new in named if name in edges.labels}
+    renamed = Edges(names, sources, targets, copies.attributes, labels)
     return merge_repeats(renamed).to_table()
 
 
-def _pairs(mapping: Any) -> pd.DataFrame:
+def _pairs(mapping: object) -> pd.DataFrame:
     """The distinct pairs as text, without blanks."""
     if isinstance(mapping, Mapping):
         mapping = pd.Series(dict(mapping), dtype=object).explode()

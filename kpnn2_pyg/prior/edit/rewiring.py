@@ -2,23 +2,22 @@
 
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import is_integer
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief
 from kpnn2_pyg.prior.build import refuse_repeats
-from kpnn2_pyg.prior.edgelist.edges import as_edges
+from kpnn2_pyg.prior.edgelist.edges import Edgelist, as_edges
 from kpnn2_pyg.prior.edgelist.topology import longest_path_layers
 from kpnn2_pyg.prior.spec import Spec
-from kpnn2_pyg.registry import Indices, NameRegistry
+from kpnn2_pyg.registry import Indices
 
 # Each round offers every edge one swap.
 _ROUNDS = 16
 
 
-def rewire(prior: Spec | pd.DataFrame | nx.DiGraph, seed: int = 0) -> Any:
+def rewire(prior: Spec | Edgelist, seed: int = 0) -> Any:
     """Swap the targets of random pairs of edges. Every node keeps its in- and out-degree.
 
     In an acyclic prior, swapped edges leave the same layer, so every node keeps its layer too.
@@ -49,9 +48,8 @@ def rewire(prior: Spec | pd.DataFrame | nx.DiGraph, seed: int = 0) -> Any:
         groups = edges.marks(edges.targets).astype(np.int64)
     order = edges.keys().argsort()
     table = edges.to_table().iloc[order].reset_index(drop=True)
-    table["target"] = edges.names[
-        _swapped(edges.sources[order], edges.targets[order], groups, seed)
-    ]
+    targets = _swapped(edges.sources[order], edges.targets[order], groups, seed)
+    table["target"] = edges.names[targets]
     return table
 
 
@@ -60,16 +58,8 @@ def _rewired_spec(spec: Spec, seed: int) -> Spec:
     groups = 2 * old.layers + np.isin(np.arange(old.num_nodes), old.inputs)
     targets = _swapped(old.sources, old.targets, groups, seed)
     order = np.argsort(targets * old.num_nodes + old.sources)
-    registry = NameRegistry.build(
-        old.layout,
-        old.names,
-        widths=old.widths,
-        layers=old.layers,
-        inputs=old.inputs,
-        outputs=old.outputs,
-        sources=old.sources[order],
-        targets=targets[order],
-        signs=old.signs[order],
+    registry = old.replace(
+        sources=old.sources[order], targets=targets[order], signs=old.signs[order]
     )
     return type(spec)(registry, spec._attributes.iloc[order].reset_index(drop=True))
 

@@ -3,23 +3,20 @@
 from collections import defaultdict
 from dataclasses import replace
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import Kpnn2Error, PriorError
 from kpnn2_pyg.prior.edgelist.display_labels import with_labels
-from kpnn2_pyg.prior.edgelist.edges import Edges, Mask, append_rows, as_edges
+from kpnn2_pyg.prior.edgelist.edges import Edgelist, Edges, Mask, append_rows, as_edges
 from kpnn2_pyg.prior.edgelist.merging import merge_repeats
 from kpnn2_pyg.prior.edgelist.signs import SIGN, edge_signs
 from kpnn2_pyg.prior.edgelist.topology import count_ancestors, longest_path_layers
 from kpnn2_pyg.registry import Indices, expand_ranges
 
 
-def filter_sets(
-    edgelist: pd.DataFrame | nx.DiGraph, min_size: int = 1, max_size: int | None = None
-) -> pd.DataFrame:
+def filter_sets(edgelist: Edgelist, min_size: int = 1, max_size: int | None = None) -> pd.DataFrame:
     """Remove the sets with too few or too many inputs beneath them, at any depth.
 
     What fed a removed set feeds the nearest kept sets above it, so those keep their size. To
@@ -46,7 +43,7 @@ def filter_sets(
     return _bypass(edges, removed, layers)
 
 
-def cut_depth(edgelist: pd.DataFrame | nx.DiGraph, depth: int) -> pd.DataFrame:
+def cut_depth(edgelist: Edgelist, depth: int) -> pd.DataFrame:
     """Keep the top ``depth`` levels of sets; inputs of deeper ones feed the nearest kept ones.
 
     Sinks are level 1, and any other set is one below the deepest that it feeds, so the result
@@ -66,7 +63,7 @@ def cut_depth(edgelist: pd.DataFrame | nx.DiGraph, depth: int) -> pd.DataFrame:
     return _bypass(edges, (layers > 0) & (below_top >= depth), layers)
 
 
-def join_priors(*edgelists: pd.DataFrame | nx.DiGraph) -> pd.DataFrame:
+def join_priors(*edgelists: Edgelist) -> pd.DataFrame:
     """One prior with the edges, columns and labels of all. Equal names are one node.
 
     Repeated edges are merged as in `prune`. Of two labels for a node, the first stays.
