@@ -28,15 +28,13 @@ from kpnn2_pyg.simplicial.conv import SANConv
 from kpnn2_pyg.simplicial.models import SAN
 from kpnn2_pyg.version import __version__
 
-_SPEC_TYPES: dict[str, Any] = {
-    kind.layout: kind for kind in (LayeredSpec, AdjacencySpec, NamedComplex)
-}
+Named = Spec | NamedComplex
+_KINDS: list[type[Named]] = [LayeredSpec, AdjacencySpec, NamedComplex]
+_SPEC_TYPES = {kind.layout: kind for kind in _KINDS}
 
 
 @collector_paused()
-def save_checkpoint(
-    path: FilePath, model: nn.Module, *, spec: Spec | NamedComplex | None = None
-) -> None:
+def save_checkpoint(path: FilePath, model: nn.Module, *, spec: Named | None = None) -> None:
     """Write ``model``'s state and the spec of each of its layers to one file, atomically.
 
     ``spec``, which may be a complex, is needed only if no layer was built from one.
@@ -94,9 +92,7 @@ def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
 
 
 @collector_paused()
-def load_checkpoint(
-    path: FilePath, model: nn.Module, *, spec: Spec | NamedComplex | None = None
-) -> None:
+def load_checkpoint(path: FilePath, model: nn.Module, *, spec: Named | None = None) -> None:
     """Load a checkpoint into a model built like the saved one. On any error, nothing changes.
 
     If ``spec`` is given, the checkpoint must hold it. That guards layers which do not know theirs.
@@ -175,11 +171,11 @@ def _check_entries(saved: dict[str, Any], current: dict[str, Any]) -> None:
         )
 
 
-def _fingerprint(spec: Any) -> str:
+def _fingerprint(spec: Named) -> str:
     return (spec if isinstance(spec, NamedComplex) else require(spec, Spec, "spec")).fingerprint
 
 
-def _layer_specs(model: nn.Module) -> dict[str, Spec | NamedComplex]:
+def _layer_specs(model: nn.Module) -> dict[str, Named]:
     return {
         name: spec
         for name, module in model.named_modules()
@@ -207,7 +203,7 @@ def _activations(model: nn.Module) -> dict[str, list[nn.Module]]:
     }
 
 
-def _survives_json(value: Any) -> bool:
+def _survives_json(value: object) -> bool:
     try:
         return bool(json.loads(json.dumps(value)) == value)
     except (TypeError, ValueError):

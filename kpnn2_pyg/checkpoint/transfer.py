@@ -21,6 +21,8 @@ from kpnn2_pyg.nn.wrapped import assign, assignable, current, stored
 from kpnn2_pyg.prior.slots import Slots
 from kpnn2_pyg.registry import Indices, NameRegistry
 
+# A module, the name of one of its tensors, and the value to give it.
+_Write = tuple[nn.Module, str, Tensor]
 _NORM_STATE = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -53,7 +55,7 @@ class TransferReport:
         )
 
 
-class _Part(NamedTuple):
+class _NamedHop(NamedTuple):
     name: str
     layer: SparseLinear
     slots: Slots
@@ -84,7 +86,7 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
         )
     if len(old_networks) > 1 and old_networks.keys() == new_networks.keys():
         old_networks = {name: old_networks[name] for name in new_networks}
-    writes: list[tuple[nn.Module, str, Tensor]] = []
+    writes: list[_Write] = []
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
     with torch.no_grad(), evaluating(old_model), evaluating(new_model):
         for old, new in zip(old_networks.values(), new_networks.values(), strict=True):
@@ -105,7 +107,7 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
     )
 
 
-def _networks(model: nn.Module) -> dict[str, list[_Part]]:
+def _networks(model: nn.Module) -> dict[str, list[_NamedHop]]:
     """The model's layers, grouped so that each group holds a hop of one prior at most once.
 
     A group goes by the name of its first layer.
@@ -119,14 +121,13 @@ def _networks(model: nn.Module) -> dict[str, list[_Part]]:
         if isinstance(norm, nn.BatchNorm1d)
     }
     mixes = {s.hops[0]: s.mix for s in model.modules() if isinstance(s, HopStack)}
-    seen: Counter[Any] = Counter()
+    seen: Counter[object] = Counter()
     networks = defaultdict(list)
     for name, layer, slots in layers:
         family = slots.spec.fingerprint, slots.transposed
         hop = family, (slots.source_axis if slots.transposed else slots.target_axis)[0]
-        networks[family, seen[hop]].append(
-            _Part(name, layer, slots, norms.get(layer), mixes.get(layer))
-        )
+        part = _NamedHop(name, layer, slots, norms.get(layer), mixes.get(layer))
+        networks[family, seen[hop]].append(part)
         seen[hop] += 1
     groups = sorted(networks.values(), key=lambda parts: parts[0].slots.transposed)
     return {parts[0].name: parts for parts in groups}
@@ -147,7 +148,7 @@ def _match(old_keys: Indices, new_keys: Indices) -> Indices:
 
 
 def _plan_weights(
-    old: list[_Part], new: list[_Part], moved: Indices, writes: list[Any]
+    old: list[_NamedHop], new: list[_NamedHop], moved: Indices, writes: list[_Write]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Queue the new weights. Returns which old slots were used and which new ones filled."""
     size = new[0].slots.spec.registry.num_units
@@ -216,13 +217,10 @@ def _fit(
     def fitting(trial: Tensor) -> Tensor:
         return torch.isclose(acting(trial), wanted, tolerance, floor, equal_nan=True) & matched
 
-    def candidates() -> Iterator[Tensor]:
-        yield raw.to(values)
-        yield wanted
-        yield solve(acting, wanted, wanted)
-
     done = torch.zeros_like(matched)
-    for candidate in candidates():
+    for candidate in (raw.to(values), wanted, None):
+        # Searching is slow, so it comes last.
+        candidate = solve(acting, wanted, wanted) if candidate is None else candidate
         trial = torch.where(matched & ~done, candidate, values)
         fits = fitting(trial) & ~done
         values, done = torch.where(fits, trial, values), done | fits
@@ -247,7 +245,7 @@ def _tried(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
             vars(module)[name] = shown
 
 
-def _plan_units(old: list[_Part], new: list[_Part], moved: Indices) -> Iterator[Any]:
+def _plan_units(old: list[_NamedHop], new: list[_NamedHop], moved: Indices) -> Iterator[_Write]:
     """The new biases and batch-norm state."""
     for kind in ("layer", *_NORM_STATE):
         givers = [(p, place) for p in old if (place := p.per_unit(kind)) is not None]
@@ -273,7 +271,7 @@ def _mix_weight(old: ChannelMix, new: ChannelMix) -> Tensor:
     return _fit_tensor(new, "weight", raw, effective, (rows >= 0) & (columns >= 0))
 
 
-def _unit_keys(part: _Part, moved: Indices | None) -> Indices:
+def _unit_keys(part: _NamedHop, moved: Indices | None) -> Indices:
     """A key per output unit. Several transposed hops feed one unit, so theirs name the layer."""
     slots = part.slots
     units = slots.target_axis if moved is None else moved[slots.target_axis]
@@ -285,7 +283,7 @@ def _unit_keys(part: _Part, moved: Indices | None) -> Indices:
 
 
 def _edge_tables(
-    old: list[_Part], used: np.ndarray, new: list[_Part], filled: np.ndarray
+    old: list[_NamedHop], used: np.ndarray, new: list[_NamedHop], filled: np.ndarray
 ) -> dict[str, pd.DataFrame]:
     old_edges, old_share = _share_by_edge(old, used)
     new_edges, new_share = _share_by_edge(new, filled)
@@ -299,7 +297,7 @@ def _edge_tables(
     }
 
 
-def _share_by_edge(parts: list[_Part], flags: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+def _share_by_edge(parts: list[_NamedHop], flags: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
     """The named edges of a network, and the share of each one's slots that is flagged."""
     registry = parts[0].slots.spec.registry
     sources, targets = registry.owners(np.concatenate([p.units() for p in parts], axis=1))[0]

@@ -1,7 +1,6 @@
 """Finding a prior's inputs among a table's columns."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 
-def align_inputs(names: Iterable[Any], spec: Spec | NameRegistry) -> Indices:
+def align_inputs(names: Iterable[object], spec: Spec | NameRegistry) -> Indices:
     """The position in ``names`` of each of ``spec.input_nodes``, for ``X[:, index]``.
 
     Unrelated names are ignored. Repeated names, missing inputs, and names of nodes that the model

@@ -75,14 +75,14 @@ class PriorDataset(Dataset):
         table: Any,
         y: Any = None,
         *,
-        classes: Iterable[Any] | None = None,
+        classes: Iterable[object] | None = None,
         fill: float | None = None,
         layer: str | None = None,
         use_raw: bool = False,
         sample_dim: str | None = None,
         feature_dim: str | None = None,
-        graphs: Mapping[str, Any] | None = None,
-        transform: Callable[[Data], Any] | None = None,
+        graphs: Mapping[str, object] | None = None,
+        transform: Callable[[Data], Data] | None = None,
     ) -> None:
         super().__init__(transform=transform)
         if transform is not None and not callable(transform):
@@ -162,9 +162,8 @@ class PriorDataset(Dataset):
             if chosen.size and all(isinstance(name, str) for name in chosen.flat):
                 names, copies = np.unique(chosen.astype(object), return_inverse=True)
                 fix = "Choose from dataset.samples."
-                chosen = join_samples(names.tolist(), list(self.samples), "the dataset", fix)[
-                    copies
-                ]
+                rows = join_samples(names.tolist(), list(self.samples), "the dataset", fix)
+                chosen = rows[copies]
             elif chosen.dtype == bool:
                 if isinstance(idx, pd.Series):
                     fix = "Index the mask by sample name, or pass mask.to_numpy()."
@@ -179,10 +178,8 @@ class PriorDataset(Dataset):
             idx = chosen.ravel().tolist()
         return super().index_select(idx)
 
-    def __getitems__(self, indices: Iterable[int]) -> Sequence[Any]:
-        if type(self).get is not PriorDataset.get or (
-            type(self).__getitem__ is not Dataset.__getitem__
-        ):
+    def __getitems__(self, indices: Iterable[int]) -> Sequence[Data]:
+        if (type(self).get, type(self).__getitem__) != (PriorDataset.get, Dataset.__getitem__):
             return [self[index] for index in indices]
         rows = self.indices()
         return Request(self, np.array([rows[index] for index in indices], dtype=np.int64))
@@ -220,7 +217,7 @@ class PriorDataset(Dataset):
         ]
 
 
-class Request(Sequence[Any]):
+class Request(Sequence[Data]):
     """The items that a loader asked for, made when first looked at.
 
     Our loader never looks, and reads the rows as one block. Any other sees a list of items.
@@ -228,14 +225,14 @@ class Request(Sequence[Any]):
 
     def __init__(self, dataset: PriorDataset, rows: Indices) -> None:
         self.dataset, self.rows = dataset, rows
-        self._items: list[Any] | None = None
+        self._items: list[Data] | None = None
 
     @property
     def is_plain(self) -> bool:
         """Whether nothing can have changed the items."""
         return self._items is None and self.dataset.transform is None
 
-    def items(self) -> list[Any]:
+    def items(self) -> list[Data]:
         if self._items is None:
             items = self.dataset.split(self.dataset.read(self.rows))
             transform = self.dataset.transform
@@ -248,5 +245,5 @@ class Request(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         return self.items()[index]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (self.items(),)

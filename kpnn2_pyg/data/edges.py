@@ -1,6 +1,6 @@
 """A second graph on a prior's names, in the registry's order."""
 
-from typing import Any, overload
+from typing import TypeAlias, TypedDict, Unpack, overload
 
 import networkx as nx
 import numpy as np
@@ -20,35 +20,27 @@ from kpnn2_pyg.prior.edgelist.edges import (
     table_of,
 )
 from kpnn2_pyg.prior.spec import Spec, registry_of
-from kpnn2_pyg.registry import NameRegistry
+from kpnn2_pyg.registry import Indices, NameRegistry
+
+Graph: TypeAlias = pd.DataFrame | nx.Graph
+
+
+class _Options(TypedDict, total=False):
+    undirected: bool
+    drop_unknown: bool
+    num_graphs: int
 
 
 @overload
 def align_edges(
-    graph: Any,
-    spec: Spec | NameRegistry,
-    *,
-    weight: None = None,
-    undirected: bool = False,
-    drop_unknown: bool = False,
-    num_graphs: int = 1,
+    graph: Graph, spec: Spec | NameRegistry, *, weight: None = None, **options: Unpack[_Options]
 ) -> Tensor: ...
-
-
 @overload
 def align_edges(
-    graph: Any,
-    spec: Spec | NameRegistry,
-    *,
-    weight: str,
-    undirected: bool = False,
-    drop_unknown: bool = False,
-    num_graphs: int = 1,
+    graph: Graph, spec: Spec | NameRegistry, *, weight: str, **options: Unpack[_Options]
 ) -> tuple[Tensor, Tensor]: ...
-
-
 def align_edges(
-    graph: Any,
+    graph: Graph,
     spec: Spec | NameRegistry,
     *,
     weight: str | None = None,
@@ -88,9 +80,7 @@ def align_edges(
     ends = _positions(graph, registry, require(drop_unknown, bool, "drop_unknown"))
     known = (ends[0] >= 0) & (ends[1] >= 0)
     ends = ends[:, known]
-    values = (
-        np.ones(ends.shape[1], np.float32) if weight is None else _numbers(graph[weight], known)
-    )
+    values = np.ones(known.sum(), np.float32) if weight is None else _numbers(graph[weight], known)
     if not (finite := np.isfinite(values)).all():
         pairs = _pairs(registry, ends[:, ~finite])
         raise Kpnn2Error(
@@ -116,7 +106,7 @@ def align_edges(
     return edge_index, torch.from_numpy(values[first]).repeat(num_graphs)
 
 
-def _checked_table(graph: Any, weight: str | None) -> pd.DataFrame:
+def _checked_table(graph: Graph, weight: str | None) -> pd.DataFrame:
     if weight in ENDS:
         raise Kpnn2Error(f"`weight` must name a column of numbers, not {brief(weight)}.")
     wanted = ENDS if weight is None else [*ENDS, weight]
@@ -129,7 +119,7 @@ def _checked_table(graph: Any, weight: str | None) -> pd.DataFrame:
     return graph
 
 
-def _positions(table: pd.DataFrame, registry: NameRegistry, drop_unknown: bool) -> NDArray[Any]:
+def _positions(table: pd.DataFrame, registry: NameRegistry, drop_unknown: bool) -> Indices:
     names = list(map(str, table["source"].tolist() + table["target"].tolist()))
     found = registry.find(names)
     ends = found.reshape(2, len(table))
@@ -154,5 +144,5 @@ def _numbers(column: pd.Series, rows: NDArray[np.bool_]) -> NDArray[np.float32]:
         return pd.to_numeric(column[rows], errors="coerce").to_numpy(np.float32, na_value=np.nan)
 
 
-def _pairs(registry: NameRegistry, ends: NDArray[Any]) -> list[tuple[str, str]]:
+def _pairs(registry: NameRegistry, ends: Indices) -> list[tuple[str, str]]:
     return list(dict.fromkeys(zip(*registry.names_at(ends), strict=True)))

@@ -1,10 +1,10 @@
 """PyG's loader, without a copy of the graph for each sample or batch."""
 
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 from torch_geometric import loader
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
@@ -14,7 +14,9 @@ from kpnn2_pyg.data.dataset import Block, PriorDataset, Request
 from kpnn2_pyg.data.structure import Structure
 from kpnn2_pyg.errors import AlignmentError
 from kpnn2_pyg.graph import check_graph
-from kpnn2_pyg.pyg_private import assemble_batch
+from kpnn2_pyg.pyg_private import assemble_batch, map_tensors
+
+_MOVABLE = BaseData, torch.Tensor
 
 
 class DataLoader(loader.DataLoader):
@@ -41,7 +43,7 @@ class DataLoader(loader.DataLoader):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset[Any] | Sequence[BaseData],
         batch_size: int = 1,
         shuffle: bool = False,
         follow_batch: list[str] | None = None,
@@ -60,10 +62,13 @@ class DataLoader(loader.DataLoader):
     def _finish(self, loaded: Any) -> Any:
         """Runs in the main process, so that workers never send the graph."""
         if not isinstance(loaded, Block):
-            return loaded if self.device is None else _move(loaded, self.device, self.pin_memory)
+            return loaded if self.device is None else map_tensors(_MOVABLE, self._move, loaded)
         structure = _structure(self.dataset)
         assert structure is not None
         return _assemble(loaded, structure, set(self.exclude_keys or ()), self.device)
+
+    def _move(self, value: BaseData | torch.Tensor) -> BaseData | torch.Tensor:
+        return value.to(self.device, non_blocking=self.pin_memory)
 
 
 class _Collater(Collater):
@@ -87,9 +92,6 @@ class _Batches(Iterator[Any]):
     def __init__(self, owner: DataLoader, loaded: Any) -> None:
         self.owner, self.loaded = owner, loaded
 
-    def __iter__(self) -> Self:
-        return self
-
     def __len__(self) -> int:
         return len(self.loaded)
 
@@ -97,21 +99,10 @@ class _Batches(Iterator[Any]):
         return self.owner._finish(next(self.loaded))
 
 
-def _structure(dataset: Any) -> Structure | None:
+def _structure(dataset: object) -> Structure | None:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return dataset.structure if isinstance(dataset, PriorDataset) else None
-
-
-def _move(value: Any, device: torch.device, non_blocking: bool) -> Any:
-    if isinstance(value, BaseData | torch.Tensor):
-        return value.to(device, non_blocking=non_blocking)
-    if isinstance(value, dict):
-        return {key: _move(item, device, non_blocking) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_move(item, device, non_blocking) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
 
 
 def _assemble(
@@ -125,7 +116,7 @@ def _assemble(
     zeros, offsets = torch.zeros_like(steps[1:]), steps[:-1] * nodes
 
     # Per attribute: its value, each sample's length, and what was added to each sample's values.
-    parts: dict[str, tuple[Any, int, Any]] = {
+    parts: dict[str, tuple[object, int, torch.Tensor | None]] = {
         "x": (block.x.flatten(0, 1).to(device, non_blocking=pinned), nodes, zeros),
         "registry": ([structure.registry] * size, 1, None),
         "sample_id": (list(block.sample_id), 1, None),

@@ -1,6 +1,6 @@
 """Labels, joined to samples by name and turned into numbers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from kpnn2_pyg.data.tables import Table, join_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.registry import Indices
 
-Classes = tuple[Any, ...]
+Classes = tuple[Hashable, ...]
 
 # Rounding may move a label by this share of the range of its column.
 _BLUR = 1e-4
@@ -21,8 +21,8 @@ _MOST_CLASSES = 100
 
 
 def encode_labels(
-    y: Any, tables: Sequence[Table], classes: Iterable[Any] | None
-) -> tuple[NDArray[Any] | None, Classes | None]:
+    y: Any, tables: Sequence[Table], classes: Iterable[object] | None
+) -> tuple[np.ndarray | None, Classes | None]:
     """The labels in the order of the first table's samples, and what their codes stand for."""
     if y is None:
         if classes is not None:

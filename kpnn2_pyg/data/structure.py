@@ -1,7 +1,6 @@
 """The tensors that all samples have in common, and their batched form, built once."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from kpnn2_pyg.registry import NameRegistry
 class Structure:
     """``edge_index``, ``n_id`` and any further graphs of one sample."""
 
-    def __init__(self, registry: NameRegistry, graphs: Mapping[str, Any] | None) -> None:
+    def __init__(self, registry: NameRegistry, graphs: Mapping[str, object] | None) -> None:
         if graphs is not None and not isinstance(graphs, Mapping):
             raise Kpnn2Error("`graphs` must be a dict, such as {'ppi': align_edges(ppi, spec)}.")
         self.registry = registry
@@ -25,21 +24,26 @@ class Structure:
         }
         for name, graph in (graphs or {}).items():
             self.tensors |= _graph_tensors(name, graph, registry)
-        self._tiles: dict[tuple[str, torch.device, bool], _Tiles] = {}
+        # A version, and a tensor per batch size. All are views of the largest, and share it.
+        self._tiles: dict[tuple[str, torch.device, bool], tuple[int, dict[int, Tensor]]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_tiles": {}}
 
     def batched(self, key: str, size: int, device: torch.device, pinned: bool) -> Tensor:
         """Attribute ``key`` of a batch: the same object each time, until someone changes it."""
-        tiles = self._tiles.get((key, device, pinned))
+        version, views = self._tiles.get((key, device, pinned), (0, {}))
+        largest = max(views, default=0)
         # Tensors made in inference mode have no version, and could not be used in training.
         with torch.inference_mode(False):
-            if tiles is None or not tiles.serves(size):
+            if size > largest or views[largest]._version != version:
                 whole = self._tile(key, size, device)
-                tiles = _Tiles(whole.pin_memory() if pinned else whole, size, int(key == "ptr"))
-                self._tiles[key, device, pinned] = tiles
-            return tiles.first(size)
+                views = {size: whole.pin_memory() if pinned else whole}
+                self._tiles[key, device, pinned] = views[size]._version, views
+            elif size not in views:
+                whole, extra = views[largest], int(key == "ptr")
+                views[size] = whole[..., : (whole.shape[-1] - extra) // largest * size + extra]
+        return views[size]
 
     def _tile(self, key: str, size: int, device: torch.device) -> Tensor:
         nodes = self.registry.num_nodes
@@ -51,24 +55,7 @@ class Structure:
         return tile_edges(single, nodes, size) if key.endswith("_index") else single.repeat(size)
 
 
-class _Tiles:
-    """A tensor for the largest batch so far. Smaller batches are views, which share its version."""
-
-    def __init__(self, whole: Tensor, size: int, extra: int) -> None:
-        self.whole, self.size, self.version = whole, size, whole._version
-        self.length, self.extra = (whole.shape[-1] - extra) // size, extra
-        self.views = {size: whole}
-
-    def serves(self, size: int) -> bool:
-        return size <= self.size and self.whole._version == self.version
-
-    def first(self, size: int) -> Tensor:
-        if size not in self.views:
-            self.views[size] = self.whole[..., : size * self.length + self.extra]
-        return self.views[size]
-
-
-def _graph_tensors(name: Any, graph: Any, registry: NameRegistry) -> dict[str, Tensor]:
+def _graph_tensors(name: object, graph: object, registry: NameRegistry) -> dict[str, Tensor]:
     # PyG drops keys that start with "_", and offsets those that hold "batch" or "index".
     if (
         not (isinstance(name, str) and name.isidentifier())

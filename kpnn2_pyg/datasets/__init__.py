@@ -4,7 +4,6 @@ Origins and licences are in ``example/CREDITS.md`` beside this file.
 """
 
 from importlib.resources import as_file, files
-from typing import Any
 
 import pandas as pd
 
@@ -27,12 +26,12 @@ def pbmc() -> tuple[pd.DataFrame, pd.Series]:
 
     Data and labels are from Zheng et al. 2017 and 10x Genomics (CC BY 4.0), by way of scanpy.
     """
-    table = _read("pbmc_expression.csv.gz", index_col="cell").astype("float32")
-    cell_types = _read("pbmc_cell_types.csv", index_col="cell")["cell_type"]
+    table = _read("pbmc_expression.csv.gz", "cell").astype("float32")
+    cell_types = _read("pbmc_cell_types.csv", "cell")["cell_type"]
     # A copy joins the columns into one block, so that selecting them is fast.
     return table.copy(), cell_types.loc[table.index]
 
 
-def _read(name: str, **options: Any) -> pd.DataFrame:
+def _read(name: str, index: str | None = None) -> pd.DataFrame:
     with as_file(files(__name__) / "example" / name) as path:
-        return pd.read_csv(path, keep_default_na=False, **options)
+        return pd.read_csv(path, keep_default_na=False, index_col=index)

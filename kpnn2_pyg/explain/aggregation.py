@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from kpnn2_pyg.arguments import is_ordered, require
+from kpnn2_pyg.arguments import is_ordered, one_of, require
 from kpnn2_pyg.data.tables import in_sample_order
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.version import __version__
 
 
@@ -68,10 +69,10 @@ def list_aggregation_methods() -> pd.DataFrame:
 
 def aggregate_node_attributions(
     attributions: xr.DataArray,
-    labels: Any = None,
+    labels: pd.Series | xr.DataArray | ArrayLike | None = None,
     *,
     method: str = "mean_abs",
-    **method_kwargs: Any,
+    **method_kwargs: object,
 ) -> xr.Dataset:
     """One non-negative score per node, over units, observations, classes and seeds.
 
@@ -93,8 +94,7 @@ def aggregate_node_attributions(
     """
     if "node" not in require(attributions, xr.DataArray, "attributions").indexes:
         raise Kpnn2Error("`attributions` needs a labelled 'node' dim: see map_node_attributions.")
-    if not isinstance(method, str) or method not in _METHODS:
-        raise Kpnn2Error(f"`method` must be one of {preview(list(_METHODS))}, not {brief(method)}.")
+    chosen = _METHODS[one_of(method, _METHODS, "method")]
     if method_kwargs:
         raise Kpnn2Error(f"Method '{method}' takes no option {preview(list(method_kwargs))}.")
     if 0 in attributions.shape:
@@ -102,26 +102,24 @@ def aggregate_node_attributions(
     if "observation" not in attributions.dims:
         attributions = attributions.drop_vars("observation", errors="ignore")
         attributions = attributions.expand_dims("observation")
-    by_class = _node_scores(attributions, labels, _METHODS[method])
+    by_class = _node_scores(attributions, labels, chosen)
 
-    score = by_class.mean("class", skipna=False) if "class" in by_class.dims else by_class
-    results = {"class_score": by_class} if "class" in by_class.dims else {}
-    spread = {}
-    if "seed" in score.dims:
-        if score.sizes["seed"] > 1:
-            ranks = _rank(score)
-            spread = {
-                "score_sd": score.std("seed", ddof=1, skipna=False),
-                "best_rank": ranks.min("seed", skipna=False),
-                "worst_rank": ranks.max("seed", skipna=False),
-            }
-        score = score.mean("seed", skipna=False)
+    results = {"score": by_class}
+    if "class" in by_class.dims:
+        results = {"score": by_class.mean("class", skipna=False), "class_score": by_class}
+    if "seed" in (by_seed := results["score"]).dims:
         results = {name: value.mean("seed", skipna=False) for name, value in results.items()}
+        if by_seed.sizes["seed"] > 1:
+            ranks = _rank(by_seed)
+            results["score_sd"] = by_seed.std("seed", ddof=1, skipna=False)
+            results["best_rank"] = ranks.min("seed", skipna=False)
+            results["worst_rank"] = ranks.max("seed", skipna=False)
+    score = results.pop("score")
     attrs = {"method": method, "method_params": "{}", "kpnn2_version": __version__}
-    return xr.Dataset({"score": score, "rank": _rank(score), **results, **spread}, attrs=attrs)
+    return xr.Dataset({"score": score, "rank": _rank(score), **results}, attrs=attrs)
 
 
-def _node_scores(attributions: xr.DataArray, labels: Any, method: _Method) -> xr.DataArray:
+def _node_scores(attributions: xr.DataArray, labels: object, method: _Method) -> xr.DataArray:
     """Fold observations and units."""
     attributions = attributions.transpose("observation", ..., "node")
     codes, names = pd.factorize(attributions["node"].values)

@@ -1,5 +1,6 @@
 """Scores for every input and hidden node in one call."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,27 @@ import torch
 import xarray as xr
 from torch import Tensor, nn
 
-from kpnn2_pyg.arguments import is_integer, positive_integer
+from kpnn2_pyg.arguments import is_integer, one_of, positive_integer
 from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.explain.model_call import Feed, as_samples, borrowed, in_order, model_spec
+from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.explain.model_call import (
+    Feed,
+    Samples,
+    Target,
+    as_samples,
+    borrowed,
+    in_order,
+    model_spec,
+    ordinary,
+)
 from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.pyg_private import unwrapped
+from kpnn2_pyg.registry import Indices
 
 METHODS = ("conductance", "activation_x_gradient", "knockout")
 MAX_STEPS = 2000
@@ -31,14 +42,14 @@ _BATCH_OVERHEAD = 8
 
 def node_attributions(
     model: nn.Module,
-    x: Any,
+    x: Samples,
     edge_index: Tensor | None = None,
     *,
     method: str = "conductance",
-    target: Any = None,
+    target: Target = None,
     baseline: float | Tensor | pd.Series = 0.0,
     n_steps: int = 50,
-    **arguments: Any,
+    **arguments: object,
 ) -> xr.DataArray:
     """How much each input and hidden node adds to one output: ``(observation, node)``.
 
@@ -68,82 +79,70 @@ def node_attributions(
     >>> scores.node.values.tolist()
     ['a', 'b', 'H']
     """
-    if method not in METHODS:
-        raise Kpnn2Error(f"`method` must be one of {preview(METHODS)}, not {brief(method)}.")
+    one_of(method, METHODS, "method")
     if positive_integer(n_steps, "n_steps") > MAX_STEPS:
         raise Kpnn2Error(f"`n_steps` is {n_steps:,}; the limit is {MAX_STEPS:,}.")
     if isinstance(baseline, pd.Series):
         order = align_inputs(baseline.index, model_spec(model))
         baseline = torch.tensor(baseline.iloc[order].to_numpy(np.float64))
-    x = as_samples(x, model)
-    if isinstance(x, PriorDataset):
-        options = {"method": method, "n_steps": n_steps, **arguments}
-        return _dataset_attributions(model, x, target, baseline, options)
-    feed = Feed(model, x, edge_index, arguments)
-    features, registry = feed.features, feed.registry
-    baselines = _baselines(baseline, features)
-    columns = _target_columns(in_order(target, feed.names), model, len(features))
-    size = max(1, len(features))
-    if feed.resizable:
-        size = max(1, _VALUES_PER_CALL // (registry.num_units * features.shape[2]))
-    dtype = torch.promote_types(features.dtype, torch.float32)
+    calls, names, count = _calls(model, as_samples(x, model), edge_index, arguments)
+    columns = _target_columns(in_order(target, names), model, count)
+    parts, seen, first = [], [], 0
     with torch.inference_mode(False), borrowed(model):
-        scores = torch.zeros(len(features), registry.num_nodes, dtype=dtype, device="cpu")
-        features, baselines = (t.clone() if t.is_inference() else t for t in (features, baselines))
-        columns = None if columns is None else columns.clone()
-        sites = Sites(model, feed)
-        for first in range(0, len(features), size):
-            part = slice(first, first + size)
-            scorer = _Scorer(model, feed, sites, None if columns is None else columns[part])
-            if method == "conductance":
-                scores[part] = scorer.conductance(features[part], baselines[part], n_steps)
-            elif method == "knockout":
-                scores[part] = scorer.knockout(features[part], size)
-            else:
-                scores[part] = scorer.activation_x_gradient(features[part])
-    result = name_scored_nodes(scores, feed.spec, feed.observations)
-    return _described(result, method, n_steps, baseline)
-
-
-def _dataset_attributions(
-    model: nn.Module, dataset: PriorDataset, target: Any, baseline: Any, options: dict[str, Any]
-) -> xr.DataArray:
-    if len(dataset) == 0:
-        raise Kpnn2Error("The dataset has no samples to explain.")
-    target = in_order(target, pd.Index(dataset.samples))
-    columns, rows = _target_columns(target, model, len(dataset)), dataset[0].x
-    shape = len(dataset), len(dataset.registry.inputs), rows.shape[1]
-    baselines = _baselines(baseline, rows.new_zeros(()).expand(shape))
-    size = max(1, _VALUES_PER_CALL // (_BATCH_OVERHEAD * rows.numel()))
-    loader = DataLoader(dataset, size, device=next(model.parameters()).device)
-    parts = []
-    for number, batch in enumerate(loader):
-        part = slice(number * size, (number + 1) * size)
-        own: dict[str, Any] = {
-            "target": None if columns is None else columns[part],
-            "baseline": baselines[part],
-        }
-        parts.append(node_attributions(model, batch, **own, **options))
-    return _described(
-        xr.concat(parts, "observation"), options["method"], options["n_steps"], baseline
-    )
-
-
-def _described(scores: xr.DataArray, method: str, n_steps: int, baseline: Any) -> xr.DataArray:
+        for feed in calls:
+            rows = slice(first, first := first + len(feed.features))
+            baselines = ordinary(_baselines(baseline, feed.features, count))[rows]
+            scorer = _Scorer(model, feed, None if columns is None else columns[rows].clone())
+            parts.append(scorer.scores(method, baselines, n_steps))
+            seen.append(feed.observations)
+    scores = name_scored_nodes(torch.cat(parts), feed.spec, seen[0].append(seen[1:]))
     scores.name, scores.attrs = "attribution", {"method": method}
     if method == "conductance":
+        described = baseline
         if isinstance(baseline, Tensor):
-            baseline = baseline.tolist() if baseline.dim() < 2 else "a matrix"
-        scores.attrs.update(n_steps=n_steps, baseline=baseline)
+            described = baseline.tolist() if baseline.dim() < 2 else "a matrix"
+        scores.attrs.update(n_steps=n_steps, baseline=described)
     return scores
 
 
-class _Scorer:
-    """Scores ``[samples, nodes]`` for one chunk of samples."""
+def _calls(
+    model: nn.Module, x: Samples, edge_index: Tensor | None, arguments: dict[str, object]
+) -> tuple[Iterable[Feed], pd.Index | None, int]:
+    """One call, or one per batch of a dataset; and the names and number of all samples."""
+    if not isinstance(x, PriorDataset):
+        feed = Feed(model, x, edge_index, arguments)
+        return [feed], feed.names, len(feed.features)
+    if len(x) == 0:
+        raise Kpnn2Error("The dataset has no samples to explain.")
+    size = max(1, _VALUES_PER_CALL // (_BATCH_OVERHEAD * x[0].x.numel()))
+    loader = DataLoader(x, size, device=next(model.parameters()).device)
+    return (Feed(model, batch, None, arguments) for batch in loader), pd.Index(x.samples), len(x)
 
-    def __init__(self, model: nn.Module, feed: Feed, sites: Sites, columns: Tensor | None) -> None:
-        self.model, self.feed, self.sites, self.columns = model, feed, sites, columns
-        self.registry = feed.registry
+
+class _Scorer:
+    """Scores ``[samples, nodes]`` for one call, in chunks of samples where the model allows it."""
+
+    def __init__(self, model: nn.Module, feed: Feed, targets: Tensor | None) -> None:
+        self.model, self.feed, self.registry = model, feed, feed.registry
+        self.sites = Sites(model, feed)
+        self.targets = self.columns = targets
+
+    def scores(self, method: str, baselines: Tensor, n_steps: int) -> Tensor:
+        features, size = ordinary(self.feed.features), max(1, len(baselines))
+        if self.feed.resizable:
+            size = max(1, _VALUES_PER_CALL // (self.registry.num_units * features.shape[2]))
+        dtype = torch.promote_types(features.dtype, torch.float32)
+        scores = torch.zeros(len(features), self.registry.num_nodes, dtype=dtype, device="cpu")
+        for first in range(0, len(features), size):
+            part = slice(first, first + size)
+            self.columns = None if self.targets is None else self.targets[part]
+            if method == "conductance":
+                scores[part] = self.conductance(features[part], baselines[part], n_steps)
+            elif method == "knockout":
+                scores[part] = self.knockout(features[part], size)
+            else:
+                scores[part] = self.activation_x_gradient(features[part])
+        return scores
 
     def activation_x_gradient(self, features: Tensor) -> Tensor:
         values, gradients, units = self._differentiate(features)
@@ -185,7 +184,7 @@ class _Scorer:
             scores[:, group] = (reference - out.view(len(group), samples)).T.to(scores)
         return scores
 
-    def _differentiate(self, features: Tensor) -> tuple[list[Tensor], list[Tensor], list[Any]]:
+    def _differentiate(self, features: Tensor) -> tuple[list[Tensor], list[Tensor], list[Indices]]:
         """The inputs and every computed value, their gradients, and their units."""
         recorder = Recorder()
         with torch.enable_grad():
@@ -195,7 +194,7 @@ class _Scorer:
             gradients = torch.autograd.grad(out.sum(), recorder.values, materialize_grads=True)
         return [value.detach() for value in recorder.values], list(gradients), recorder.units
 
-    def _by_node(self, scores: list[Tensor], units: list[Any]) -> Tensor:
+    def _by_node(self, scores: list[Tensor], units: list[Indices]) -> Tensor:
         registry = self.registry
         dtype = torch.promote_types(scores[0].dtype, torch.float32)
         # On a GPU, `index_add_` would sum a node's units in no fixed order.
@@ -248,14 +247,14 @@ def _target_columns(target: Any, model: nn.Module, samples: int) -> Tensor | Non
     return torch.tensor(columns, dtype=torch.long, device="cpu").expand(samples)
 
 
-def _baselines(baseline: Any, features: Tensor) -> Tensor:
-    samples, inputs, channels = features.shape
+def _baselines(baseline: object, features: Tensor, samples: int) -> Tensor:
+    whole = _, inputs, channels = samples, *features.shape[1:]
     if isinstance(baseline, Tensor | float) or is_integer(baseline):
         values = torch.as_tensor(baseline, dtype=features.dtype, device=features.device).detach()
         if values.dim() and channels == 1 and values.shape[-1] == inputs and values.dim() < 3:
             values = values.unsqueeze(-1)
-        if values.shape in ((), (inputs, channels), (1, inputs, channels), features.shape):
-            return values.expand(features.shape)
+        if values.shape in ((), (inputs, channels), (1, inputs, channels), whole):
+            return values.expand(whole)
     shape = [inputs] if channels == 1 else [inputs, channels]
     raise Kpnn2Error(
         f"`baseline` must be a number, a Series by input name, or a tensor {shape} or "

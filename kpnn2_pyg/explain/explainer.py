@@ -1,23 +1,20 @@
 """PyG's ``Explainer`` for models built on a prior or a complex."""
 
 import warnings
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric import explain
-from torch_geometric.explain.algorithm import (
-    AttentionExplainer,
-    GraphMaskExplainer,
-    PGExplainer,
-)
+from torch_geometric.explain.algorithm import AttentionExplainer, GraphMaskExplainer, PGExplainer
 from torch_geometric.explain.config import ModelMode, ModelTaskLevel
 from torch_geometric.nn import MessagePassing
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.explanation import NamedExplanation
-from kpnn2_pyg.explain.model_call import Feed, borrowed, in_order, ordinary
+from kpnn2_pyg.explain.model_call import Feed, Samples, Target, borrowed, in_order, ordinary
 from kpnn2_pyg.explain.proxy import Proxy
 from kpnn2_pyg.explain.quick_masks import quickened
 from kpnn2_pyg.nn.rows import NodeRows
@@ -46,13 +43,13 @@ class Explainer(explain.Explainer):
     @torch.enable_grad()
     def __call__(
         self,
-        x: Any,
+        x: Samples,
         edge_index: Tensor | None = None,
         *,
-        target: Any = None,
+        target: Target = None,
         index: int | Tensor | None = None,
         cohort: bool = False,
-        **arguments: Any,
+        **arguments: object,
     ) -> NamedExplanation:
         """Explain a matrix, a DataFrame, a ``Data`` or ``Batch``, or ``x`` with ``edge_index``.
 
@@ -87,7 +84,7 @@ class Explainer(explain.Explainer):
     @torch.inference_mode(False)
     @torch.enable_grad()
     def fit(
-        self, batches: Any, target: Any = None, cohort: bool = False, index: int | None = None
+        self, batches: Any, target: Target = None, cohort: bool = False, index: int | None = None
     ) -> list[float]:
         """Train a ``PGExplainer`` on one input or a loader. Returns each epoch's mean loss.
 
@@ -98,17 +95,16 @@ class Explainer(explain.Explainer):
         is_loader = isinstance(batches, torch.utils.data.DataLoader | list)
         if is_loader and target is not None:
             raise Kpnn2Error("A loader's batches bring their own `y`; leave `target` out.")
-        losses = []
+        listed = batches if is_loader else [batches]
         with borrowed(self.model):
-            for epoch in range(self.algorithm.epochs):
-                found = [
-                    self._train(epoch, batch, target, cohort, index)
-                    for batch in (batches if is_loader else [batches])
-                ]
-                losses.append(sum(found) / len(found))
-        return losses
+            return [
+                fmean(self._train(epoch, batch, target, cohort, index) for batch in listed)
+                for epoch in range(self.algorithm.epochs)
+            ]
 
-    def _train(self, epoch: int, batch: Any, target: Any, cohort: bool, index: Any) -> float:
+    def _train(
+        self, epoch: int, batch: Samples, target: Target, cohort: bool, index: int | None
+    ) -> float:
         proxy = self._proxy(Feed(self.model, batch, None, {}), cohort)
         if target is None and (target := getattr(proxy.feed.graph, "y", None)) is None:
             raise Kpnn2Error("PGExplainer needs labels: give `target`, or batches that have `y`.")
@@ -120,20 +116,22 @@ class Explainer(explain.Explainer):
                 epoch, proxy, proxy.ones(), proxy.graph.edge_index, target=target, index=index
             )
 
-    def get_prediction(self, x: Any, edge_index: Any = None, **arguments: Any) -> Tensor:
+    def get_prediction(
+        self, x: Samples, edge_index: Tensor | None = None, **arguments: Any
+    ) -> Tensor:
         return self.get_masked_prediction(x, edge_index, **arguments)
 
     @torch.no_grad()
     def get_masked_prediction(
         self,
-        x: Any,
-        edge_index: Any = None,
+        x: Samples,
+        edge_index: Tensor | None = None,
         node_mask: Tensor | None = None,
         edge_mask: Tensor | None = None,
         *,
         feed: Feed | None = None,
         cohort: bool = False,
-        **arguments: Any,
+        **arguments: object,
     ) -> Tensor:
         """The output under these masks. PyG's metrics pass an explanation's ``feed`` back in."""
         with borrowed(self.model):
@@ -142,7 +140,7 @@ class Explainer(explain.Explainer):
             return proxy.run(node_mask, edge_mask)
 
     @torch.no_grad()
-    def _target(self, proxy: Proxy, target: Any) -> Tensor | None:
+    def _target(self, proxy: Proxy, target: Target) -> Tensor | None:
         """``target`` with a row per row of the output, so that no loss broadcasts."""
         out, samples = proxy.run(None, None), len(proxy.feed.features)
         rows = len(out) if out.dim() else 1
@@ -159,8 +157,7 @@ class Explainer(explain.Explainer):
                 raise Kpnn2Error("`target` must hold class codes or values, such as batch.y.")
             target = torch.from_numpy(values)
         regression = self.model_config.mode == ModelMode.regression
-        target = target.to(out) if regression else target.to(out.device)
-        target = ordinary(target)
+        target = ordinary(target.to(out) if regression else target.to(out.device))
         shape = out.shape if regression else (rows,)
         if target.dim() == 0:
             return target.expand(shape)
@@ -187,7 +184,7 @@ class Explainer(explain.Explainer):
         return proxy
 
 
-def _named(found: Any, proxy: Proxy, cohort: bool) -> NamedExplanation:
+def _named(found: explain.Explanation, proxy: Proxy, cohort: bool) -> NamedExplanation:
     feed, graphs = proxy.feed, proxy.graph.graphs
     rows = feed.all_rows(feed.features)
     nodes = torch.arange(feed.registry.num_nodes, device=rows.device)

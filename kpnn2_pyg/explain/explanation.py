@@ -7,10 +7,12 @@ import xarray as xr
 from torch import Tensor
 from torch_geometric.explain import Explanation
 
+from kpnn2_pyg.data.axes import edge_labels, labelled
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.naming import name_scored_nodes
 from kpnn2_pyg.pyg_private import draw_bars
-from kpnn2_pyg.simplicial.naming import NEIGHBOURHOODS
+
+Texts = list[str] | None
 
 
 class NamedExplanation(Explanation):
@@ -44,25 +46,18 @@ class NamedExplanation(Explanation):
         scores = np.full((len(self._observations()), len(keys)), np.nan, dtype=mask.dtype)
         scores[places] = 0
         np.add.at(scores, places, mask)
-        names = [registry.names_at(end) for end in np.divmod(keys, registry.num_nodes)[::-1]]
-        names += [NEIGHBOURHOODS[types]] if self.feed.lifted else []
-        levels = ["source", "target", "neighbourhood"][: len(names)]
-        edges = pd.MultiIndex.from_arrays(names, names=levels)
-        labelled = xr.DataArray(
-            scores,
-            dims=["observation", "edge"],
-            coords=xr.Coordinates.from_pandas_multiindex(edges, "edge"),
+        ends = np.stack(np.divmod(keys, registry.num_nodes)[::-1])
+        edges = edge_labels(
+            np.array(registry.names, dtype=object), ends, types if self.feed.lifted else None
         )
+        axes = {"observation": self._observations().to_numpy(), "edge": edges}
+        about = {}
         if (labels := getattr(self.feed.spec, "label_array", None)) is not None:
-            labelled["source_label"] = "edge", labels[keys % registry.num_nodes]
-            labelled["target_label"] = "edge", labels[keys // registry.num_nodes]
-        return self._finished(labelled.assign_coords(observation=self._observations()))
+            about = {"source_label": labels[ends[0]], "target_label": labels[ends[1]]}
+        return self._finished(labelled(scores, list(axes), axes, **about))
 
     def visualize_graph(
-        self,
-        path: str | None = None,
-        backend: str | None = None,
-        node_labels: list[str] | None = None,
+        self, path: str | None = None, backend: str | None = None, node_labels: Texts = None
     ) -> None:
         """PyG's picture of the edge mask, with the nodes' names unless ``node_labels`` are given.
 
@@ -70,17 +65,14 @@ class NamedExplanation(Explanation):
         """
         if node_labels is None:
             node_labels = self._shown_names()[self.n_id.cpu().numpy()].tolist()
-            if len(samples := pd.Index(self._observations())) > 1:
+            if len(samples := self._observations()) > 1:
                 samples = samples if samples.is_unique else pd.RangeIndex(len(samples))
                 pairs = zip(samples[self.batch.cpu().numpy()], node_labels, strict=True)
                 node_labels = [f"{sample}: {node}" for sample, node in pairs]
         super().visualize_graph(path, backend, node_labels)
 
     def visualize_feature_importance(
-        self,
-        path: str | None = None,
-        feat_labels: list[str] | None = None,
-        top_k: int | None = None,
+        self, path: str | None = None, feat_labels: Texts = None, top_k: int | None = None
     ) -> None:
         """PyG's bars, for the ``top_k`` input nodes by name, summed over samples and channels.
 
@@ -100,9 +92,8 @@ class NamedExplanation(Explanation):
         """Each node's label, or its ID where a label would not tell nodes apart."""
         names = np.array(self.registry.names, dtype=object)
         labels = getattr(self.feed.spec, "label_array", None)
-        return (
-            names if labels is None else np.where(pd.Index(labels).duplicated(False), names, labels)
-        )
+        labels = names if labels is None else labels
+        return np.where(pd.Index(labels).duplicated(keep=False), names, labels)
 
     def _mask(self, name: str) -> Tensor:
         if self.get(name) is None:
@@ -110,8 +101,8 @@ class NamedExplanation(Explanation):
         mask = self[name].detach().cpu()
         return mask.to(torch.promote_types(mask.dtype, torch.float32))
 
-    def _observations(self) -> np.ndarray:
-        return np.zeros(1) if self.cohort else np.asarray(self.feed.observations)
+    def _observations(self) -> pd.Index:
+        return pd.RangeIndex(1) if self.cohort else self.feed.observations
 
     def _finished(self, scores: xr.DataArray) -> xr.DataArray:
         return scores.isel(observation=0, drop=True) if self.cohort else scores

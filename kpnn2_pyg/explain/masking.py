@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +9,15 @@ from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.explain.model_call import assigned
+from kpnn2_pyg.explain.model_call import assigned, modules_of
 from kpnn2_pyg.graph import locate_edges, match_edges, prior_edges, tile_edges
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.pyg_private import Explainable, stored_attention
-from kpnn2_pyg.registry import NameRegistry
+from kpnn2_pyg.registry import Indices, NameRegistry
 from kpnn2_pyg.simplicial.conv import SANConv
 
 # (layer, the explained graph's position of each of its edges or -1, arguments, messages)
-MessageHook = Callable[[Any, Tensor, dict[str, Any], Tensor], Tensor | None]
+MessageHook = Callable[[MessagePassing, Tensor, dict[str, Any], Tensor], Tensor | None]
 
 
 class ExplainedGraph:
@@ -43,7 +42,7 @@ class ExplainedGraph:
         padded = torch.cat([mask, mask.new_ones(1)])
         every_sample = mask.expand(self.samples // self.graphs, -1)
 
-        def scale(layer: Any, places: Tensor, _: Any, messages: Tensor) -> Tensor:
+        def scale(layer: MessagePassing, places: Tensor, _: object, messages: Tensor) -> Tensor:
             trailing = messages.dim() - 1 - layer.node_dim % messages.dim()
             return messages * padded[places].view(*places.shape, *[1] * trailing).to(messages)
 
@@ -55,16 +54,13 @@ class ExplainedGraph:
             stack.enter_context(self._watching(model, scale))
             yield
 
-    def add_edges_read_by(self, model: nn.Module, call: Callable[[], Any]) -> None:
+    def add_edges_read_by(self, model: nn.Module, call: Callable[[], Tensor]) -> None:
         """Take in the edges of further graphs on the same nodes that PyG's layers are given."""
-        layers = [m for m in _explained(model, MessagePassing) if not isinstance(m, Explainable)]
-        found = []
+        layers, found = _pyg_layers(model), []
 
-        def note(layer: Any, inputs: Any) -> None:
-            if (
-                _is_edge_index(inputs[0])
-                and (edges := self._edges_of(layer, inputs)[0]) is not None
-            ):
+        def note(layer: MessagePassing, inputs: Any) -> None:
+            edges = self._edges_of(layer, inputs)[0] if _is_edge_index(inputs[0]) else None
+            if edges is not None:
                 found.append(edges)
 
         if layers:
@@ -88,12 +84,12 @@ class ExplainedGraph:
         """Collects each attention layer's edge positions and coefficients ``[edges, heads]``."""
         found: list[tuple[Tensor, Tensor]] = []
 
-        def from_pyg(layer: Any, places: Tensor, arguments: Any, _: Tensor) -> None:
+        def from_pyg(layer: MessagePassing, places: Tensor, arguments: Any, _: Tensor) -> None:
             alpha = arguments.get("alpha", stored_attention(layer))
             if alpha is not None:
                 found.append((places.flatten(), alpha.detach().reshape(places.numel(), -1)))
 
-        def from_ours(alpha: Tensor, edges: Any) -> None:
+        def from_ours(alpha: Tensor, edges: Indices) -> None:
             own = prior_edges(self.registry).to(alpha.device)[:, edges.clip(min=0)]
             places = self._places(tile_edges(own, self.registry.num_nodes, self.samples))
             added = torch.tensor(edges < 0, device=places.device).repeat(self.samples)
@@ -124,31 +120,31 @@ class ExplainedGraph:
     @contextmanager
     def _watching(self, model: nn.Module, hook: MessageHook) -> Iterator[None]:
         """Call ``hook`` on the messages of PyG's own layers, self-loops they add included."""
-        places: dict[Any, Tensor | None] = {}
+        places: dict[MessagePassing, Tensor | None] = {}
 
-        def after_message(layer: Any, inputs: Any, messages: Tensor) -> Tensor | None:
+        def after_message(layer: MessagePassing, inputs: Any, messages: Tensor) -> Tensor | None:
             found = places[layer]
             return None if found is None else hook(layer, found, inputs[0], messages)
 
+        def before_propagate(layer: MessagePassing, inputs: Any) -> None:
+            if not _is_edge_index(inputs[0]):
+                raise Kpnn2Error(
+                    f"{type(layer).__name__} gets a sparse matrix, which cannot be masked. Give it "
+                    "an edge_index, or set its `explain` to False."
+                )
+            edges, shape = self._edges_of(layer, inputs)
+            places[layer] = None if edges is None else self._places(edges).view(shape)
+
         with ExitStack() as stack:
-            for layer in _explained(model, MessagePassing):
-                if not isinstance(layer, Explainable):
-                    locate = partial(self._before_propagate, places)
-                    stack.enter_context(assigned(layer, "fuse", False))
-                    stack.enter_context(layer.register_propagate_forward_pre_hook(locate))
-                    stack.enter_context(layer.register_message_forward_hook(after_message))
+            for layer in _pyg_layers(model):
+                stack.enter_context(assigned(layer, "fuse", False))
+                stack.enter_context(layer.register_propagate_forward_pre_hook(before_propagate))
+                stack.enter_context(layer.register_message_forward_hook(after_message))
             yield
 
-    def _before_propagate(self, places: dict[Any, Any], layer: Any, inputs: Any) -> None:
-        if not _is_edge_index(inputs[0]):
-            raise Kpnn2Error(
-                f"{type(layer).__name__} gets a sparse matrix, which cannot be masked. Give it an "
-                "edge_index, or set its `explain` to False."
-            )
-        edges, shape = self._edges_of(layer, inputs)
-        places[layer] = None if edges is None else self._places(edges).view(shape)
-
-    def _edges_of(self, layer: Any, inputs: Any) -> tuple[Tensor | None, tuple[int, ...]]:
+    def _edges_of(
+        self, layer: MessagePassing, inputs: Any
+    ) -> tuple[Tensor | None, tuple[int, ...]]:
         """A call's edges for all samples, and the shape of a value per message."""
         edges, _, arguments = inputs
         edges = torch.stack([edges[0], edges[1]]).as_subclass(Tensor)
@@ -163,13 +159,13 @@ class ExplainedGraph:
         return None, ()  # A pooled or unrelated graph.
 
 
-def _is_edge_index(edges: Any) -> bool:
+def _is_edge_index(edges: object) -> bool:
     return isinstance(edges, Tensor) and edges.layout == torch.strided
 
 
-def _explained(model: nn.Module, kind: Any) -> list[Any]:
-    return [
-        module
-        for module in model.modules()
-        if isinstance(module, kind) and getattr(module, "explain", None) is not False
-    ]
+def _explained(model: nn.Module, kind: type[nn.Module]) -> list[Any]:
+    return [m for m in modules_of(model, kind) if getattr(m, "explain", None) is not False]
+
+
+def _pyg_layers(model: nn.Module) -> list[MessagePassing]:
+    return [m for m in _explained(model, MessagePassing) if not isinstance(m, Explainable)]

@@ -3,15 +3,17 @@
 import copy
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from types import MethodType
-from typing import Any, get_args
+from typing import Any, TypeAlias, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import Subset
 from torch_geometric.data import Batch, Data
@@ -30,7 +32,13 @@ from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.pyg_private import map_tensors, unwrapped
 from kpnn2_pyg.simplicial.conv import SANConv
 
+# An AnnData is taken too, but is not imported for its type.
+Samples: TypeAlias = Tensor | pd.DataFrame | xr.DataArray | PriorDataset | Subset[Data] | Data
+Target: TypeAlias = int | str | Tensor | pd.Series | ArrayLike | None
+
+T = TypeVar("T")
 _GRAPH_ARGUMENTS = ("data", "batch", "graph")
+_BY_NAME = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 _MODULES = re.compile(r"\w+\.")
 
 
@@ -42,10 +50,11 @@ class Feed:
     """
 
     def __init__(
-        self, model: nn.Module, x: Any, edge_index: Any, arguments: dict[str, Any]
+        self, model: nn.Module, x: Any, edge_index: Tensor | None, arguments: dict[str, object]
     ) -> None:
         # A lifted graph names its own rows, since a SAN serves any complex.
-        typed = isinstance(x, Data) and "edge_type" in x and _holds_san(model)
+        require(model, nn.Module, "model")
+        typed = isinstance(x, Data) and "edge_type" in x and bool(modules_of(model, SANConv))
         self.lifted = typed and check_graph(x)[0].layout == "simplicial"
         self.spec = check_graph(x)[0] if self.lifted else model_spec(model)
         self.registry = registry = registry_of(self.spec)
@@ -68,8 +77,8 @@ class Feed:
             rows, self.edge_index, _ = node_rows(x, edge_index, registry)
             self.rows = rows.detach()
             self.features = input_rows(self.rows, registry)
-            for module in model.modules():
-                if isinstance(module, ChannelMix) and len(module.channels) == rows.shape[2]:
+            for module in modules_of(model, ChannelMix):
+                if len(module.channels) == rows.shape[2]:
                     module.check_channels(x)
         else:
             self.features = _as_features(x, len(registry.inputs))
@@ -105,12 +114,7 @@ class Feed:
     def call(self, model: nn.Module, features: Tensor) -> Tensor:
         inner = unwrapped(model)
         first, *others = _parameters(inner)
-        others = [
-            other
-            for other in others
-            if other.kind in (other.POSITIONAL_OR_KEYWORD, other.KEYWORD_ONLY)
-            and other.name not in self.arguments
-        ]
+        others = [o for o in others if o.kind in _BY_NAME and o.name not in self.arguments]
         required = [other.name for other in others if other.default is other.empty]
         is_weighted = self.lifted or self.edge_weight is not None
         takes_graph = _is_graph(first) or (is_weighted and _hands_on_graph(inner, first))
@@ -176,14 +180,14 @@ def as_samples(x: Any, model: nn.Module) -> Any:
     return x
 
 
-def in_order(target: Any, names: pd.Index | None) -> Any:
+def in_order(target: Target, names: pd.Index | None) -> Target:
     """A Series as an array in the order of the samples' ``names``; anything else as it is."""
     if not isinstance(target, pd.Series):
         return target
     fix = "To match by position, pass target.to_numpy()."
     if names is not None:
-        target = in_sample_order(target, names, "`target`", fix)
-    elif not target.index.equals(pd.RangeIndex(len(target))):
+        return in_sample_order(target, names, "`target`", fix).to_numpy().copy()
+    if not target.index.equals(pd.RangeIndex(len(target))):
         raise AlignmentError(
             f"`target` is a Series, so it is matched by name, but the samples have none. {fix}"
         )
@@ -191,12 +195,9 @@ def in_order(target: Any, names: pd.Index | None) -> Any:
 
 
 def model_spec(model: nn.Module) -> Spec:
-    specs = {
-        module.slots.spec
-        for module in require(model, nn.Module, "model").modules()
-        if isinstance(module, NamedLayer) and module.slots is not None
-    }
-    if not specs and _holds_san(model):
+    layers = modules_of(require(model, nn.Module, "model"), NamedLayer)
+    specs = {layer.slots.spec for layer in layers if layer.slots is not None}
+    if not specs and modules_of(model, SANConv):
         raise Kpnn2Error(
             "A SAN's rows are named by its graph. Pass the whole Data from cx.to_data(rank, x)."
         )
@@ -206,6 +207,10 @@ def model_spec(model: nn.Module) -> Spec:
             "Build them from one spec, or explain the submodule that has one."
         )
     return specs.pop()
+
+
+def modules_of(model: nn.Module, kind: type[T]) -> list[T]:
+    return [module for module in model.modules() if isinstance(module, kind)]
 
 
 @contextmanager
@@ -227,7 +232,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def assigned(target: Any, name: str, value: Any) -> Iterator[None]:
+def assigned(target: object, name: str, value: object) -> Iterator[None]:
     """A plain attribute with another value for a while."""
     attributes = vars(target)
     before = {name: attributes[name]} if name in attributes else {}
@@ -247,7 +252,7 @@ def _parameters(model: nn.Module) -> tuple[inspect.Parameter, ...]:
 
 
 @lru_cache
-def _method_parameters(function: Any) -> tuple[inspect.Parameter, ...]:
+def _method_parameters(function: Callable[..., object]) -> tuple[inspect.Parameter, ...]:
     return tuple(inspect.signature(MethodType(function, object())).parameters.values())
 
 
@@ -266,15 +271,9 @@ def _hands_on_graph(model: nn.Module, parameter: inspect.Parameter) -> bool:
     return takes_either and all(other.name != "edge_weight" for other in _parameters(model))
 
 
-def _holds_san(model: nn.Module) -> bool:
-    return any(isinstance(m, SANConv) for m in require(model, nn.Module, "model").modules())
-
-
 def _as_features(x: Any, inputs: int) -> Tensor:
-    if (
-        not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() in (2, 3))
-        or x.shape[1] != inputs
-    ):
+    is_float = isinstance(x, Tensor) and x.is_floating_point()
+    if not is_float or x.dim() not in (2, 3) or x.shape[1] != inputs:
         found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         raise Kpnn2Error(
             f"`x` must be a float tensor [samples, {inputs}], a DataFrame, a Data or a Batch, or "

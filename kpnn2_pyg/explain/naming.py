@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
+from numpy.typing import ArrayLike
 from torch import Tensor
-from xarray.indexes import PandasIndex
 
-from kpnn2_pyg.arguments import is_ordered, optional, repeated
-from kpnn2_pyg.data.axes import NodeIndex
+from kpnn2_pyg.arguments import is_ordered, one_of, optional
+from kpnn2_pyg.data.axes import are_axis_names, labelled
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.layered import check_hop, check_layer
@@ -27,9 +27,9 @@ def map_node_attributions(
     hop_input: Hop | None = None,
     hop_output: Hop | None = None,
     axis: str | None = None,
-    nodes: Iterable[Any] | None = None,
+    nodes: Iterable[object] | None = None,
     dims: Sequence[str] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, ArrayLike] | None = None,
 ) -> xr.DataArray:
     """Label a tensor's node axis. The values are a detached CPU copy.
 
@@ -58,14 +58,9 @@ def map_node_attributions(
     2.0
     """
     registry = registry_of(spec)
-    selectors = {
-        "layer": layer,
-        "hop_input": hop_input,
-        "hop_output": hop_output,
-        "axis": axis,
-        "nodes": nodes,
-    }
-    units = _selected_units(registry, {k: v for k, v in selectors.items() if v is not None})
+    units = _selected_units(
+        registry, layer=layer, hop_input=hop_input, hop_output=hop_output, axis=axis, nodes=nodes
+    )
     values = _as_array(attributions)
     names = _dimensions(dims, values.ndim, stacked=not isinstance(attributions, Tensor))
     sizes = dict(zip(names, values.shape, strict=True))
@@ -76,38 +71,19 @@ def map_node_attributions(
         )
     others = _other_coords(coords, sizes)
     samples = getattr(spec, "sample_id", None)
-    is_numbered = "observation" not in (coords or ())
-    if is_numbered and isinstance(samples, list) and len(samples) == sizes.get("observation"):
-        others["observation"] = np.array(samples, dtype=object)
-    return _name_units(values, names, spec, units, others)
-
-
-def _name_units(
-    values: np.ndarray, dims: Sequence[str], spec: Any, units: Indices, coords: Any
-) -> xr.DataArray:
-    registry = registry_of(spec)
+    if isinstance(samples, list) and len(samples) == sizes.get("observation"):
+        others.setdefault("observation", np.array(samples, dtype=object))
     owners, numbers = registry.owners(units)
-    about = {}
-    if isinstance(spec, Spec) and spec.label_array is not None:
-        about["label"] = spec.label_array[owners]
-    if registry.layout == "layered":
-        about["layer"] = registry.layers[owners]
+    about = _about(spec, owners)
     if registry.num_units > registry.num_nodes:
         about["unit"] = numbers
-    # Ready-made indexes spare xarray most of its checks, which cost more than the labelling.
-    names = pd.Index(registry.names_at(owners), dtype=object)
-    indexes: dict[Any, Any] = {dim: PandasIndex(labels, dim) for dim, labels in coords.items()}
-    indexes["node"] = (PandasIndex if names.is_unique else NodeIndex)(names, "node")
-    variables = {dim: index.create_variables()[dim] for dim, index in indexes.items()}
-    variables.update(
-        {
-            key: xr.Variable("node", value, fastpath=True)
-            for key, value in about.items()
-            if key not in dims
-        }
-    )
-    data = xr.Variable(dims, values, fastpath=True)
-    return xr.DataArray(data, variables, indexes=indexes, fastpath=True)
+    return labelled(values, names, {**others, "node": registry.names_at(owners)}, **about)
+
+
+def _about(spec: Spec | NameRegistry, nodes: Indices) -> dict[str, np.ndarray]:
+    registry, labels = registry_of(spec), spec.label_array if isinstance(spec, Spec) else None
+    about = {} if labels is None else {"label": labels[nodes]}
+    return about | {"layer": registry.layers[nodes]} if registry.layout == "layered" else about
 
 
 def final_nodes(registry: NameRegistry) -> Indices:
@@ -122,18 +98,17 @@ def scored_nodes(registry: NameRegistry) -> Indices:
     return np.setdiff1d(np.arange(registry.num_nodes), final_nodes(registry))
 
 
-def name_scored_nodes(scores: Tensor, spec: Spec | NameRegistry, observations: Any) -> xr.DataArray:
+def name_scored_nodes(scores: Tensor, spec: Spec | NameRegistry, samples: pd.Index) -> xr.DataArray:
     """From ``[samples, nodes]``, the input and hidden nodes by name."""
     nodes = scored_nodes(registry := registry_of(spec))
-    values, coords = _as_array(scores)[:, nodes], {"observation": np.asarray(observations)}
-    return _name_units(
-        values, ["observation", "node"], spec, registry.offsets[nodes], coords
-    ).drop_vars("unit", errors="ignore")
+    labels = {"observation": np.asarray(samples), "node": registry.names_at(nodes)}
+    return labelled(_as_array(scores)[:, nodes], list(labels), labels, **_about(spec, nodes))
 
 
-def _selected_units(registry: NameRegistry, given: dict[str, Any]) -> Indices:
+def _selected_units(registry: NameRegistry, **selectors: Any) -> Indices:
+    given = {name: value for name, value in selectors.items() if value is not None}
     layered = registry.layout == "layered"
-    allowed = ["layer", "hop_input", "hop_output", "axis", "nodes"][0 if layered else 3 :]
+    allowed = list(selectors)[0 if layered else 3 :]
     if not layered and not given:
         given = {"axis": "nodes"}
     if len(given) != 1 or not set(given) <= set(allowed):
@@ -149,14 +124,9 @@ def _selected_units(registry: NameRegistry, given: dict[str, Any]) -> Indices:
     if selector != "axis":
         slots = check_hop(registry, value).slots
         return slots.source_axis if selector == "hop_input" else slots.target_axis
-    axes = {
-        "inputs": registry.inputs,
-        "outputs": registry.outputs,
-        "nodes": np.arange(registry.num_nodes),
-    }
-    if not isinstance(value, str) or value not in axes:
-        raise Kpnn2Error(f"`axis` must be one of {preview(list(axes))}, not {brief(value)}.")
-    return registry.units(axes[value])
+    every = np.arange(registry.num_nodes)
+    axes = {"inputs": registry.inputs, "outputs": registry.outputs, "nodes": every}
+    return registry.units(axes[one_of(value, axes, "axis")])
 
 
 def _as_array(attributions: Any) -> np.ndarray:
@@ -178,36 +148,26 @@ def _as_array(attributions: Any) -> np.ndarray:
 def _dimensions(dims: Any, count: int, stacked: bool) -> list[str]:
     if dims is None and count - stacked <= 2:
         return ["step"] * stacked + ["observation", "node"][stacked - count :]
-    names = list(dims) if is_ordered(dims) else []
-    if (
-        len(names) != count
-        or not all(isinstance(name, str) for name in names)
-        or repeated(names)
-        or set(names) & {"node", "layer"} != {"node"}
-    ):
+    if not are_axis_names(dims, count, "node") or "layer" in list(dims):
         raise Kpnn2Error(
             f"`dims` must list {count} different names, one per axis, with 'node' among them and "
             f"without 'layer'; got {brief(dims)}."
         )
-    return names
+    return list(dims)
 
 
-def _other_coords(coords: Any, sizes: dict[str, int]) -> dict[str, Any]:
-    labels: dict[str, Any] = {dim: np.arange(n) for dim, n in sizes.items() if dim != "node"}
-    for dim, values in (optional(coords, Mapping, "coords") or {}).items():  # type: ignore[type-abstract]
-        if dim not in labels:
-            raise Kpnn2Error(
-                f"`coords` labels {brief(dim)}, but may label only {preview(list(labels))}."
-            )
-        if isinstance(values, Tensor):
-            values = values.detach().cpu().numpy()
+def _other_coords(coords: object, sizes: dict[str, int]) -> dict[str, np.ndarray]:
+    labels, others = {}, [dim for dim in sizes if dim != "node"]
+    for dim, given in (optional(coords, Mapping, "coords") or {}).items():  # type: ignore[type-abstract]
+        if dim not in others:
+            raise Kpnn2Error(f"`coords` labels {brief(dim)}, but may label only {preview(others)}.")
+        values = given.numpy(force=True) if isinstance(given, Tensor) else given
         if not is_ordered(values):
             raise Kpnn2Error(f"coords[{dim!r}] must be a list of labels, not {brief(values)}.")
-        labels[dim] = pd.Index(
-            values if hasattr(values, "__array__") else list(values), tupleize_cols=False
-        ).to_numpy(copy=True)
-        if len(labels[dim]) != sizes[dim]:
+        values = values if hasattr(values, "__array__") else list(values)
+        labels[dim] = pd.Index(values, tupleize_cols=False).to_numpy(copy=True)
+        if len(values) != sizes[dim]:
             raise AlignmentError(
-                f"coords[{dim!r}] has {len(labels[dim]):,} labels for {sizes[dim]:,} entries."
+                f"coords[{dim!r}] has {len(values):,} labels for {sizes[dim]:,} entries."
             )
     return labels

@@ -1,7 +1,7 @@
 """Reaching each node's value where the model computes it, so that every later use is covered."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.explain.model_call import Feed, assigned
+from kpnn2_pyg.explain.model_call import Feed, assigned, modules_of
 from kpnn2_pyg.explain.naming import final_nodes
-from kpnn2_pyg.explain.trial import Trial, Use, Watcher, edges_behind, may_go_on_unseen
+from kpnn2_pyg.explain.trial import Edge, Trial, Use, Watcher, edges_behind, may_go_on_unseen
 from kpnn2_pyg.nn.activation import gated
 from kpnn2_pyg.nn.conv import HopConv
 from kpnn2_pyg.nn.linear import SparseLinear
@@ -20,6 +20,9 @@ from kpnn2_pyg.nn.named import NamedLayer, Probe
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.registry import Indices, NameRegistry
+
+Plan = dict[Use, Indices]
+Step = Callable[[Tensor, Indices], Tensor]
 
 _UNREACHABLE = (
     "The model's node values cannot be reached, as they are inside a scripted function or an "
@@ -62,12 +65,10 @@ class Recorder:
         return None
 
     def __call__(self, values: Tensor, units: Indices) -> Tensor:
-        values = (
-            values.view_as(values) if values.requires_grad else values.detach().requires_grad_()
-        )
-        self.values.append(values)
+        kept = values.view_as(values) if values.requires_grad else values.detach().requires_grad_()
+        self.values.append(kept)
         self.units.append(units)
-        return values.clone()
+        return kept.clone()
 
 
 class Sites:
@@ -81,14 +82,8 @@ class Sites:
     def __init__(self, model: nn.Module, feed: Feed) -> None:
         whole = [m for m in model.modules() if isinstance(m, HopStack | SteadyState)]
         inside = {part for module in whole for part in module.modules()}
-        layers = [
-            module
-            for module in model.modules()
-            if isinstance(module, NamedLayer)
-            and module not in inside
-            and module.slots is not None
-            and not module.slots.transposed
-        ]
+        named = [(m, m.slots) for m in modules_of(model, NamedLayer) if m not in inside]
+        layers = [m for m, slots in named if slots is not None and not slots.transposed]
         self.bare = [
             m for m in layers if isinstance(m, SparseLinear) and not isinstance(m, HopConv)
         ]
@@ -98,7 +93,7 @@ class Sites:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def _try(self, feed: Feed) -> dict[Use, Indices]:
+    def _try(self, feed: Feed) -> Plan:
         """Where each tensor of node values is first seen, and its units."""
         features = feed.features[:2] if feed.resizable else feed.features
         features = features.clone().requires_grad_()
@@ -114,7 +109,7 @@ class Sites:
                     raise Kpnn2Error(_UNREACHABLE)
 
         # Each use that can be seen now reads a copy, so any other reader is out of sight.
-        with (check := _Replay(self.model, self.bare, plan, _copied)).watching():
+        with (check := _Replay(self.model, self.bare, plan, lambda t, _: t.clone())).watching():
             out = feed.call(self.model, features)
         readers = Counter(edges_behind([(out.grad_fn, out.output_nr)]))
         for use in scored:
@@ -133,21 +128,17 @@ class Sites:
             yield
 
 
-def _copied(values: Tensor, units: Indices) -> Tensor:
-    return values.clone()
-
-
 class _Replay(Watcher):
     """Puts each planned tensor through the probe, for that use and all later ones."""
 
     def __init__(
-        self, model: nn.Module, layers: list[Any], plan: dict[Use, Indices], probe: Any
+        self, model: nn.Module, layers: list[SparseLinear], plan: Plan, probe: Step
     ) -> None:
         super().__init__(model, layers)
         self.plan, self.probe = plan, probe
         self.replaced: dict[int, tuple[Tensor, Tensor]] = {}
         # Per use: where autograd has the tensor, and its replacement.
-        self.edges: dict[Use, tuple[Any, Any]] = {}
+        self.edges: dict[Use, tuple[Edge, Edge]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:

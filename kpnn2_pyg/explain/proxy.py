@@ -2,10 +2,10 @@
 
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.data import Data
 from torch_geometric.explain.config import MaskType
 from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import scatter
@@ -13,7 +13,7 @@ from torch_geometric.utils import scatter
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.masked_stack import MaskedStack
 from kpnn2_pyg.explain.masking import ExplainedGraph
-from kpnn2_pyg.explain.model_call import Feed
+from kpnn2_pyg.explain.model_call import Feed, modules_of
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
 from kpnn2_pyg.graph import tile_edges
 from kpnn2_pyg.nn.rows import NodeRows, input_rows
@@ -37,7 +37,9 @@ class Proxy(nn.Module):
     embeddings: Tensor | None = None
     reduce: str | None = None
 
-    def __init__(self, model: nn.Module, feed: Feed, cohort: bool, node_mask_type: Any) -> None:
+    def __init__(
+        self, model: nn.Module, feed: Feed, cohort: bool, node_mask_type: MaskType | None
+    ) -> None:
         super().__init__()
         # Not a submodule, so that no algorithm finds its layers.
         self.__dict__["model"] = model
@@ -59,12 +61,9 @@ class Proxy(nn.Module):
             self.graph.add_edges_read_by(model, lambda: feed.call(model, feed.features))
 
     def ones(self) -> Tensor:
-        channels = (
-            1 if self.node_mask_type in (None, MaskType.object) else self.feed.features.shape[2]
-        )
-        return self.feed.features.new_ones(
-            self.graph.graphs * self.feed.registry.num_nodes, channels
-        )
+        features, per_node = self.feed.features, self.node_mask_type in (None, MaskType.object)
+        rows = self.graph.graphs * self.feed.registry.num_nodes
+        return features.new_ones(rows, 1 if per_node else features.shape[2])
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
         if self.embeddings is not None:
@@ -99,21 +98,16 @@ class Proxy(nn.Module):
         """Node rows for ``PGExplainer``: the last layer's that has them, else the nodes' values."""
         feed, registry = self.feed, self.feed.registry
         samples, nodes = len(feed.features), registry.num_nodes
-        outputs: list[Any] = []
+        outputs: list[object] = []
         with ExitStack() as stack:
-            for layer in self.model.modules():
-                if isinstance(layer, MessagePassing):
-                    keep = layer.register_forward_hook(lambda _, __, out: outputs.append(out))
-                    stack.enter_context(keep)
-            recorder = Recorder()
-            with self.sites.probed(recorder):
+            for layer in modules_of(self.model, MessagePassing):
+                stack.enter_context(
+                    layer.register_forward_hook(lambda *call: outputs.append(call[2]))
+                )
+            with self.sites.probed(recorder := Recorder()):
                 feed.call(self.model, feed.features)
-        fitting = [
-            out
-            for out in outputs
-            if isinstance(out, Tensor) and out.shape[:-1] in ((samples * nodes,), (samples, nodes))
-        ]
-        if fitting:
+        shapes = (samples * nodes,), (samples, nodes)
+        if fitting := [o for o in outputs if isinstance(o, Tensor) and o.shape[:-1] in shapes]:
             rows = fitting[-1].reshape(samples, nodes, -1)
         else:
             rows = feed.all_rows(feed.features).sum(dim=2, keepdim=True)
@@ -139,13 +133,11 @@ class Proxy(nn.Module):
         return out
 
 
-def _check_same_pairs(batch: Any, edges: Tensor, nodes: int, samples: int) -> None:
+def _check_same_pairs(batch: Data, edges: Tensor, nodes: int, samples: int) -> None:
     """Pairs of simplices are matched by position, as two may have the same ends."""
     types = batch.edge_type[: edges.shape[1]].repeat(samples)
-    if not (
-        torch.equal(batch.edge_index, tile_edges(edges, nodes, samples))
-        and torch.equal(batch.edge_type, types)
-    ):
+    tiled = tile_edges(edges, nodes, samples)
+    if not (torch.equal(batch.edge_index, tiled) and torch.equal(batch.edge_type, types)):
         raise Kpnn2Error(
             "A cohort's graphs must list the same pairs. Make them with one cx.to_data."
         )

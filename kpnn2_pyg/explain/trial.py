@@ -6,7 +6,7 @@ autograd's graph.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from kpnn2_pyg.kernels.columns import join_columns
 from kpnn2_pyg.nn.constraints import uneven_like
+from kpnn2_pyg.nn.linear import SparseLinear
 from kpnn2_pyg.nn.named import NamedLayer
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
@@ -29,6 +30,8 @@ from kpnn2_pyg.registry import Indices
 
 # A function or module, the number of its call, and the place among its tensors: -1 for its result.
 Use = tuple[Hashable, int, int]
+# A node of autograd's graph, and the number of its output.
+Edge = tuple[Node | None, int]
 
 # Derivatives cannot tell these apart: norms that mix columns, yet leave each to its node, and
 # heads on a layer of one unit.
@@ -43,7 +46,7 @@ _HEADS = {
 class Watcher(TorchFunctionMode):
     """Sees each tensor that the user's code hands to PyTorch or to one of our modules."""
 
-    def __init__(self, model: nn.Module, layers: list[Any]) -> None:
+    def __init__(self, model: nn.Module, layers: list[SparseLinear]) -> None:
         super().__init__()
         self.model, self.layers = model, layers
         self.counts: Counter[Hashable] = Counter()
@@ -61,11 +64,9 @@ class Watcher(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        ours = [
-            m for m in self.model.modules() if isinstance(m, NamedLayer | HopStack | SteadyState)
-        ]
+        ours = NamedLayer, HopStack, SteadyState
         with ExitStack() as stack:
-            for module in ours:
+            for module in (m for m in self.model.modules() if isinstance(m, ours)):
                 stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                 # The user's own hooks are the user's code, and may be the activation.
                 stack.enter_context(module.register_forward_hook(self._leave, prepend=True))
@@ -130,11 +131,11 @@ def may_go_on_unseen(value: Value, out: Tensor) -> bool:
 class Trial(Watcher):
     """Learns, for each call of a layer, which tensor holds its nodes' values."""
 
-    def __init__(self, model: nn.Module, layers: list[Any]) -> None:
+    def __init__(self, model: nn.Module, layers: list[SparseLinear]) -> None:
         super().__init__(model, layers)
         self.values: list[Value] = []
         self.by_tensor: dict[int, Value] = {}
-        self.by_edge: dict[Any, Value] = {}
+        self.by_edge: dict[Edge, Value] = {}
         self.pending: list[Value] = []
         self.sums: list[Value] = []
         self.passed_on: dict[int, Value] = {}
@@ -175,9 +176,8 @@ class Trial(Watcher):
         if (known := self._known(tensor)) is not None:
             return known
         earlier = () if tensor.grad_fn is None else tensor.grad_fn.next_functions
-        parents = [
-            self.by_edge[e] for e in edges_behind(earlier, self.by_edge) if e in self.by_edge
-        ]
+        behind = edges_behind(earlier, self.by_edge)
+        parents = [self.by_edge[edge] for edge in behind if edge in self.by_edge]
         return self._add(tensor, parents, use)
 
     def _add(self, tensor: Tensor, parents: list[Value], use: Use, call: int = -1) -> Value:
@@ -207,7 +207,7 @@ class Trial(Watcher):
         return chain
 
 
-def edges_behind(starts: Any, stops: Any = ()) -> list[Any]:
+def edges_behind(starts: Iterable[Edge], stops: Container[Edge] = ()) -> list[Edge]:
     """The ``(node, output)`` pairs of autograd's graph from ``starts`` back to ``stops``.
 
     A pair is listed once for each node that reads it.
@@ -244,7 +244,7 @@ def _keeps_columns(value: Value, parent: Value) -> bool:
     return torch.allclose(scaled, plain * scale, 1e-3, 0, equal_nan=True)
 
 
-def _stopped(gradients: Any) -> Any:
+def _stopped(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
 
 
@@ -253,9 +253,11 @@ def _bottleneck(chain: list[Value], out: Tensor) -> Value:
     first = chain[0]
     if not out.requires_grad or first.edge is None:
         return first
-    from_out: Callable[..., Any] = partial(_gradient, out, given=uneven_like(out))
+    from_out = partial(_gradient, out, given=uneven_like(out))
     total = from_out(first.edge)
-    for value in chain[:0:-1] if total is not None else ():
+    if total is None:
+        return first
+    for value in chain[:0:-1]:
         there = from_out(value.edge)
         through = None if there is None else _gradient(value.edge, first.edge, there)
         if through is not None and torch.allclose(through, total, 1e-4, 0, equal_nan=True):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import scipy
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 from torch_geometric.data import Data
 
@@ -54,7 +55,7 @@ class NamedComplex(Immutable):
     vertices: tuple[str, ...]
     shape: tuple[int, ...]
     _tables: tuple[Indices, ...]
-    _built: dict[Any, Any]
+    _built: dict[Hashable, Any]
 
     def __init__(self) -> None:
         raise TypeError("A NamedComplex comes from lift(graph) or lift(simplices).")
@@ -106,7 +107,7 @@ class NamedComplex(Immutable):
     def __hash__(self) -> int:
         return hash(self.fingerprint)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return restore_complex, (self.to_dict(),)
 
     def __repr__(self) -> str:
@@ -119,25 +120,24 @@ class NamedComplex(Immutable):
 
     def registry(self, rank: int) -> NameRegistry:
         """The names of this rank's rows, such as ``"a|b"``, and their positions."""
-        key = "registry", self._checked(rank)
-        if key not in self._built:
+        if (key := ("registry", self._checked(rank))) not in self._built:
             self._built[key] = simplex_registry(simplex_names(self.vertices, self._tables[rank]))
         return self._built[key]
 
-    def incidence(self, rank: int, signed: bool = True) -> Any:
+    def incidence(self, rank: int, signed: bool = True) -> csr_array:
         """``B``, ``[simplices of rank - 1, simplices of rank]``; it has no rows at rank 0."""
         matrix = self._boundary(self._checked(rank))
         return matrix.copy() if require(signed, bool, "signed") else abs(matrix)
 
-    def down_laplacian(self, rank: int) -> Any:
+    def down_laplacian(self, rank: int) -> csr_array:
         """``B.T @ B``, which links simplices that share a face."""
         return _gram(self._boundary(self._checked(rank)), rank)
 
-    def up_laplacian(self, rank: int) -> Any:
+    def up_laplacian(self, rank: int) -> csr_array:
         """``B @ B.T`` of the rank above, which links the faces of one simplex."""
         return _gram(self._boundary(self._checked(rank) + 1).T.tocsr(), rank)
 
-    def hodge_laplacian(self, rank: int) -> Any:
+    def hodge_laplacian(self, rank: int) -> csr_array:
         """The sum of the down and the up Laplacian."""
         return self.down_laplacian(rank) + self.up_laplacian(rank)
 
@@ -146,7 +146,12 @@ class NamedComplex(Immutable):
         return betti_numbers(self.shape, [self._boundary(k) for k in range(1, len(self.shape))])
 
     def align(
-        self, values: Any, rank: int, *, oriented: bool = True, fill: float | None = None
+        self,
+        values: features.BySimplex,
+        rank: int,
+        *,
+        oriented: bool = True,
+        fill: float | None = None,
     ) -> Tensor:
         """Values by simplex as ``[simplices, channels]``, in row order.
 
@@ -167,7 +172,7 @@ class NamedComplex(Immutable):
             rows = rows * signs[:, None]
         return features.place(rows, positions, self.registry(rank), fill)
 
-    def flows(self, walks: Iterable[Sequence[Any]]) -> Tensor:
+    def flows(self, walks: Iterable[Sequence[Hashable]]) -> Tensor:
         """``[walks, edges, 1]``: each step adds 1 along its edge's orientation, or -1 against."""
         listed = list(walks) if isinstance(walks, Iterable) else [walks]
         if not all(map(is_ordered, listed)):
@@ -204,11 +209,11 @@ class NamedComplex(Immutable):
     def to_data(
         self,
         rank: int,
-        x: Any = None,
+        x: features.BySimplex | Tensor | np.ndarray | None = None,
         *,
         oriented: bool = True,
         fill: float | None = None,
-        **attributes: Any,
+        **attributes: object,
     ) -> Data:
         """One rank as a PyG graph: a row per simplex, and an edge per pair of neighbours.
 
@@ -224,13 +229,15 @@ class NamedComplex(Immutable):
             Further attributes of the graph, such as ``y``. They are stored as they are.
         """
         registry = self.registry(rank)
-        if named := [key for key, value in attributes.items() if isinstance(value, features.NAMED)]:
+        if named := [
+            key for key, value in attributes.items() if isinstance(value, features.BySimplex)
+        ]:
             raise Kpnn2Error(
                 f"Only `x` is aligned by name, not {preview(named)}. Pass a tensor, such as "
                 "cx.align(values, rank, oriented=False).",
                 named,
             )
-        if isinstance(x, features.NAMED):
+        if isinstance(x, features.BySimplex):
             x = self.align(x, rank, oriented=oriented, fill=fill)
         elif x is not None:
             x = features.by_position(x, registry.num_nodes, rank)
@@ -241,7 +248,7 @@ class NamedComplex(Immutable):
                 shared = self._built["graph", rank] = self._graph(rank)
         return Data(x=x, num_nodes=registry.num_nodes, registry=registry, **shared, **attributes)
 
-    def _checked(self, rank: Any) -> int:
+    def _checked(self, rank: object) -> int:
         if not is_integer(rank) or not 0 <= rank < len(self.shape):
             raise Kpnn2Error(
                 f"The complex has ranks 0 to {len(self.shape) - 1}, not {brief(rank)}. Its shape "
@@ -249,11 +256,11 @@ class NamedComplex(Immutable):
             )
         return int(rank)
 
-    def _boundary(self, rank: int) -> Any:
+    def _boundary(self, rank: int) -> csr_array:
         """The signed incidence matrix; empty at rank 0 and above the top rank."""
         shape = (0, *self.shape, 0)[rank : rank + 2]
         if 0 in shape:
-            return scipy.sparse.csr_array(shape)
+            return csr_array(shape)
         if ("boundary", rank) not in self._built:
             faces = face_positions(self._tables, rank).ravel()
             signs = np.tile((-1.0) ** np.arange(rank + 1), shape[1])
@@ -263,7 +270,7 @@ class NamedComplex(Immutable):
 
     def _mover(self, rank: int, to: int, signed: bool) -> tuple[np.ndarray, ...]:
         low, high = sorted((rank, to))
-        matrix = scipy.sparse.csr_array(scipy.sparse.identity(self.shape[low]))
+        matrix = csr_array(scipy.sparse.identity(self.shape[low]))
         for step in range(low + 1, high + 1):
             matrix = matrix @ self.incidence(step, signed)
         matrix = (matrix.T if to > rank else matrix).tocoo()
@@ -273,9 +280,7 @@ class NamedComplex(Immutable):
     def _graph(self, rank: int) -> dict[str, Tensor]:
         """Pairs by target, then type, then source: batches of these need no sorting."""
         size = self.shape[rank]
-        both = scipy.sparse.vstack(
-            [self.down_laplacian(rank), self.up_laplacian(rank)], format="csr"
-        )
+        both = scipy.sparse.vstack([self.down_laplacian(rank), self.up_laplacian(rank)], "csr")
         both = both[np.arange(2 * size).reshape(2, size).T.ravel()]
         targets, types = np.divmod(np.repeat(np.arange(2 * size), np.diff(both.indptr)), 2)
         arrays = {
@@ -287,7 +292,7 @@ class NamedComplex(Immutable):
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
 
-def _gram(matrix: Any, rank: int) -> Any:
+def _gram(matrix: csr_array, rank: int) -> csr_array:
     """``matrix.T @ matrix``. Two simplices meet in at most one row, which gives its size."""
     counts = np.diff(matrix.indptr).astype(np.int64)
     if (pairs := int(counts @ (counts - 1))) > MAX_PAIRS:

@@ -10,13 +10,8 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 from torch_geometric.typing import OptTensor
 
-from kpnn2_pyg.arguments import (
-    is_integer,
-    positive_integer,
-    probability,
-    require,
-)
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.arguments import one_of, optional_count, positive_integer, probability, require
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.kernels.attention import edge_dots, edge_mix, edge_softmax, has_attention_kernel
 from kpnn2_pyg.kernels.projections import take
 from kpnn2_pyg.kernels.segments import Csr, segment_sum
@@ -83,26 +78,17 @@ class SANConv(Guarded, Explainable):
         dropout: float = 0.0,
     ) -> None:
         super().__init__(aggr="sum", node_dim=0)
-        if harmonic_steps is not None and not (is_integer(harmonic_steps) and harmonic_steps >= 0):
-            raise Kpnn2Error(
-                f"`harmonic_steps` must be None or an integer from 0, not {brief(harmonic_steps)}."
-            )
-        if not (
-            isinstance(harmonic_gain, int | float | np.number)
-            and 0 <= float(harmonic_gain) < math.inf
-        ):
+        is_number = isinstance(harmonic_gain, int | float | np.number)
+        if not is_number or not 0 <= float(harmonic_gain) < math.inf:
             raise Kpnn2Error(
                 f"`harmonic_gain` must be a number from 0, not {brief(harmonic_gain)}."
-            )
-        if not isinstance(branches, str) or branches not in _BRANCHES:
-            raise Kpnn2Error(
-                f"`branches` must be one of {preview(list(_BRANCHES))}, not {brief(branches)}."
             )
         self.in_channels = positive_integer(in_channels, "in_channels")
         self.out_channels = positive_integer(out_channels, "out_channels")
         self.hops, self.heads = positive_integer(hops, "hops"), positive_integer(heads, "heads")
         self.concat, self.signed = require(concat, bool, "concat"), require(signed, bool, "signed")
-        self.harmonic_steps, self.branches = harmonic_steps, branches
+        self.harmonic_steps = optional_count(harmonic_steps, "harmonic_steps")
+        self.branches = one_of(branches, _BRANCHES, "branches")
         self.harmonic_gain = float(harmonic_gain)
         self.negative_slope = probability(negative_slope, "negative_slope")
         self.dropout = probability(dropout, "dropout")
@@ -150,20 +136,15 @@ class SANConv(Guarded, Explainable):
         dropout, in the order of ``edge_index``.
         """
         x, edge_index, edge_type, weights = unpack(x, edge_index, edge_type, edge_weight)
-        if (
-            (found := unless_dense_float(x))
-            or x.dim() not in (2, 3)
-            or x.shape[-1] != self.in_channels
-        ):
+        found = unless_dense_float(x)
+        if found or x.dim() not in (2, 3) or x.shape[-1] != self.in_channels:
             raise Kpnn2Error(
                 f"`x` must be a float tensor [simplices, {self.in_channels}] or [signals, "
                 f"simplices, {self.in_channels}], not {found or list(x.shape)}."
             )
         signals = x if x.dim() == 3 else x.unsqueeze(0)
         pairs = prepare(edge_index, edge_type, weights, x.shape[-2])
-        hops = [
-            signals @ weight for weight in self._both_branches(self.weight).flatten(2).unbind(1)
-        ]
+        hops = [signals @ w for w in self._both_branches(self.weight).flatten(2).unbind(1)]
         # Half precision is mixed in float32.
         dtype, mixing = hops[0].dtype, torch.promote_types(hops[0].dtype, torch.float32)
         hops = [hop.to(mixing) for hop in hops]
@@ -199,9 +180,8 @@ class SANConv(Guarded, Explainable):
         """``[..., 2, heads, channels]``, with zeros for a branch that is off."""
         if self.branches == "both":
             return parameter
-        return nn.functional.pad(
-            parameter, (0, 0, 0, 0, *((0, 1) if self.branches == "down" else (1, 0)))
-        )
+        sides = (0, 1) if self.branches == "down" else (1, 0)
+        return nn.functional.pad(parameter, (0, 0, 0, 0, *sides))
 
     def _mask(self, pairs: Pairs, signals: int, dtype: torch.dtype) -> Tensor | None:
         """An explainer's factors ``[pairs, signals or 1, 1]``, if there are any."""

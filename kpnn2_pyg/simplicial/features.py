@@ -1,7 +1,7 @@
 """Values given by simplex, as a tensor in a complex's order and orientation."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.registry import Indices, NameRegistry
 from kpnn2_pyg.simplicial.names import simplex_names, vertices_of
 
-NAMED = Mapping | pd.Series | pd.DataFrame | xr.DataArray
+BySimplex: TypeAlias = Mapping | pd.Series | pd.DataFrame | xr.DataArray
 
 
 def locate(
@@ -36,7 +36,7 @@ def locate(
     return found, 1 - 2 * ((rows[:, earlier] > rows[:, later]).sum(axis=1) % 2)
 
 
-def keys_and_rows(values: Any) -> tuple[list[Any], np.ndarray]:
+def keys_and_rows(values: object) -> tuple[list[Any], np.ndarray]:
     """The keys, and their values ``[keys, channels]``, or ``[signals, keys, channels]``."""
     rows: Any
     signals: list[str] = []
@@ -75,7 +75,9 @@ def keys_and_rows(values: Any) -> tuple[list[Any], np.ndarray]:
     return keys, array
 
 
-def place(rows: np.ndarray, positions: Indices, registry: NameRegistry, fill: Any) -> Tensor:
+def place(
+    rows: np.ndarray, positions: Indices, registry: NameRegistry, fill: float | None
+) -> Tensor:
     """``rows`` at their ``positions``, one for each simplex."""
     counts = np.bincount(positions, minlength=registry.num_nodes)
     if twice := registry.names_at(np.flatnonzero(counts > 1)).tolist():
@@ -97,7 +99,7 @@ def place(rows: np.ndarray, positions: Indices, registry: NameRegistry, fill: An
     return torch.from_numpy(aligned).to(torch.get_default_dtype())
 
 
-def by_position(x: Any, size: int, rank: int) -> Tensor:
+def by_position(x: object, size: int, rank: int) -> Tensor:
     """A float tensor ``[..., size, channels]``, or ``[size]``, from a tensor or an array."""
     if isinstance(x, np.ndarray) and x.dtype.kind in "biuf":
         x = torch.tensor(x.copy(), dtype=torch.get_default_dtype())

@@ -1,10 +1,9 @@
 """Betti numbers by sparse elimination in whole numbers, so without a threshold."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import scipy
+from scipy.sparse import csr_array
 
 from kpnn2_pyg.errors import Kpnn2Error
 
@@ -14,7 +13,7 @@ MAX_UPDATES = 20_000_000
 _PRIME = 2**31 - 1
 
 
-def betti_numbers(shape: Sequence[int], incidences: Sequence[Any]) -> tuple[int, ...]:
+def betti_numbers(shape: Sequence[int], incidences: Sequence[csr_array]) -> tuple[int, ...]:
     """From the signed incidence matrices of ranks 1 and up."""
     ranks = [0]
     pivots: set[int] = set()
@@ -26,27 +25,26 @@ def betti_numbers(shape: Sequence[int], incidences: Sequence[Any]) -> tuple[int,
     return tuple(size - ranks[k] - ranks[k + 1] for k, size in enumerate(shape))
 
 
-def _spanning_forest(incidence: Any) -> set[int]:
+def _spanning_forest(incidence: csr_array) -> set[int]:
     from scipy.sparse import csgraph
 
     size, edges = incidence.shape
     ends = incidence.tocsc().indices.reshape(edges, 2).T.astype(np.int32)
-    numbered = scipy.sparse.csr_array((np.arange(edges, 0, -1), tuple(ends)), shape=(size, size))
+    numbered = csr_array((np.arange(edges, 0, -1), tuple(ends)), shape=(size, size))
     return set((edges - csgraph.minimum_spanning_tree(numbered).data).astype(int).tolist())
 
 
-def _pivots(incidence: Any, skipped: set[int]) -> set[int]:
+def _pivots(incidence: csr_array, skipped: set[int]) -> set[int]:
     """Columns that form a basis. A row is reduced until no other ends in the same column."""
-    ptr, columns, signs = (
-        a.tolist() for a in (incidence.indptr, incidence.indices, incidence.data)
-    )
+    ptr, columns = incidence.indptr.tolist(), incidence.indices.tolist()
+    signs = incidence.data.astype(int).tolist()
     reduced: dict[int, dict[int, int]] = {}
     updates = 0
     for number in range(incidence.shape[0]):
         if number in skipped:
             continue
         span = slice(ptr[number], ptr[number + 1])
-        row = dict(zip(columns[span], map(int, signs[span]), strict=True))
+        row = dict(zip(columns[span], signs[span], strict=True))
         while row and (other := reduced.setdefault(last := max(row), row)) is not row:
             factor = row[last] * pow(other[last], -1, _PRIME)
             for column, value in other.items():

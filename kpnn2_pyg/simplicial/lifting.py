@@ -1,7 +1,7 @@
 """From a graph, a prior or a list of simplices to a named complex."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -9,8 +9,8 @@ import pandas as pd
 from networkx.classes import reportviews
 from torch_geometric.data import Data
 
-from kpnn2_pyg.arguments import is_integer, is_ordered, positive_integer, repeated
-from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
+from kpnn2_pyg.arguments import is_ordered, optional_count, positive_integer, repeated
+from kpnn2_pyg.errors import PriorError, brief, preview
 from kpnn2_pyg.prior.edgelist.edges import as_edges
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
@@ -19,10 +19,11 @@ from kpnn2_pyg.simplicial.names import in_vertex_order, vertex_name
 from kpnn2_pyg.simplicial.tables import cliques, closure
 
 MAX_SIMPLICES = 5_000_000
+Liftable: TypeAlias = nx.Graph | Data | Spec | pd.DataFrame | Iterable[Iterable[Hashable]]
 
 
 def lift(
-    source: Any, max_rank: int | None = None, *, max_simplices: int = MAX_SIMPLICES
+    source: Liftable, max_rank: int | None = None, *, max_simplices: int = MAX_SIMPLICES
 ) -> NamedComplex:
     """The clique complex of a graph, or the complex that listed simplices span.
 
@@ -46,9 +47,8 @@ def lift(
     (4, 4, 1)
     """
     limit = positive_integer(max_simplices, "max_simplices")
-    if max_rank is not None and not (is_integer(max_rank) and max_rank >= 0):
-        raise Kpnn2Error(f"`max_rank` must be None or an integer from 0, not {brief(max_rank)}.")
-    highest = limit if max_rank is None else int(max_rank)
+    highest = optional_count(max_rank, "max_rank")
+    highest = limit if highest is None else highest
     if isinstance(source, nx.Graph):
         vertices, codes = _number(source)
         edges = np.array([(codes[u], codes[v]) for u, v in source.edges()], dtype=np.int64)
@@ -68,7 +68,7 @@ def lift(
     return NamedComplex.from_tables(vertices, tables)
 
 
-def _number(nodes: Iterable[Any]) -> tuple[list[str], dict[Any, int]]:
+def _number(nodes: Iterable[Hashable]) -> tuple[list[str], dict[Hashable, int]]:
     """The vertices' names in order, and each node's place among them."""
     names = {node: vertex_name(node) for node in nodes}
     if not names:
@@ -96,7 +96,7 @@ def _data_edges(data: Data) -> Indices:
     return edges
 
 
-def _refuse_cells(value: Any) -> None:
+def _refuse_cells(value: object) -> None:
     """TopoNetX's cells, paths and hyperedges list their vertices, but do not link each pair."""
     own = [kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("toponetx")]
     if own and not any(name.startswith("Simpl") for name in own):
@@ -107,7 +107,7 @@ def _refuse_cells(value: Any) -> None:
         )
 
 
-def _listed(source: Any) -> list[list[Any]]:
+def _listed(source: Any) -> list[list[Hashable]]:
     _refuse_cells(source)
     if isinstance(source, reportviews.OutEdgeView | reportviews.OutEdgeDataView):
         raise PriorError("Lift the graph itself, or list(graph.edges()) to fill no triangle.")

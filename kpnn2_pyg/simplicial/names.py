@@ -17,12 +17,12 @@ _VERTEX = re.compile(r"((?:[^\\|]|\\.)*)\|", re.DOTALL)
 _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 
-def vertex_name(node: Any) -> str:
+def vertex_name(node: object) -> str:
     """A node as text, the same for equal nodes and in every process."""
     return str(node if type(node) in (str, int) else _plain(node))
 
 
-def _plain(node: Any) -> Any:
+def _plain(node: object) -> object:
     if isinstance(node, np.integer | np.str_ | np.float64 | Tensor):
         return node.tolist()
     if isinstance(node, frozenset):
@@ -59,7 +59,5 @@ def vertices_of(key: Any, rank: int, vertices: NameRegistry) -> list[str]:
 def simplex_registry(names: Sequence[str]) -> NameRegistry:
     """The registry of one rank: every simplex is an input, and there are no edges."""
     rows = np.arange(len(names))
-    none: dict[str, Any] = dict.fromkeys(("outputs", "sources", "targets", "signs"), ())
-    return NameRegistry.build(
-        LAYOUT, names, widths=np.ones_like(rows), layers=np.zeros_like(rows), inputs=rows, **none
-    )
+    ones, zeros = np.ones_like(rows), np.zeros_like(rows)
+    return NameRegistry.build(LAYOUT, names, widths=ones, layers=zeros, inputs=rows)

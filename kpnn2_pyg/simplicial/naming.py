@@ -1,21 +1,23 @@
 """Names for a tensor that has a value per simplex, or per pair of neighbours."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
 from torch_geometric.data import Data
 
-from kpnn2_pyg.arguments import is_ordered, repeated, require
+from kpnn2_pyg.arguments import require
+from kpnn2_pyg.data.axes import are_axis_names, edge_labels, labelled
 from kpnn2_pyg.errors import AlignmentError, brief
 from kpnn2_pyg.registry import NameRegistry
 
-NEIGHBOURHOODS = np.array(["down", "up"], dtype=object)
+Dims = Sequence[str] | None
 
 
-def label_simplices(values: Tensor, data: Data | NameRegistry, dims: Any = None) -> xr.DataArray:
+def label_simplices(values: Tensor, data: Data | NameRegistry, dims: Dims = None) -> xr.DataArray:
     """Name the rows of an output, a gradient or a node mask.
 
     Parameters
@@ -34,11 +36,11 @@ def label_simplices(values: Tensor, data: Data | NameRegistry, dims: Any = None)
     2.0
     """
     names, graphs = _row_names(data)
-    coords = {"node": names} if graphs is None else {"node": names, "graph": graphs}
-    return _labelled(values, dims, ("node", "channel"), coords)
+    about = {} if graphs is None else {"graph": graphs}
+    return _named(values, dims, ("node", "channel"), names, about)
 
 
-def label_pairs(values: Tensor, data: Data, dims: Any = None) -> xr.DataArray:
+def label_pairs(values: Tensor, data: Data, dims: Dims = None) -> xr.DataArray:
     """Name attention weights or an edge mask by ``source``, ``target`` and ``neighbourhood``.
 
     As `label_simplices`, for the axes ``edge``, ``(edge, head)`` or ``(observation, edge, head)``.
@@ -53,18 +55,12 @@ def label_pairs(values: Tensor, data: Data, dims: Any = None) -> xr.DataArray:
     names, graphs = _row_names(require(data, Data, "data"))
     if "edge_type" not in data:
         raise AlignmentError("The graph has no `edge_type`. Make it with cx.to_data(rank).")
-    sources, targets = data.edge_index.cpu().numpy()
-    coords = {
-        "source": names[sources],
-        "target": names[targets],
-        "neighbourhood": NEIGHBOURHOODS[data.edge_type.cpu().numpy()],
-    }
-    if graphs is not None:
-        coords["graph"] = graphs[targets]
-    return _labelled(values, dims, ("edge", "head"), coords).set_index(edge=list(coords))
+    ends, types = data.edge_index.cpu().numpy(), data.edge_type.cpu().numpy()
+    more = {} if graphs is None else {"graph": graphs[ends[1]]}
+    return _named(values, dims, ("edge", "head"), edge_labels(names, ends, types, **more), {})
 
 
-def _row_names(data: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def _row_names(data: Data | NameRegistry) -> tuple[np.ndarray, np.ndarray | None]:
     """Each row's name and, in a batch, its graph. Names follow ``n_id``, as into a subgraph."""
     if isinstance(data, NameRegistry):
         return data.names_at(np.arange(data.num_nodes)), None
@@ -84,19 +80,16 @@ def _row_names(data: Any) -> tuple[np.ndarray, np.ndarray | None]:
     )
 
 
-def _labelled(values: Tensor, dims: Any, axes: tuple[str, str], coords: Any) -> xr.DataArray:
-    axis, size = axes[0], len(next(iter(coords.values())))
-    count = require(values, Tensor, "values").dim()
+def _named(
+    values: Tensor, dims: Dims, axes: tuple[str, str], names: pd.Index, about: dict[str, np.ndarray]
+) -> xr.DataArray:
+    axis, size, count = axes[0], len(names), require(values, Tensor, "values").dim()
     if dims is None:
-        dims = {1: [axis], 2: axes, 3: ["observation", *axes]}.get(count)
-    names = list(dims) if is_ordered(dims) else []
-    sizes = dict(zip(names, values.shape, strict=False))
-    if len(names) != count or repeated(names) or sizes.get(axis) != size:
+        dims = {1: [axis], 2: axes, 3: ["observation", *axes]}.get(count, ())
+    if not are_axis_names(dims, count, axis) or values.shape[list(dims).index(axis)] != size:
         raise AlignmentError(
             f"Values of shape {list(values.shape)} do not fit the axes {brief(dims)} with {size:,} "
             f"entries along '{axis}'. Pass the graph they came from, and name their axes in `dims`."
         )
-    labels = {dim: np.arange(length) for dim, length in sizes.items() if dim != axis}
     array = values.detach().to("cpu", torch.promote_types(values.dtype, torch.float32), copy=True)
-    named = {name: (axis, column) for name, column in coords.items()}
-    return xr.DataArray(array.numpy(), dims=names, coords={**labels, **named})
+    return labelled(array.numpy(), list(dims), {axis: names}, **about)

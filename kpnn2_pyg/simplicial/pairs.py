@@ -38,7 +38,7 @@ class Pairs(NamedTuple):
     bound: Tensor
 
 
-def prepare(edge_index: Any, edge_type: Any, edge_weight: Any, size: int) -> Pairs:
+def prepare(edge_index: Tensor, edge_type: Tensor, edge_weight: Tensor, size: int) -> Pairs:
     """The pairs among ``size`` simplices. They are kept for as long as ``edge_index`` is."""
     given = edge_index, edge_type, edge_weight
     if not (
@@ -76,9 +76,8 @@ def _assemble(*parts: Tensor) -> Pairs:
     rows, ptr, by_source, source_ptr, order, bound = parts
     branches = Csr(rows[0], rows[1], ptr, by_source, source_ptr)
     ends, starts = rows >> 1, [p[::2].contiguous() for p in (ptr, source_ptr)]
-    return Pairs(
-        rows, branches, Csr(ends[0], ends[1], starts[0], by_source, starts[1]), order, bound
-    )
+    simplices = Csr(ends[0], ends[1], starts[0], by_source, starts[1])
+    return Pairs(rows, branches, simplices, order, bound)
 
 
 def _arrange(

@@ -1,10 +1,11 @@
 """A generated task: which way does a walk go round two holes?"""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import Kpnn2Error
@@ -52,8 +53,8 @@ def two_hole_walks(num_walks: int = 1200, num_points: int = 200, seed: int = 0) 
     corners = [np.intersect1d(_within(points, corner), graph) for corner in _CORNERS]
     walks = []
     for label in labels:
-        walk = None
-        while walk is None:
+        walk: list[int] = []
+        while not walk:
             stops = [int(rng.choice(corners[corner])) for corner in (0, 1 + label, 3)]
             walk = _walk(graph, points, stops, rng)
         walks.append(list(map(str, walk)))
@@ -65,7 +66,7 @@ def _within(points: np.ndarray, centre: tuple[float, float]) -> np.ndarray:
     return np.flatnonzero(np.abs(points - centre).max(axis=1) <= 0.1)
 
 
-def _mesh(size: int, rng: np.random.Generator) -> tuple[NamedComplex, np.ndarray]:
+def _mesh(size: int, rng: Generator) -> tuple[NamedComplex, np.ndarray]:
     from scipy.spatial import Delaunay
 
     for _ in range(_ATTEMPTS):
@@ -79,13 +80,13 @@ def _mesh(size: int, rng: np.random.Generator) -> tuple[NamedComplex, np.ndarray
     raise Kpnn2Error("No mesh with two holes was found. Raise `num_points`.")
 
 
-def _walk(graph: Any, points: np.ndarray, stops: list[int], rng: np.random.Generator) -> Any:
-    """A path through ``stops`` that visits no vertex twice, or None if it gets stuck."""
+def _walk(graph: nx.Graph, points: np.ndarray, stops: list[int], rng: Generator) -> list[int]:
+    """A path through ``stops`` that visits no vertex twice, or an empty one if it gets stuck."""
     path, seen = stops[:1], set(stops[:1])
     for goal in stops[1:]:
         while path[-1] != goal:
             if not (options := [vertex for vertex in graph[path[-1]] if vertex not in seen]):
-                return None
+                return []
             distances = ((points[options] - points[goal]) ** 2).sum(axis=1)
             pick = rng.integers(len(options)) if rng.random() < _DETOURS else distances.argmin()
             path.append(options[pick])
