@@ -4,13 +4,17 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error
 from kpnn2_pyg.registry import Indices
+
+if TYPE_CHECKING:
+    import h5py
+    from anndata import AnnData
+    from scipy.sparse import csr_array
 
 
 class Backed:
@@ -19,7 +23,7 @@ class Backed:
     It keeps a path and no open file, so any process can read through it.
     """
 
-    def __init__(self, adata: Any, use_raw: bool) -> None:
+    def __init__(self, adata: "AnnData", use_raw: bool) -> None:
         self.path = os.path.abspath(adata.filename)
         self.stamp = None
         with self._open() as file:
@@ -45,7 +49,7 @@ class Backed:
             if not use_raw:
                 self.columns = np.atleast_1d(self.columns[adata._vidx]).ravel()
 
-    def select(self, columns: Indices) -> Any:
+    def select(self, columns: Indices) -> "Backed | csr_array":
         """These columns only. CSC cannot be read by row, so they are then loaded, still sparse."""
         if self.format == "csc":
             return self._load_columns(self.columns[columns])[self.rows]
@@ -53,7 +57,7 @@ class Backed:
         selected.columns = self.columns[columns]
         return selected
 
-    def read(self, rows: Indices) -> NDArray[Any]:
+    def read(self, rows: Indices) -> np.ndarray:
         """These rows, dense. They may repeat and come in any order."""
         distinct, copies = np.unique(self.rows[rows], return_inverse=True)
         with self._open() as file:
@@ -68,7 +72,7 @@ class Backed:
                 ]
         return np.stack(lines)[copies]
 
-    def _load_columns(self, columns: Indices) -> Any:
+    def _load_columns(self, columns: Indices) -> "csr_array":
         from scipy.sparse import csc_array
 
         spans = self._spans(columns)
@@ -89,8 +93,8 @@ class Backed:
         return status.st_size, status.st_mtime_ns
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
-        import h5py  # type: ignore[import-untyped]
+    def _open(self) -> Iterator["h5py.File"]:
+        import h5py
 
         if self.stamp is not None and self.stamp != self._stamp():
             raise AlignmentError(

@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
+from scipy.sparse import csr_array
 from tqdm import tqdm
 
 from kpnn2_pyg.analysis.prediction.predictor import Factory
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
 from kpnn2_pyg.analysis.ranking.crossfit import Fit, Wiring, fit_fold
-from kpnn2_pyg.analysis.ranking.design import as_units
 from kpnn2_pyg.analysis.ranking.driving import stored_inputs
-from kpnn2_pyg.analysis.ranking.enrichment import directions
-from kpnn2_pyg.analysis.ranking.findings import Findings, find
 from kpnn2_pyg.analysis.ranking.folds import checked_folds, draw_folds
 from kpnn2_pyg.analysis.ranking.performance import metrics
+from kpnn2_pyg.analysis.ranking.statistics.design import as_units
+from kpnn2_pyg.analysis.ranking.statistics.enrichment import directions
+from kpnn2_pyg.analysis.ranking.statistics.findings import Findings, find
 from kpnn2_pyg.analysis.ranking.stored import FORMAT
 from kpnn2_pyg.analysis.samples import Samples, as_samples
 from kpnn2_pyg.analysis.upstream import computed_nodes, first_alike, node_members
 from kpnn2_pyg.arguments import is_integer, name_collection, require
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
 from kpnn2_pyg.prior.edit.rewiring import rewire
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
@@ -187,14 +188,16 @@ def _run(jobs: list[Any], n_jobs: int | None, progress: bool) -> list[Any]:
     from joblib.parallel import get_active_backend
 
     if n_jobs is not None and (not is_integer(n_jobs) or n_jobs == 0):
-        raise Kpnn2Error(f"`n_jobs` must be a number of processes or -1, not {brief(n_jobs)}.")
+        raise Kpnn2Error(
+            advice("`n_jobs` must be a number of processes or -1, not {}.", brief(n_jobs))
+        )
     streams = get_active_backend()[0].supports_return_generator
     parallel = Parallel(n_jobs, return_as="generator" if streams else "list")
     hidden = not require(progress, bool, "progress")
     return list(tqdm(parallel(jobs), "Ranking", len(jobs), unit="task", disable=hidden))
 
 
-def _node_coordinates(spec: Spec, members: Any) -> dict[str, Any]:
+def _node_coordinates(spec: Spec, members: csr_array) -> dict[str, Any]:
     nodes, first = np.array(computed_nodes(spec), dtype=object), first_alike(members)
     return {
         "node": nodes,

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import require
-from kpnn2_pyg.errors import Kpnn2Error, PriorError, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, PriorError, advice, brief, preview
 from kpnn2_pyg.prior.edgelist.display_labels import with_labels
 from kpnn2_pyg.prior.edgelist.edges import ENDS, Edgelist, Edges, as_edges
 from kpnn2_pyg.prior.edgelist.merging import merge_repeats
@@ -112,6 +112,6 @@ def _refuse_mixed_roles(edges: Edges, nodes: Indices, codes: Indices, names: np.
     if mixed := names[np.intersect1d(codes[computed], codes[~computed])].tolist():
         raise PriorError(
             f"`mapping` would make an input and a computed node one, named {preview(mixed)}. "
-            "Remove those rows from it, or use separate_nodes first.",
+            + advice("Remove those rows from it, or use <separate_nodes> first."),
             mixed,
         )

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import positive_integer
-from kpnn2_pyg.errors import Kpnn2Error, PriorError
+from kpnn2_pyg.errors import Kpnn2Error, PriorError, advice
 from kpnn2_pyg.prior.edgelist.display_labels import with_labels
 from kpnn2_pyg.prior.edgelist.edges import Edgelist, Edges, Mask, append_rows, as_edges
 from kpnn2_pyg.prior.edgelist.merging import merge_repeats
@@ -38,7 +38,7 @@ def filter_sets(edgelist: Edgelist, min_size: int = 1, max_size: int | None = No
     if removed[is_set].all():
         raise PriorError(
             f"No set is within these limits: sizes run from {sizes[is_set].min():,} to "
-            f"{sizes.max():,}. Widen `min_size` and `max_size`."
+            f"{sizes.max():,}. " + advice("Widen `min_size` and `max_size`.")
         )
     return _bypass(edges, removed, layers)
 
