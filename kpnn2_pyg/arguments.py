@@ -2,12 +2,12 @@
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def positive_integer(value: object, argument: str) -> int:
 
 
 def check_choice(value: object, argument: str, *choices: str) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         listed = " or ".join(map(repr, choices))
         raise Kpnn2Error(advice("`{}=` must be {}, not {}.", argument, listed, brief(value)))
 
@@ -53,12 +53,6 @@ def probability(value: object, argument: str) -> float:
     if not (is_integer(value) or isinstance(value, float | np.floating)) or not 0 <= value <= 1:
         raise Kpnn2Error(f"`{argument}` must be a number from 0 to 1, not {brief(value)}.")
     return float(value)
-
-
-def one_of(value: object, choices: Collection[str], argument: str) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise Kpnn2Error(f"`{argument}` must be one of {preview([*choices])}, not {brief(value)}.")
-    return value
 
 
 def require(value: object, kind: type[T], argument: str) -> T:

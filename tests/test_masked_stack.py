@@ -7,16 +7,16 @@ from torch import nn
 from torch_geometric.explain.config import MaskType
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.explain.model_call import Feed, borrowed
-from kpnn2_pyg.explain.proxy import Proxy
+from kpnn2_pyg.explain.masked_model import MaskedModel
+from kpnn2_pyg.explain.model_call import ModelCall, frozen_for_eval
 
 
 def results(stack, batch, cohort, kind, fuse):
     """Whether it fused; the outputs, with first and second derivatives for both masks."""
     for hop in stack.hops:
         hop.fuse = fuse
-    with borrowed(stack):
-        proxy = Proxy(stack, Feed(stack, batch, None, {}), cohort, kind)
+    with frozen_for_eval(stack):
+        proxy = MaskedModel(stack, ModelCall(stack, batch, None, {}), cohort, kind)
         torch.manual_seed(1)
         nodes = torch.rand_like(proxy.ones()).requires_grad_()
         edges = torch.randn(proxy.graph.edge_index.shape[1], dtype=nodes.dtype, requires_grad=True)

@@ -14,7 +14,7 @@ from torch_geometric.data import Data, Dataset
 from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.data.channels import align_channels
 from kpnn2_pyg.data.sample_labels import encode_labels
-from kpnn2_pyg.data.structure import Structure
+from kpnn2_pyg.data.shared_tensors import SharedTensors
 from kpnn2_pyg.data.tables import as_tables
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.io.labels.joining import join_samples
@@ -23,7 +23,7 @@ from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 
-class Block(NamedTuple):
+class SampleBlock(NamedTuple):
     """What differs between samples. ``x`` is ``[samples, nodes, channels]``.
 
     ``channels`` names its last axis, if there are several.
@@ -106,12 +106,12 @@ class PriorDataset(Dataset):
         self._channels = align_channels(tables, registry, fill)
         self._samples = next(iter(tables.values())).samples
         self._labels, self.classes = encode_labels(y, list(tables.values()), classes)
-        self.structure = Structure(registry, graphs)
+        self.shared = SharedTensors(registry, graphs)
         self._inputs_lead = np.array_equal(registry.inputs, np.arange(len(registry.inputs)))
 
     @property
     def registry(self) -> NameRegistry:
-        return self.structure.registry
+        return self.shared.registry
 
     @property
     def samples(self) -> tuple[str, ...]:
@@ -183,9 +183,9 @@ class PriorDataset(Dataset):
         if (type(self).get, type(self).__getitem__) != (PriorDataset.get, Dataset.__getitem__):
             return [self[index] for index in indices]
         rows = self.indices()
-        return Request(self, np.array([rows[index] for index in indices], dtype=np.int64))
+        return LazyItems(self, np.array([rows[index] for index in indices], dtype=np.int64))
 
-    def read(self, rows: Indices) -> Block:
+    def read(self, rows: Indices) -> SampleBlock:
         """These rows of the whole table, as `get` counts them."""
         inputs = self.registry.inputs
         shape = len(rows), self.registry.num_nodes, len(self._channels)
@@ -201,9 +201,9 @@ class PriorDataset(Dataset):
             x.zero_().index_copy_(1, torch.from_numpy(inputs.copy()), values)
         y = None if self._labels is None else torch.from_numpy(self._labels[rows])
         names = [self._samples[row] for row in rows.tolist()]
-        return Block(x, y, names, self.channels if shape[2] > 1 else None)
+        return SampleBlock(x, y, names, self.channels if shape[2] > 1 else None)
 
-    def split(self, block: Block) -> list[Data]:
+    def split(self, block: SampleBlock) -> list[Data]:
         """One item per sample. Each owns its tensors, so that a transform may change them."""
         return [
             Data(
@@ -212,13 +212,13 @@ class PriorDataset(Dataset):
                 registry=self.registry,
                 sample_id=name,
                 channels=block.channels and list(block.channels),
-                **{key: tensor.clone() for key, tensor in self.structure.tensors.items()},
+                **{key: tensor.clone() for key, tensor in self.shared.tensors.items()},
             )
             for i, name in enumerate(block.sample_id)
         ]
 
 
-class Request(Sequence[Data]):
+class LazyItems(Sequence[Data]):
     """The items that a loader asked for, made when first looked at.
 
     Our loader never looks, and reads the rows as one block. Any other sees a list of items.

@@ -10,8 +10,8 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.loader.dataloader import Collater
 
-from kpnn2_pyg.data.dataset import Block, PriorDataset, Request
-from kpnn2_pyg.data.structure import Structure
+from kpnn2_pyg.data.dataset import LazyItems, PriorDataset, SampleBlock
+from kpnn2_pyg.data.shared_tensors import SharedTensors
 from kpnn2_pyg.errors import AlignmentError
 from kpnn2_pyg.graph import check_graph
 from kpnn2_pyg.pyg_private import assemble_batch, map_tensors
@@ -61,11 +61,11 @@ class DataLoader(loader.DataLoader):
 
     def _finish(self, loaded: Any) -> Any:
         """Runs in the main process, so that workers never send the graph."""
-        if not isinstance(loaded, Block):
+        if not isinstance(loaded, SampleBlock):
             return loaded if self.device is None else map_tensors(_MOVABLE, self._move, loaded)
-        structure = _structure(self.dataset)
-        assert structure is not None
-        return _assemble(loaded, structure, set(self.exclude_keys or ()), self.device)
+        shared = _shared_tensors(self.dataset)
+        assert shared is not None
+        return _assemble(loaded, shared, set(self.exclude_keys or ()), self.device)
 
     def _move(self, value: BaseData | torch.Tensor) -> BaseData | torch.Tensor:
         return value.to(self.device, non_blocking=self.pin_memory)
@@ -74,10 +74,10 @@ class DataLoader(loader.DataLoader):
 class _Collater(Collater):
     def __call__(self, batch: Any) -> Any:
         if (
-            isinstance(batch, Request)
+            isinstance(batch, LazyItems)
             and batch.is_plain
             and not self.follow_batch
-            and batch.dataset.structure is _structure(self.dataset)
+            and batch.dataset.shared is _shared_tensors(self.dataset)
         ):
             return batch.dataset.read(batch.rows)
         items = list(batch)
@@ -99,14 +99,14 @@ class _Batches(Iterator[Any]):
         return self.owner._finish(next(self.loaded))
 
 
-def _structure(dataset: object) -> Structure | None:
+def _shared_tensors(dataset: object) -> SharedTensors | None:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    return dataset.structure if isinstance(dataset, PriorDataset) else None
+    return dataset.shared if isinstance(dataset, PriorDataset) else None
 
 
 def _assemble(
-    block: Block, structure: Structure, excluded: set[str], device: torch.device | None
+    block: SampleBlock, shared: SharedTensors, excluded: set[str], device: torch.device | None
 ) -> Batch:
     size, nodes, _ = block.x.shape
     pinned = block.x.is_pinned()
@@ -118,19 +118,19 @@ def _assemble(
     # Per attribute: its value, each sample's length, and what was added to each sample's values.
     parts: dict[str, tuple[object, int, torch.Tensor | None]] = {
         "x": (block.x.flatten(0, 1).to(device, non_blocking=pinned), nodes, zeros),
-        "registry": ([structure.registry] * size, 1, None),
+        "registry": ([shared.registry] * size, 1, None),
         "sample_id": (list(block.sample_id), 1, None),
     }
     if block.channels is not None:
         parts["channels"] = [list(block.channels)] * size, 1, None
     if block.y is not None:
         parts["y"] = block.y.to(device, non_blocking=pinned), 1, zeros
-    for key, single in structure.tensors.items():
+    for key, single in shared.tensors.items():
         if key not in excluded:
             added = offsets if key.endswith("_index") else zeros
-            parts[key] = structure.batched(key, size, device, pin_graph), single.shape[-1], added
+            parts[key] = shared.batched(key, size, device, pin_graph), single.shape[-1], added
     parts = {key: part for key, part in parts.items() if key not in excluded}
     attributes = {key: part[0] for key, part in parts.items()}
-    attributes |= {key: structure.batched(key, size, device, pin_graph) for key in ("batch", "ptr")}
+    attributes |= {key: shared.batched(key, size, device, pin_graph) for key in ("batch", "ptr")}
     slices = {key: steps * part[1] for key, part in parts.items()}
     return assemble_batch(attributes, slices, {key: part[2] for key, part in parts.items()}, size)

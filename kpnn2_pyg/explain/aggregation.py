@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from kpnn2_pyg.arguments import is_ordered, one_of, require
+from kpnn2_pyg.arguments import check_choice, is_ordered, require
 from kpnn2_pyg.data.tables import in_sample_order
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.version import __version__
@@ -94,7 +94,7 @@ def aggregate_node_attributions(
     """
     if "node" not in require(attributions, xr.DataArray, "attributions").indexes:
         raise Kpnn2Error("`attributions` needs a labelled 'node' dim: see map_node_attributions.")
-    chosen = _METHODS[one_of(method, _METHODS, "method")]
+    check_choice(method, "method", *_METHODS)
     if method_kwargs:
         raise Kpnn2Error(f"Method '{method}' takes no option {preview(list(method_kwargs))}.")
     if 0 in attributions.shape:
@@ -102,7 +102,7 @@ def aggregate_node_attributions(
     if "observation" not in attributions.dims:
         attributions = attributions.drop_vars("observation", errors="ignore")
         attributions = attributions.expand_dims("observation")
-    by_class = _node_scores(attributions, labels, chosen)
+    by_class = _node_scores(attributions, labels, _METHODS[method])
 
     results = {"score": by_class}
     if "class" in by_class.dims:

@@ -9,23 +9,23 @@ import torch
 import xarray as xr
 from torch import Tensor, nn
 
-from kpnn2_pyg.arguments import is_integer, one_of, positive_integer
+from kpnn2_pyg.arguments import check_choice, is_integer, positive_integer
 from kpnn2_pyg.data.align import align_inputs
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.explain.model_call import (
-    Feed,
+    ModelCall,
     Samples,
     Target,
     as_samples,
-    borrowed,
-    in_order,
+    differentiable,
+    frozen_for_eval,
+    in_order_of,
     model_spec,
-    ordinary,
 )
 from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
-from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
+from kpnn2_pyg.explain.probes import NodeGates, NodeLocator, NodeRecorder
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.pyg_private import unwrapped
@@ -79,23 +79,23 @@ def node_attributions(
     >>> scores.node.values.tolist()
     ['a', 'b', 'H']
     """
-    one_of(method, METHODS, "method")
+    check_choice(method, "method", *METHODS)
     if positive_integer(n_steps, "n_steps") > MAX_STEPS:
         raise Kpnn2Error(f"`n_steps` is {n_steps:,}; the limit is {MAX_STEPS:,}.")
     if isinstance(baseline, pd.Series):
         order = align_inputs(baseline.index, model_spec(model))
         baseline = torch.tensor(baseline.iloc[order].to_numpy(np.float64))
     calls, names, count = _calls(model, as_samples(x, model), edge_index, arguments)
-    columns = _target_columns(in_order(target, names), model, count)
+    columns = _target_columns(in_order_of(target, names), model, count)
     parts, seen, first = [], [], 0
-    with torch.inference_mode(False), borrowed(model):
-        for feed in calls:
-            rows = slice(first, first := first + len(feed.features))
-            baselines = ordinary(_baselines(baseline, feed.features, count))[rows]
-            scorer = _Scorer(model, feed, None if columns is None else columns[rows].clone())
+    with torch.inference_mode(False), frozen_for_eval(model):
+        for call in calls:
+            rows = slice(first, first := first + len(call.features))
+            baselines = differentiable(_baselines(baseline, call.features, count))[rows]
+            scorer = _Scorer(model, call, None if columns is None else columns[rows].clone())
             parts.append(scorer.scores(method, baselines, n_steps))
-            seen.append(feed.observations)
-    scores = name_scored_nodes(torch.cat(parts), feed.spec, seen[0].append(seen[1:]))
+            seen.append(call.observations)
+    scores = name_scored_nodes(torch.cat(parts), call.spec, seen[0].append(seen[1:]))
     scores.name, scores.attrs = "attribution", {"method": method}
     if method == "conductance":
         described = baseline
@@ -107,29 +107,33 @@ def node_attributions(
 
 def _calls(
     model: nn.Module, x: Samples, edge_index: Tensor | None, arguments: dict[str, object]
-) -> tuple[Iterable[Feed], pd.Index | None, int]:
+) -> tuple[Iterable[ModelCall], pd.Index | None, int]:
     """One call, or one per batch of a dataset; and the names and number of all samples."""
     if not isinstance(x, PriorDataset):
-        feed = Feed(model, x, edge_index, arguments)
-        return [feed], feed.names, len(feed.features)
+        call = ModelCall(model, x, edge_index, arguments)
+        return [call], call.names, len(call.features)
     if len(x) == 0:
         raise Kpnn2Error("The dataset has no samples to explain.")
     size = max(1, _VALUES_PER_CALL // (_BATCH_OVERHEAD * x[0].x.numel()))
     loader = DataLoader(x, size, device=next(model.parameters()).device)
-    return (Feed(model, batch, None, arguments) for batch in loader), pd.Index(x.samples), len(x)
+    return (
+        (ModelCall(model, batch, None, arguments) for batch in loader),
+        pd.Index(x.samples),
+        len(x),
+    )
 
 
 class _Scorer:
     """Scores ``[samples, nodes]`` for one call, in chunks of samples where the model allows it."""
 
-    def __init__(self, model: nn.Module, feed: Feed, targets: Tensor | None) -> None:
-        self.model, self.feed, self.registry = model, feed, feed.registry
-        self.sites = Sites(model, feed)
+    def __init__(self, model: nn.Module, call: ModelCall, targets: Tensor | None) -> None:
+        self.model, self.call, self.registry = model, call, call.registry
+        self.locator = NodeLocator(model, call)
         self.targets = self.columns = targets
 
     def scores(self, method: str, baselines: Tensor, n_steps: int) -> Tensor:
-        features, size = ordinary(self.feed.features), max(1, len(baselines))
-        if self.feed.resizable:
+        features, size = differentiable(self.call.features), max(1, len(baselines))
+        if self.call.resizable:
             size = max(1, _VALUES_PER_CALL // (self.registry.num_units * features.shape[2]))
         dtype = torch.promote_types(features.dtype, torch.float32)
         scores = torch.zeros(len(features), self.registry.num_nodes, dtype=dtype, device="cpu")
@@ -178,18 +182,18 @@ class _Scorer:
             closed = (factors.index_select(1, inputs) == 0)[:, None, :, None]
             copies = features.expand(len(group), -1, -1, -1)
             copies = copies.masked_fill(closed, 0) if closed.any() else copies
-            gates = Gates(factors, registry, repeats=samples if len(group) > 1 else 1)
-            with self.sites.probed(gates):
+            gates = NodeGates(factors, registry, repeats=samples if len(group) > 1 else 1)
+            with self.locator.probed(gates):
                 out = self._output(copies.flatten(0, 1), len(group))
             scores[:, group] = (reference - out.view(len(group), samples)).T.to(scores)
         return scores
 
     def _differentiate(self, features: Tensor) -> tuple[list[Tensor], list[Tensor], list[Indices]]:
         """The inputs and every computed value, their gradients, and their units."""
-        recorder = Recorder()
+        recorder = NodeRecorder()
         with torch.enable_grad():
             features = recorder(features, self.registry.units(self.registry.inputs))
-            with self.sites.probed(recorder):
+            with self.locator.probed(recorder):
                 out = self._output(features)
             gradients = torch.autograd.grad(out.sum(), recorder.values, materialize_grads=True)
         return [value.detach() for value in recorder.values], list(gradients), recorder.units
@@ -208,7 +212,7 @@ class _Scorer:
         return total
 
     def _output(self, features: Tensor, copies: int = 1) -> Tensor:
-        out = self.feed.call(self.model, features)
+        out = self.call.run(self.model, features)
         if out.dim() == 0 or len(out) != len(features):
             raise Kpnn2Error(
                 f"The model returns {list(out.shape)} for {len(features)} samples. Wrap it in a "

@@ -14,8 +14,15 @@ from torch_geometric.nn import MessagePassing
 
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.explanation import NamedExplanation
-from kpnn2_pyg.explain.model_call import Feed, Samples, Target, borrowed, in_order, ordinary
-from kpnn2_pyg.explain.proxy import Proxy
+from kpnn2_pyg.explain.masked_model import MaskedModel
+from kpnn2_pyg.explain.model_call import (
+    ModelCall,
+    Samples,
+    Target,
+    differentiable,
+    frozen_for_eval,
+    in_order_of,
+)
 from kpnn2_pyg.explain.quick_masks import quickened
 from kpnn2_pyg.nn.rows import NodeRows
 from kpnn2_pyg.pyg_private import set_model_arguments
@@ -57,16 +64,18 @@ class Explainer(explain.Explainer):
         the model.
         """
         if isinstance(self.algorithm, GraphMaskExplainer):
-            raise Kpnn2Error("GraphMaskExplainer needs every layer to own every edge. Use another.")
-        with borrowed(self.model):
-            feed = Feed(self.model, x, edge_index, arguments)
-            proxy = self._proxy(feed, cohort)
-            target = self._target(proxy, target)
+            raise Kpnn2Error(
+                "GraphMaskExplainer needs every layer to own every edge. TensorUse another."
+            )
+        with frozen_for_eval(self.model):
+            call = ModelCall(self.model, x, edge_index, arguments)
+            masked = self._masked_model(call, cohort)
+            target = self._target(masked, target)
             method = getattr(self.algorithm, "attribution_method_class", type(None)).__name__
-            if method == "ShapleyValueSampling" and len(feed.features) > 1 and index is None:
+            if method == "ShapleyValueSampling" and len(call.features) > 1 and index is None:
                 raise Kpnn2Error("Shapley sampling explains one output: pick it with `index=`.")
             inner = explain.Explainer(
-                proxy,
+                masked,
                 quickened(self.algorithm),
                 self.explanation_type,
                 self.model_config,
@@ -78,8 +87,8 @@ class Explainer(explain.Explainer):
             for name in ("hard_node_mask", "hard_edge_mask"):
                 if hasattr(self.algorithm, name):
                     setattr(self.algorithm, name, None)
-            found = inner(proxy.ones(), proxy.graph.edge_index, target=target, index=index)
-        return _named(found, proxy, cohort)
+            found = inner(masked.ones(), masked.graph.edge_index, target=target, index=index)
+        return _named(found, masked, cohort)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -96,7 +105,7 @@ class Explainer(explain.Explainer):
         if is_loader and target is not None:
             raise Kpnn2Error("A loader's batches bring their own `y`; leave `target` out.")
         listed = batches if is_loader else [batches]
-        with borrowed(self.model):
+        with frozen_for_eval(self.model):
             return [
                 fmean(self._train(epoch, batch, target, cohort, index) for batch in listed)
                 for epoch in range(self.algorithm.epochs)
@@ -105,15 +114,15 @@ class Explainer(explain.Explainer):
     def _train(
         self, epoch: int, batch: Samples, target: Target, cohort: bool, index: int | None
     ) -> float:
-        proxy = self._proxy(Feed(self.model, batch, None, {}), cohort)
-        if target is None and (target := getattr(proxy.feed.graph, "y", None)) is None:
+        masked = self._masked_model(ModelCall(self.model, batch, None, {}), cohort)
+        if target is None and (target := getattr(masked.call.graph, "y", None)) is None:
             raise Kpnn2Error("PGExplainer needs labels: give `target`, or batches that have `y`.")
-        target = self._target(proxy, target)
+        target = self._target(masked, target)
         with warnings.catch_warnings():
             # PyG reads its loss with float().
             warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")
             return self.algorithm.train(
-                epoch, proxy, proxy.ones(), proxy.graph.edge_index, target=target, index=index
+                epoch, masked, masked.ones(), masked.graph.edge_index, target=target, index=index
             )
 
     def get_prediction(
@@ -129,20 +138,20 @@ class Explainer(explain.Explainer):
         node_mask: Tensor | None = None,
         edge_mask: Tensor | None = None,
         *,
-        feed: Feed | None = None,
+        model_call: ModelCall | None = None,
         cohort: bool = False,
         **arguments: object,
     ) -> Tensor:
-        """The output under these masks. PyG's metrics pass an explanation's ``feed`` back in."""
-        with borrowed(self.model):
-            feed = feed or Feed(self.model, x, edge_index, arguments)
-            proxy = Proxy(self.model, feed, cohort, self.node_mask_type)
-            return proxy.run(node_mask, edge_mask)
+        """The output under these masks. PyG's metrics pass an explanation's ``model_call`` back in."""
+        with frozen_for_eval(self.model):
+            call = model_call or ModelCall(self.model, x, edge_index, arguments)
+            masked = MaskedModel(self.model, call, cohort, self.node_mask_type)
+            return masked.run(node_mask, edge_mask)
 
     @torch.no_grad()
-    def _target(self, proxy: Proxy, target: Target) -> Tensor | None:
+    def _target(self, masked: MaskedModel, target: Target) -> Tensor | None:
         """``target`` with a row per row of the output, so that no loss broadcasts."""
-        out, samples = proxy.run(None, None), len(proxy.feed.features)
+        out, samples = masked.run(None, None), len(masked.call.features)
         rows = len(out) if out.dim() else 1
         if self.model_config.task_level == ModelTaskLevel.graph and rows != samples > 1:
             raise Kpnn2Error(
@@ -152,12 +161,12 @@ class Explainer(explain.Explainer):
         if target is None:
             return None
         if not isinstance(target, Tensor):
-            values = np.array(in_order(target, proxy.feed.names))
+            values = np.array(in_order_of(target, masked.call.names))
             if values.dtype.kind not in "biuf":
                 raise Kpnn2Error("`target` must hold class codes or values, such as batch.y.")
             target = torch.from_numpy(values)
         regression = self.model_config.mode == ModelMode.regression
-        target = ordinary(target.to(out) if regression else target.to(out.device))
+        target = differentiable(target.to(out) if regression else target.to(out.device))
         shape = out.shape if regression else (rows,)
         if target.dim() == 0:
             return target.expand(shape)
@@ -167,33 +176,33 @@ class Explainer(explain.Explainer):
             )
         return target.reshape(shape) if regression else target
 
-    def _proxy(self, feed: Feed, cohort: bool) -> Proxy:
-        proxy = Proxy(self.model, feed, cohort, self.node_mask_type)
+    def _masked_model(self, call: ModelCall, cohort: bool) -> MaskedModel:
+        masked = MaskedModel(self.model, call, cohort, self.node_mask_type)
         if isinstance(self.algorithm, PGExplainer):
-            proxy.embeddings = proxy.embed()
-            self.algorithm.to(proxy.embeddings.device)
+            masked.embeddings = masked.embed()
+            self.algorithm.to(masked.embeddings.device)
         if isinstance(self.algorithm, AttentionExplainer):
-            proxy.reduce = self.algorithm.reduce
+            masked.reduce = self.algorithm.reduce
         if self.model_config.task_level == ModelTaskLevel.node:
             # PyG cuts a node's explanation to as many hops as there are layers.
             layers = sum(
                 module.reach if isinstance(module, SANConv) else isinstance(module, MessagePassing)
                 for module in self.model.modules()
             )
-            proxy.depth = nn.ModuleList(NodeRows(feed.registry) for _ in range(layers))
-        return proxy
+            masked.depth = nn.ModuleList(NodeRows(call.registry) for _ in range(layers))
+        return masked
 
 
-def _named(found: explain.Explanation, proxy: Proxy, cohort: bool) -> NamedExplanation:
-    feed, graphs = proxy.feed, proxy.graph.graphs
-    rows = feed.all_rows(feed.features)
-    nodes = torch.arange(feed.registry.num_nodes, device=rows.device)
+def _named(found: explain.Explanation, masked: MaskedModel, cohort: bool) -> NamedExplanation:
+    call, graphs = masked.call, masked.graph.graphs
+    rows = call.all_rows(call.features)
+    nodes = torch.arange(call.registry.num_nodes, device=rows.device)
     object.__setattr__(found, "__class__", NamedExplanation)
     found.x = rows.mean(dim=0) if cohort else rows.flatten(0, 1)
     found.n_id = nodes.repeat(graphs)
     found.batch = torch.arange(graphs, device=rows.device).repeat_interleave(len(nodes))
-    found.registry, found.feed, found.cohort = feed.registry, feed, cohort
-    if feed.lifted:
-        found.edge_type = proxy.graph.from_model(feed.graph.edge_type)  # type: ignore[union-attr]
-    set_model_arguments(found, ["feed", "cohort"])
+    found.registry, found.model_call, found.cohort = call.registry, call, cohort
+    if call.lifted:
+        found.edge_type = masked.graph.from_model(call.graph.edge_type)  # type: ignore[union-attr]
+    set_model_arguments(found, ["model_call", "cohort"])
     return found

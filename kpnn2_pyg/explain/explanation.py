@@ -26,10 +26,10 @@ class NamedExplanation(Explanation):
         """``node_mask`` for the input and hidden nodes, summed over channels."""
         mask, registry = self._mask("node_mask"), self.registry
         if len(mask) != len(self.n_id):
-            raise Kpnn2Error("This mask is common to all nodes. Use node_mask_type='object'.")
+            raise Kpnn2Error("This mask is common to all nodes. TensorUse node_mask_type='object'.")
         scores = mask.new_full((len(self._observations()), registry.num_nodes), torch.nan)
         scores[self.batch.cpu(), self.n_id.cpu()] = mask.sum(dim=1)
-        return self._finished(name_scored_nodes(scores, self.feed.spec, self._observations()))
+        return self._finished(name_scored_nodes(scores, self.model_call.spec, self._observations()))
 
     def edge_scores(self) -> xr.DataArray:
         """``edge_mask`` along ``edge``, which is indexed by ``source`` and ``target``.
@@ -38,7 +38,7 @@ class NamedExplanation(Explanation):
         """
         mask, registry = self._mask("edge_mask").numpy(), self.registry
         sources, targets = self.n_id[self.edge_index].cpu().numpy()
-        types = self.edge_type.cpu().numpy() if self.feed.lifted else 0
+        types = self.edge_type.cpu().numpy() if self.model_call.lifted else 0
         keys = 2 * (targets * registry.num_nodes + sources) + types
         keys, columns = np.unique(keys, return_inverse=True)
         keys, types = np.divmod(keys, 2)
@@ -48,11 +48,11 @@ class NamedExplanation(Explanation):
         np.add.at(scores, places, mask)
         ends = np.stack(np.divmod(keys, registry.num_nodes)[::-1])
         edges = edge_labels(
-            np.array(registry.names, dtype=object), ends, types if self.feed.lifted else None
+            np.array(registry.names, dtype=object), ends, types if self.model_call.lifted else None
         )
         axes = {"observation": self._observations().to_numpy(), "edge": edges}
         about = {}
-        if (labels := getattr(self.feed.spec, "label_array", None)) is not None:
+        if (labels := getattr(self.model_call.spec, "label_array", None)) is not None:
             about = {"source_label": labels[ends[0]], "target_label": labels[ends[1]]}
         return self._finished(labelled(scores, list(axes), axes, **about))
 
@@ -91,7 +91,7 @@ class NamedExplanation(Explanation):
     def _shown_names(self) -> np.ndarray:
         """Each node's label, or its ID where a label would not tell nodes apart."""
         names = np.array(self.registry.names, dtype=object)
-        labels = getattr(self.feed.spec, "label_array", None)
+        labels = getattr(self.model_call.spec, "label_array", None)
         labels = names if labels is None else labels
         return np.where(pd.Index(labels).duplicated(keep=False), names, labels)
 
@@ -102,7 +102,7 @@ class NamedExplanation(Explanation):
         return mask.to(torch.promote_types(mask.dtype, torch.float32))
 
     def _observations(self) -> pd.Index:
-        return pd.RangeIndex(1) if self.cohort else self.feed.observations
+        return pd.RangeIndex(1) if self.cohort else self.model_call.observations
 
     def _finished(self, scores: xr.DataArray) -> xr.DataArray:
         return scores.isel(observation=0, drop=True) if self.cohort else scores

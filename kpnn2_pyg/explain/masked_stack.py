@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.explain.masking import ExplainedGraph
-from kpnn2_pyg.explain.model_call import Feed
+from kpnn2_pyg.explain.model_call import ModelCall
 from kpnn2_pyg.explain.naming import final_nodes
 from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
@@ -29,22 +29,24 @@ class MaskedStack:
     """The outputs of a frozen stack in evaluation mode, from a node mask and an edge mask."""
 
     @classmethod
-    def build(cls, model: nn.Module, feed: Feed, graph: ExplainedGraph, gates: bool) -> Self | None:
+    def build(
+        cls, model: nn.Module, call: ModelCall, graph: ExplainedGraph, gates: bool
+    ) -> Self | None:
         """None unless the model is a stack that fuses. With ``gates``, hidden nodes are masked."""
         if type(model) is not HopStack or is_hooked(model) or is_hooked(model.rows):
             return None
         hops: Any = list(model.hops)
-        x, form = feed.features, model._fused_form()
+        x, form = call.features, model._fused_form()
         is_plain = (
             form is not None
             and (model.norms, model.mix, model.probe) == (None, None, None)
             and are_hops_plain(hops, model._wirings)
             and all(hop.explain is not False for hop in hops)
-            and not feed.arguments
-            and feed.edge_weight is None
+            and not call.arguments
+            and call.edge_weight is None
             and has_kernel(x)
             and (x.shape[2], x.dtype) == (1, hops[0].weight.dtype)
-            and (graph.graphs == 1 or graph.graphs * feed.registry.num_units <= _MOST_UNITS)
+            and (graph.graphs == 1 or graph.graphs * call.registry.num_units <= _MOST_UNITS)
         )
         return cls(model, x, graph, gates, form) if is_plain else None
 

@@ -54,7 +54,7 @@ class ExplainedGraph:
             stack.enter_context(self._watching(model, scale))
             yield
 
-    def add_edges_read_by(self, model: nn.Module, call: Callable[[], Tensor]) -> None:
+    def add_edges_read_by(self, model: nn.Module, run: Callable[[], Tensor]) -> None:
         """Take in the edges of further graphs on the same nodes that PyG's layers are given."""
         layers, found = _pyg_layers(model), []
 
@@ -67,7 +67,7 @@ class ExplainedGraph:
             with ExitStack() as stack, torch.no_grad():
                 for layer in layers:
                     stack.enter_context(layer.register_propagate_forward_pre_hook(note))
-                call()
+                run()
         if found:
             edges = torch.cat(found, dim=1)
             edges = edges % self.registry.num_nodes if self.graphs == 1 else edges

@@ -42,7 +42,7 @@ _BY_NAME = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ON
 _MODULES = re.compile(r"\w+\.")
 
 
-class Feed:
+class ModelCall:
     """A model's input as ``features`` ``[samples, inputs, channels]``, and the rest of the call.
 
     How the model is called follows from its ``forward``: ``(x, edge_index)``; ``(data)`` if the
@@ -58,11 +58,11 @@ class Feed:
         self.lifted = typed and check_graph(x)[0].layout == "simplicial"
         self.spec = check_graph(x)[0] if self.lifted else model_spec(model)
         self.registry = registry = registry_of(self.spec)
-        self.arguments = map_tensors(Tensor, ordinary, arguments)
+        self.arguments = map_tensors(Tensor, differentiable, arguments)
         x = as_samples(x, model)
         if isinstance(x, PriorDataset) and len(x):
             x = next(iter(DataLoader(x, len(x), device=next(model.parameters()).device)))
-        x, edge_index = ordinary(x), ordinary(edge_index)
+        x, edge_index = differentiable(x), differentiable(edge_index)
         self.graph = x if isinstance(x, Data) else None
         self.edge_weight = edge_weight_of(x, None)
         self.rows, self.edge_index, self.static = None, None, False
@@ -111,7 +111,7 @@ class Feed:
         rows = features.new_zeros(shape) if self.rows is None else self.rows
         return rows.index_copy(1, torch.tensor(self.registry.inputs, device=rows.device), features)
 
-    def call(self, model: nn.Module, features: Tensor) -> Tensor:
+    def run(self, model: nn.Module, features: Tensor) -> Tensor:
         inner = unwrapped(model)
         first, *others = _parameters(inner)
         others = [o for o in others if o.kind in _BY_NAME and o.name not in self.arguments]
@@ -156,11 +156,15 @@ class Feed:
         return graph
 
 
-def ordinary(given: Any) -> Any:
+def differentiable(given: Any) -> Any:
     """A tensor or graph that autograd can use, also if it was made in inference mode."""
     if isinstance(given, Data):
         tensors = (value for _, value in given if isinstance(value, Tensor))
-        return copy.copy(given).apply(ordinary) if any(t.is_inference() for t in tensors) else given
+        return (
+            copy.copy(given).apply(differentiable)
+            if any(t.is_inference() for t in tensors)
+            else given
+        )
     if isinstance(given, Tensor) and given.is_inference():
         with torch.inference_mode(False):
             return given.clone()
@@ -180,7 +184,7 @@ def as_samples(x: Any, model: nn.Module) -> Any:
     return x
 
 
-def in_order(target: Target, names: pd.Index | None) -> Target:
+def in_order_of(target: Target, names: pd.Index | None) -> Target:
     """A Series as an array in the order of the samples' ``names``; anything else as it is."""
     if not isinstance(target, pd.Series):
         return target
@@ -214,7 +218,7 @@ def modules_of(model: nn.Module, kind: type[T]) -> list[T]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def frozen_for_eval(model: nn.Module) -> Iterator[None]:
     """The model in evaluation mode with frozen parameters, and afterwards as it was."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # This holds each module's mode, and the caches that calls fill, as in GCNConv(cached=True).

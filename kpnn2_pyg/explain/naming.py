@@ -10,7 +10,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from kpnn2_pyg.arguments import is_ordered, one_of, optional
+from kpnn2_pyg.arguments import check_choice, is_ordered, optional
 from kpnn2_pyg.data.axes import are_axis_names, labelled
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
 from kpnn2_pyg.prior.hop import Hop
@@ -126,7 +126,8 @@ def _selected_units(registry: NameRegistry, **selectors: Any) -> Indices:
         return slots.source_axis if selector == "hop_input" else slots.target_axis
     every = np.arange(registry.num_nodes)
     axes = {"inputs": registry.inputs, "outputs": registry.outputs, "nodes": every}
-    return registry.units(axes[one_of(value, axes, "axis")])
+    check_choice(value, "axis", *axes)
+    return registry.units(axes[value])
 
 
 def _as_array(attributions: Any) -> np.ndarray:

@@ -10,9 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.explain.model_call import Feed, assigned, modules_of
+from kpnn2_pyg.explain.model_call import ModelCall, assigned, modules_of
 from kpnn2_pyg.explain.naming import final_nodes
-from kpnn2_pyg.explain.trial import Edge, Trial, Use, Watcher, edges_behind, may_go_on_unseen
+from kpnn2_pyg.explain.trial import (
+    Edge,
+    TensorUse,
+    TensorWatcher,
+    TrialCall,
+    edges_behind,
+    may_go_on_unseen,
+)
 from kpnn2_pyg.nn.activation import gated
 from kpnn2_pyg.nn.conv import HopConv
 from kpnn2_pyg.nn.linear import SparseLinear
@@ -21,7 +28,7 @@ from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
 from kpnn2_pyg.registry import Indices, NameRegistry
 
-Plan = dict[Use, Indices]
+Plan = dict[TensorUse, Indices]
 Step = Callable[[Tensor, Indices], Tensor]
 
 _UNREACHABLE = (
@@ -32,7 +39,7 @@ _UNREACHABLE = (
 _UNSTEADY = "The model's node values cannot be reached, as it takes other steps in each call."
 
 
-class Gates:
+class NodeGates:
     """Multiplies each hidden node by its entry in ``factors`` ``[samples or 1, nodes]``.
 
     With ``repeats``, each row serves that many consecutive samples.
@@ -54,7 +61,7 @@ class Gates:
         return gated(values, gate if values.dim() == 2 else gate.unsqueeze(2))
 
 
-class Recorder:
+class NodeRecorder:
     """Keeps every computed value, as a tensor that gradients can be taken for."""
 
     def __init__(self) -> None:
@@ -71,15 +78,15 @@ class Recorder:
         return kept.clone()
 
 
-class Sites:
-    """Where a model computes its nodes.
+class NodeLocator:
+    """Finds where a model computes its nodes, and puts a probe there.
 
     `HopStack` and the like say so themselves. After a bare linear layer the activation is the
     user's own code, so one trial call finds the tensor that is passed on to the next hop or, if
     none is, to a head.
     """
 
-    def __init__(self, model: nn.Module, feed: Feed) -> None:
+    def __init__(self, model: nn.Module, call: ModelCall) -> None:
         whole = [m for m in model.modules() if isinstance(m, HopStack | SteadyState)]
         inside = {part for module in whole for part in module.modules()}
         named = [(m, m.slots) for m in modules_of(model, NamedLayer) if m not in inside]
@@ -89,17 +96,17 @@ class Sites:
         ]
         self.own = whole + [layer for layer in layers if layer not in self.bare]
         self.model = model
-        self.plan = self._try(feed) if self.bare else {}
+        self.plan = self._try(call) if self.bare else {}
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def _try(self, feed: Feed) -> Plan:
+    def _try(self, call: ModelCall) -> Plan:
         """Where each tensor of node values is first seen, and its units."""
-        features = feed.features[:2] if feed.resizable else feed.features
+        features = call.features[:2] if call.resizable else call.features
         features = features.clone().requires_grad_()
-        with (trial := Trial(self.model, self.bare)).watching():
-            out = feed.call(self.model, features)
-        final = feed.registry.units(final_nodes(feed.registry))
+        with (trial := TrialCall(self.model, self.bare)).watching():
+            out = call.run(self.model, features)
+        final = call.registry.units(final_nodes(call.registry))
         plan, scored = {}, set()
         for value, units in zip(trial.node_values(out), trial.units, strict=True):
             plan[value.first_seen] = units
@@ -110,7 +117,7 @@ class Sites:
 
         # Each use that can be seen now reads a copy, so any other reader is out of sight.
         with (check := _Replay(self.model, self.bare, plan, lambda t, _: t.clone())).watching():
-            out = feed.call(self.model, features)
+            out = call.run(self.model, features)
         readers = Counter(edges_behind([(out.grad_fn, out.output_nr)]))
         for use in scored:
             edge, copy = check.edges[use]
@@ -128,7 +135,7 @@ class Sites:
             yield
 
 
-class _Replay(Watcher):
+class _Replay(TensorWatcher):
     """Puts each planned tensor through the probe, for that use and all later ones."""
 
     def __init__(
@@ -138,7 +145,7 @@ class _Replay(Watcher):
         self.plan, self.probe = plan, probe
         self.replaced: dict[int, tuple[Tensor, Tensor]] = {}
         # Per use: where autograd has the tensor, and its replacement.
-        self.edges: dict[Use, tuple[Edge, Edge]] = {}
+        self.edges: dict[TensorUse, tuple[Edge, Edge]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -147,10 +154,10 @@ class _Replay(Watcher):
         if self.edges.keys() != self.plan.keys():
             raise Kpnn2Error(_UNSTEADY)
 
-    def made(self, result: Any, use: Use) -> Any:
+    def made(self, result: Any, use: TensorUse) -> Any:
         return self.used(result, use) if use in self.plan else result
 
-    def used(self, tensor: Tensor, use: Use) -> Tensor:
+    def used(self, tensor: Tensor, use: TensorUse) -> Tensor:
         given = tensor
         if (known := self.replaced.get(id(tensor))) is not None:
             tensor = known[1]

@@ -29,7 +29,7 @@ from kpnn2_pyg.pyg_private import map_tensors
 from kpnn2_pyg.registry import Indices
 
 # A function or module, the number of its call, and the place among its tensors: -1 for its result.
-Use = tuple[Hashable, int, int]
+TensorUse = tuple[Hashable, int, int]
 # A node of autograd's graph, and the number of its output.
 Edge = tuple[Node | None, int]
 
@@ -43,7 +43,7 @@ _HEADS = {
 }
 
 
-class Watcher(TorchFunctionMode):
+class TensorWatcher(TorchFunctionMode):
     """Sees each tensor that the user's code hands to PyTorch or to one of our modules."""
 
     def __init__(self, model: nn.Module, layers: list[SparseLinear]) -> None:
@@ -54,11 +54,11 @@ class Watcher(TorchFunctionMode):
         self.units: list[Indices] = []
         self.depth = 0
 
-    def used(self, tensor: Tensor, use: Use) -> Tensor:
+    def used(self, tensor: Tensor, use: TensorUse) -> Tensor:
         """The tensor to use instead."""
         raise NotImplementedError
 
-    def made(self, result: Any, use: Use) -> Any:
+    def made(self, result: Any, use: TensorUse) -> Any:
         """The result to go on with. It came from the tensors that were used since the last one."""
         raise NotImplementedError
 
@@ -107,7 +107,7 @@ class Watcher(TorchFunctionMode):
 
 
 @dataclass(eq=False)
-class Value:
+class TracedTensor:
     """A tensor as it was between two changes in place.
 
     ``call`` is the latest call of a layer that it comes from, with no other layer in between.
@@ -115,37 +115,37 @@ class Value:
 
     tensor: Tensor
     edge: GradientEdge | None
-    parents: list["Value"]
+    parents: list["TracedTensor"]
     call: int
-    first_seen: Use
+    first_seen: TensorUse
     is_read: bool = False
 
 
-def may_go_on_unseen(value: Value, out: Tensor) -> bool:
+def may_go_on_unseen(value: TracedTensor, out: Tensor) -> bool:
     """Whether only unseen code, which may hold the activation, reads a value that is no clone."""
     if value.is_read or value.edge is None or value.first_seen[0] in (torch.clone, Tensor.clone):
         return False
     return value.edge[:2] in edges_behind([(out.grad_fn, out.output_nr)])
 
 
-class Trial(Watcher):
+class TrialCall(TensorWatcher):
     """Learns, for each call of a layer, which tensor holds its nodes' values."""
 
     def __init__(self, model: nn.Module, layers: list[SparseLinear]) -> None:
         super().__init__(model, layers)
-        self.values: list[Value] = []
-        self.by_tensor: dict[int, Value] = {}
-        self.by_edge: dict[Edge, Value] = {}
-        self.pending: list[Value] = []
-        self.sums: list[Value] = []
-        self.passed_on: dict[int, Value] = {}
+        self.values: list[TracedTensor] = []
+        self.by_tensor: dict[int, TracedTensor] = {}
+        self.by_edge: dict[Edge, TracedTensor] = {}
+        self.pending: list[TracedTensor] = []
+        self.sums: list[TracedTensor] = []
+        self.passed_on: dict[int, TracedTensor] = {}
 
-    def used(self, tensor: Tensor, use: Use) -> Tensor:
+    def used(self, tensor: Tensor, use: TensorUse) -> Tensor:
         if torch.is_grad_enabled():
             self.pending.append(self._value_of(tensor, use))
         return tensor
 
-    def made(self, result: Any, use: Use) -> Any:
+    def made(self, result: Any, use: TensorUse) -> Any:
         step: Any = use[0]
         given, self.pending = self.pending, []
         for value in given if type(result) in (tuple, list) or isinstance(result, Tensor) else ():
@@ -159,20 +159,20 @@ class Trial(Watcher):
             self._add(result, given, use)
         return result
 
-    def _pass_on(self, values: list[Value], units: Indices | None) -> None:
+    def _pass_on(self, values: list[TracedTensor], units: Indices | None) -> None:
         for value in filter(self._is_like_sums, values):
             if units is None or np.array_equal(units, self.units[value.call]):
                 self.passed_on.setdefault(value.call, value)
 
-    def _is_like_sums(self, value: Value) -> bool:
+    def _is_like_sums(self, value: TracedTensor) -> bool:
         return value.call >= 0 and value.tensor.shape == self.sums[value.call].tensor.shape
 
-    def _known(self, tensor: Tensor) -> Value | None:
+    def _known(self, tensor: Tensor) -> TracedTensor | None:
         value = self.by_tensor.get(id(tensor))
         is_same = value is not None and (value.edge and value.edge.node) is tensor.grad_fn
         return value if is_same else None
 
-    def _value_of(self, tensor: Tensor, use: Use) -> Value:
+    def _value_of(self, tensor: Tensor, use: TensorUse) -> TracedTensor:
         if (known := self._known(tensor)) is not None:
             return known
         earlier = () if tensor.grad_fn is None else tensor.grad_fn.next_functions
@@ -180,23 +180,25 @@ class Trial(Watcher):
         parents = [self.by_edge[edge] for edge in behind if edge in self.by_edge]
         return self._add(tensor, parents, use)
 
-    def _add(self, tensor: Tensor, parents: list[Value], use: Use, call: int = -1) -> Value:
+    def _add(
+        self, tensor: Tensor, parents: list[TracedTensor], use: TensorUse, call: int = -1
+    ) -> TracedTensor:
         call = max([call, *(parent.call for parent in parents)])
         edge = None if tensor.grad_fn is None else GradientEdge(tensor.grad_fn, tensor.output_nr)
-        value = self.by_tensor[id(tensor)] = Value(tensor, edge, parents, call, use)
+        value = self.by_tensor[id(tensor)] = TracedTensor(tensor, edge, parents, call, use)
         if edge is not None:
             self.by_edge[edge.node, edge.output_nr] = value
         self.values.append(value)
         return value
 
-    def node_values(self, out: Tensor) -> list[Value]:
+    def node_values(self, out: Tensor) -> list[TracedTensor]:
         """Per call: what the next hop is given or, if there is none, what a head reads."""
         return [
             self.passed_on.get(call) or _bottleneck(self._chain(call), out)
             for call in range(len(self.sums))
         ]
 
-    def _chain(self, call: int) -> list[Value]:
+    def _chain(self, call: int) -> list[TracedTensor]:
         """The sums of a call, and the tensors after them in which each column is still its node."""
         chain = [self.sums[call]]
         for value in self.values:
@@ -224,7 +226,7 @@ def _gradient(result: Any, start: Any, given: Tensor) -> Tensor | None:
     return torch.autograd.grad([result], [start], [given], retain_graph=True, allow_unused=True)[0]
 
 
-def _keeps_columns(value: Value, parent: Value) -> bool:
+def _keeps_columns(value: TracedTensor, parent: TracedTensor) -> bool:
     """Whether the step from ``parent`` treats each column on its own, its other operands given."""
     step, _, place = value.first_seen
     if place < 0 and (step in _NORMS or step in _HEADS):
@@ -248,7 +250,7 @@ def _stopped(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
 
 
-def _bottleneck(chain: list[Value], out: Tensor) -> Value:
+def _bottleneck(chain: list[TracedTensor], out: Tensor) -> TracedTensor:
     """The last value of a chain through which all of the first one's effect on ``out`` passes."""
     first = chain[0]
     if not out.requires_grad or first.edge is None:

@@ -10,7 +10,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 from torch_geometric.typing import OptTensor
 
-from kpnn2_pyg.arguments import one_of, optional_count, positive_integer, probability, require
+from kpnn2_pyg.arguments import check_choice, optional_count, positive_integer, probability, require
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.kernels.attention import edge_dots, edge_mix, edge_softmax, has_attention_kernel
 from kpnn2_pyg.kernels.projections import take
@@ -88,7 +88,8 @@ class SANConv(Guarded, Explainable):
         self.hops, self.heads = positive_integer(hops, "hops"), positive_integer(heads, "heads")
         self.concat, self.signed = require(concat, bool, "concat"), require(signed, bool, "signed")
         self.harmonic_steps = optional_count(harmonic_steps, "harmonic_steps")
-        self.branches = one_of(branches, _BRANCHES, "branches")
+        check_choice(branches, "branches", *_BRANCHES)
+        self.branches = branches
         self.harmonic_gain = float(harmonic_gain)
         self.negative_slope = probability(negative_slope, "negative_slope")
         self.dropout = probability(dropout, "dropout")

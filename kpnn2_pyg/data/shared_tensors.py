@@ -11,7 +11,7 @@ from kpnn2_pyg.graph import prior_edges, tile_edges
 from kpnn2_pyg.registry import NameRegistry
 
 
-class Structure:
+class SharedTensors:
     """``edge_index``, ``n_id`` and any further graphs of one sample."""
 
     def __init__(self, registry: NameRegistry, graphs: Mapping[str, object] | None) -> None:

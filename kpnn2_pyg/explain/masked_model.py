@@ -13,8 +13,8 @@ from torch_geometric.utils import scatter
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.masked_stack import MaskedStack
 from kpnn2_pyg.explain.masking import ExplainedGraph
-from kpnn2_pyg.explain.model_call import Feed, modules_of
-from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
+from kpnn2_pyg.explain.model_call import ModelCall, modules_of
+from kpnn2_pyg.explain.probes import NodeGates, NodeLocator, NodeRecorder
 from kpnn2_pyg.graph import tile_edges
 from kpnn2_pyg.nn.rows import NodeRows, input_rows
 from kpnn2_pyg.pyg_private import edge_mask
@@ -30,7 +30,7 @@ class _Receiver(NodeRows):
         return alpha
 
 
-class Proxy(nn.Module):
+class MaskedModel(nn.Module):
     """The model as an algorithm sees it: its ``x`` holds the node masks."""
 
     model: nn.Module
@@ -38,31 +38,31 @@ class Proxy(nn.Module):
     reduce: str | None = None
 
     def __init__(
-        self, model: nn.Module, feed: Feed, cohort: bool, node_mask_type: MaskType | None
+        self, model: nn.Module, call: ModelCall, cohort: bool, node_mask_type: MaskType | None
     ) -> None:
         super().__init__()
         # Not a submodule, so that no algorithm finds its layers.
         self.__dict__["model"] = model
-        self.feed, self.node_mask_type = feed, node_mask_type
-        self.sites = Sites(model, feed)
-        self.receiver = _Receiver(feed.registry)
-        samples, nodes = len(feed.features), feed.registry.num_nodes
+        self.call, self.node_mask_type = call, node_mask_type
+        self.locator = NodeLocator(model, call)
+        self.receiver = _Receiver(call.registry)
+        samples, nodes = len(call.features), call.registry.num_nodes
         if samples == 0:
             raise Kpnn2Error("There are no samples to explain.")
-        edges = feed.edges(1 if cohort else samples)
+        edges = call.edges(1 if cohort else samples)
         if cohort:
             edges = edges[:, edges[0] < nodes]
-            if feed.lifted and not feed.static:
-                _check_same_pairs(feed.graph, edges, nodes, samples)
-        elif feed.static:
+            if call.lifted and not call.static:
+                _check_same_pairs(call.graph, edges, nodes, samples)
+        elif call.static:
             edges = tile_edges(edges, nodes, samples)
-        self.graph = ExplainedGraph(edges, feed.registry, samples, cohort)
-        if not feed.lifted:
-            self.graph.add_edges_read_by(model, lambda: feed.call(model, feed.features))
+        self.graph = ExplainedGraph(edges, call.registry, samples, cohort)
+        if not call.lifted:
+            self.graph.add_edges_read_by(model, lambda: call.run(model, call.features))
 
     def ones(self) -> Tensor:
-        features, per_node = self.feed.features, self.node_mask_type in (None, MaskType.object)
-        rows = self.graph.graphs * self.feed.registry.num_nodes
+        features, per_node = self.call.features, self.node_mask_type in (None, MaskType.object)
+        rows = self.graph.graphs * self.call.registry.num_nodes
         return features.new_ones(rows, 1 if per_node else features.shape[2])
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
@@ -78,39 +78,39 @@ class Proxy(nn.Module):
     @cached_property
     def _whole(self) -> MaskedStack | None:
         gates = self.node_mask_type != MaskType.common_attributes
-        return MaskedStack.build(self.model, self.feed, self.graph, gates)
+        return MaskedStack.build(self.model, self.call, self.graph, gates)
 
     def run(self, node_mask: Tensor | None, mask: Tensor | None) -> Tensor:
-        features, registry = self.feed.features, self.feed.registry
+        features, registry = self.call.features, self.call.registry
         with ExitStack() as stack:
             if node_mask is not None:
                 rows = node_mask.to(features).expand(self.graph.graphs * registry.num_nodes, -1)
                 rows = rows.reshape(self.graph.graphs, registry.num_nodes, -1)
                 features = features * input_rows(rows, registry)
                 if self.node_mask_type != MaskType.common_attributes:
-                    stack.enter_context(self.sites.probed(Gates(rows.mean(dim=2), registry)))
+                    stack.enter_context(self.locator.probed(NodeGates(rows.mean(dim=2), registry)))
             if mask is not None:
                 stack.enter_context(self.graph.masked(self.model, mask))
-            return self.feed.call(self.model, features)
+            return self.call.run(self.model, features)
 
     @torch.no_grad()
     def embed(self) -> Tensor:
         """Node rows for ``PGExplainer``: the last layer's that has them, else the nodes' values."""
-        feed, registry = self.feed, self.feed.registry
-        samples, nodes = len(feed.features), registry.num_nodes
+        call, registry = self.call, self.call.registry
+        samples, nodes = len(call.features), registry.num_nodes
         outputs: list[object] = []
         with ExitStack() as stack:
             for layer in modules_of(self.model, MessagePassing):
                 stack.enter_context(
-                    layer.register_forward_hook(lambda *call: outputs.append(call[2]))
+                    layer.register_forward_hook(lambda *seen: outputs.append(seen[2]))
                 )
-            with self.sites.probed(recorder := Recorder()):
-                feed.call(self.model, feed.features)
+            with self.locator.probed(recorder := NodeRecorder()):
+                call.run(self.model, call.features)
         shapes = (samples * nodes,), (samples, nodes)
         if fitting := [o for o in outputs if isinstance(o, Tensor) and o.shape[:-1] in shapes]:
             rows = fitting[-1].reshape(samples, nodes, -1)
         else:
-            rows = feed.all_rows(feed.features).sum(dim=2, keepdim=True)
+            rows = call.all_rows(call.features).sum(dim=2, keepdim=True)
             for values, units in zip(recorder.values, recorder.units, strict=True):
                 summed = values.reshape(samples, len(units), -1).sum(dim=2, keepdim=True)
                 rows[:, registry.owners(units)[0]] = summed.to(rows)
@@ -119,7 +119,7 @@ class Proxy(nn.Module):
     def _attend(self, reduce: str) -> Tensor:
         """Show each edge's attention, over heads and layers; a cohort's is the mean."""
         with self.graph.attention(self.model) as found:
-            out = self.feed.call(self.model, self.feed.features)
+            out = self.call.run(self.model, self.call.features)
         edges, means, owned = self.graph.edge_index, [], []
         for places, alpha in found:
             inside = places >= 0
