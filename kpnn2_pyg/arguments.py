@@ -7,7 +7,7 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from kpnn2_pyg.errors import Kpnn2Error, advice, brief
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
 
 T = TypeVar("T")
 
@@ -39,7 +39,9 @@ def positive_integer(value: object, argument: str) -> int:
 
 def check_choice(value: object, argument: str, *choices: str) -> None:
     if not isinstance(value, str) or value not in choices:
-        listed = " or ".join(map(repr, choices))
+        listed = (
+            " or ".join(map(repr, choices)) if len(choices) < 3 else f"one of {preview(choices)}"
+        )
         raise Kpnn2Error(advice("`{}=` must be {}, not {}.", argument, listed, brief(value)))
 
 

@@ -66,6 +66,13 @@ class NameRegistry(Immutable):
         Node positions, in the order of a model's input and output columns.
     sources, targets, signs : ndarray
         Per edge, ordered by target and then source: its ends, and +1, -1 or 0 for free.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> registry = kp.parse_layered(edges).registry
+    >>> registry.names, registry.positions(["H", "a"]).tolist()
+    (('a', 'b', 'H', 'Y'), [2, 0])
     """
 
     fingerprint: str

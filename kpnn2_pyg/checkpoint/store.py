@@ -35,9 +35,21 @@ _SPEC_TYPES = {kind.layout: kind for kind in _KINDS}
 
 @collector_paused()
 def save_checkpoint(path: FilePath, model: nn.Module, *, spec: Named | None = None) -> None:
-    """Write ``model``'s state and the spec of each of its layers to one file, atomically.
+    """Write a model's state and the spec of each of its layers to one file, atomically.
 
-    ``spec``, which may be a complex, is needed only if no layer was built from one.
+    Parameters
+    ----------
+    path
+        The file to write or replace.
+    model
+        Any module that holds this library's layers.
+    spec
+        A spec or a complex. It is needed only if no layer was built from one.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> kp.save_checkpoint("model.safetensors", kp.HopStack(kp.parse_layered(edges)))
     """
     model = unwrapped(require(model, nn.Module, "model"))
     layers = _layer_specs(model)
@@ -72,7 +84,27 @@ def save_checkpoint(path: FilePath, model: nn.Module, *, spec: Named | None = No
 
 @collector_paused()
 def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
-    """The spec in a checkpoint. If it holds several, name a ``layer`` of the one you want."""
+    """Read the spec in a checkpoint, to build the model again.
+
+    Parameters
+    ----------
+    path
+        A file from `save_checkpoint`.
+    layer
+        If the file holds several specs, the module name of a layer of the one you want.
+
+    Returns
+    -------
+    Spec or NamedComplex
+        What the saved layers were built from.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> kp.save_checkpoint("model.safetensors", kp.HopStack(kp.parse_layered(edges)))
+    >>> kp.load_spec("model.safetensors").input_nodes
+    ('a', 'b')
+    """
     manifest, _ = read_archive(path)
     specs, layers = manifest["specs"], manifest["layers"]
     if not specs:
@@ -95,7 +127,21 @@ def load_spec(path: FilePath, *, layer: str | None = None) -> Any:
 def load_checkpoint(path: FilePath, model: nn.Module, *, spec: Named | None = None) -> None:
     """Load a checkpoint into a model built like the saved one. On any error, nothing changes.
 
-    If ``spec`` is given, the checkpoint must hold it. That guards layers which do not know theirs.
+    Parameters
+    ----------
+    path
+        A file from `save_checkpoint`.
+    model
+        The module to load into. It is changed in place.
+    spec
+        If given, the checkpoint must hold it. That guards layers which do not know their prior.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> kp.save_checkpoint("model.safetensors", kp.HopStack(kp.parse_layered(edges)))
+    >>> model = kp.HopStack(kp.load_spec("model.safetensors"))
+    >>> kp.load_checkpoint("model.safetensors", model)
     """
     model = unwrapped(require(model, nn.Module, "model"))
     manifest, tensors = read_archive(path)

@@ -39,6 +39,14 @@ class TransferReport:
     untouched : tuple of str
         The new model's other parameters, such as heads. Their positions have no names, so they
         were not copied.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> old = kp.HopStack(kp.parse_layered(edges))
+    >>> new = kp.HopStack(kp.parse_layered(edges.replace("b", "c")))
+    >>> kp.transfer_weights(old, new)
+    Edges: 2 kept, 1 new, 0 resized, 1 dropped. Other parameters not copied: 0.
     """
 
     kept: pd.DataFrame
@@ -77,6 +85,26 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
 
     New edges and nodes keep their initial values. Models with several networks are paired by
     module name if the names agree, and otherwise in order.
+
+    Parameters
+    ----------
+    old_model
+        The trained model. It is left as it was.
+    new_model
+        A model of the revised prior. It is changed in place.
+
+    Returns
+    -------
+    TransferReport
+        The edges that were kept, new, resized and dropped.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> old = kp.HopStack(kp.parse_layered(edges))
+    >>> new = kp.HopStack(kp.parse_layered(edges.replace("b", "c")))
+    >>> kp.transfer_weights(old, new).kept.to_numpy().tolist()
+    [['a', 'H'], ['H', 'Y']]
     """
     old_networks, new_networks = _networks(old_model), _networks(new_model)
     if len(old_networks) != len(new_networks):

@@ -17,6 +17,18 @@ def align_inputs(names: Iterable[object], spec: Spec | NameRegistry) -> Indices:
     Unrelated names are ignored. Repeated names, missing inputs, and names of nodes that the model
     computes are errors.
 
+    Parameters
+    ----------
+    names
+        The names of the data's columns, such as ``table.columns`` or ``adata.var_names``.
+    spec
+        The parsed prior, or its registry.
+
+    Returns
+    -------
+    ndarray
+        For each input of the prior, its position in ``names``.
+
     Examples
     --------
     >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))

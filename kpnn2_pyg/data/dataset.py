@@ -44,6 +44,8 @@ class PriorDataset(Dataset):
 
     Parameters
     ----------
+    spec
+        The parsed prior, or its registry.
     table
         A DataFrame (samples in rows), AnnData or DataArray. For several channels, a DataArray
         with three axes, or a dict or list of tables, which are joined by sample name.
@@ -61,6 +63,8 @@ class PriorDataset(Dataset):
     graphs
         Further graphs from `align_edges`. ``{"ppi": ...}`` gives items ``ppi_index`` and, for a
         pair, ``ppi_weight``.
+    transform
+        As in PyG: a function that changes each item when it is read. It must not move nodes.
 
     Examples
     --------

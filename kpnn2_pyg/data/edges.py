@@ -56,6 +56,8 @@ def align_edges(
     ----------
     graph
         A DataFrame with columns ``source`` and ``target``, or a NetworkX graph.
+    spec
+        The parsed prior, or its registry.
     weight
         A column or edge attribute. The result is then ``(edge_index, edge_weight)``.
     undirected
@@ -64,6 +66,11 @@ def align_edges(
         Leave out edges with an end that the prior lacks, instead of raising.
     num_graphs
         Repeat the graph for a batch of this many samples.
+
+    Returns
+    -------
+    Tensor or tuple of Tensor
+        ``edge_index`` ``[2, edges]``; with ``weight``, also ``edge_weight`` ``[edges]``.
 
     Examples
     --------

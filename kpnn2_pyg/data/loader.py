@@ -29,8 +29,18 @@ class DataLoader(loader.DataLoader):
 
     Parameters
     ----------
+    dataset
+        A `PriorDataset`, a ``Subset`` of one, or other graphs that carry a registry.
+    batch_size
+        Samples per batch.
+    shuffle
+        Whether each epoch has a new order.
+    follow_batch, exclude_keys
+        As in PyG: attributes that get a batch vector of their own, and attributes to leave out.
     device
         Where to deliver batches. Unlike ``batch.to(device)``, it moves the graph only once.
+    kwargs
+        Further arguments of PyTorch's loader, such as ``num_workers``.
 
     Examples
     --------

@@ -60,7 +60,18 @@ _METHODS = {
 
 
 def list_aggregation_methods() -> pd.DataFrame:
-    """The methods of `aggregate_node_attributions`."""
+    """The methods of `aggregate_node_attributions`.
+
+    Returns
+    -------
+    DataFrame
+        A row per method, with its ``name``, ``status`` and ``description``.
+
+    Examples
+    --------
+    >>> kp.list_aggregation_methods().name.tolist()
+    ['mean_abs', 'rms', 'class_difference']
+    """
     rows = [(name, method.status, method.description) for name, method in _METHODS.items()]
     return pd.DataFrame(rows, columns=["name", "status", "description"]).assign(
         references="", added_in="0.1.0", deprecated_in=None, removed_in=None, replacement=None
@@ -85,12 +96,22 @@ def aggregate_node_attributions(
         a ``class`` dim too, each class is scored on its own attributions.
     method
         One of `list_aggregation_methods`.
+    method_kwargs
+        Options of the method. None of the methods has any, so they are refused.
 
     Returns
     -------
     Dataset
         ``score``, in which classes count equally, and its ``rank`` (1 is highest). With classes,
         ``class_score``. With several seeds, ``score_sd``, ``best_rank`` and ``worst_rank``.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> scores = torch.tensor([[1.0, -2.0], [3.0, 4.0]])
+    >>> named = kp.map_node_attributions(scores, kp.parse_layered(edges), axis="inputs")
+    >>> kp.aggregate_node_attributions(named).score.values.tolist()
+    [2.0, 3.0]
     """
     if "node" not in require(attributions, xr.DataArray, "attributions").indexes:
         raise Kpnn2Error("`attributions` needs a labelled 'node' dim: see map_node_attributions.")

@@ -58,10 +58,11 @@ def node_attributions(
 
     Parameters
     ----------
+    model
+        Any module whose layers come from one prior.
     x, edge_index
         A matrix; a DataFrame, AnnData or DataArray (aligned by name); a `PriorDataset` or a
-        ``Subset`` of one; a ``Data`` or ``Batch``; or node rows with their ``edge_index``. Further
-        keywords go to the model.
+        ``Subset`` of one; a ``Data`` or ``Batch``; or node rows with their ``edge_index``.
     method
         ``"conductance"``: the node's share of the change from ``baseline`` to ``x``, along a
         straight path of ``n_steps`` steps. ``"activation_x_gradient"``: the two multiplied, at
@@ -71,6 +72,15 @@ def node_attributions(
         node's name, and for a `Predictor` a class. Needed if there are several.
     baseline
         A number, a Series by input name such as ``table.mean()``, or a tensor.
+    n_steps
+        The steps of conductance, at most 2,000. More are slower and more exact.
+    arguments
+        Further keywords, which go to the model.
+
+    Returns
+    -------
+    DataArray
+        A score per ``observation`` and ``node``. Positive means that the node raises the output.
 
     Examples
     --------

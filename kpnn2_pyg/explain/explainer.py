@@ -35,6 +35,22 @@ class Explainer(explain.Explainer):
     A node's mask scales an input's features, and a hidden node's value where it is computed. The
     algorithm never touches the model itself, which is left as it was found.
 
+    Parameters
+    ----------
+    model
+        Any module whose layers come from one prior, or a `SAN`.
+    algorithm
+        One of PyG's, such as ``GNNExplainer()``.
+    explanation_type
+        ``"model"`` explains the prediction, and ``"phenomenon"`` a given ``target``.
+    model_config
+        A dict or ``ModelConfig`` with ``mode``, ``task_level`` and ``return_type``.
+    node_mask_type, edge_mask_type
+        ``"object"`` for a mask per node or edge, and None for none. For nodes also ``"attributes"``
+        (per channel) and ``"common_attributes"``.
+    threshold_config
+        How PyG cuts the masks afterwards. By default it does not.
+
     Examples
     --------
     >>> from torch_geometric.explain import GNNExplainer
@@ -142,7 +158,7 @@ class Explainer(explain.Explainer):
         cohort: bool = False,
         **arguments: object,
     ) -> Tensor:
-        """The output under these masks. PyG's metrics pass an explanation's ``model_call`` back in."""
+        """The output under these masks. PyG's metrics pass an explanation's ``model_call``."""
         with frozen_for_eval(self.model):
             call = model_call or ModelCall(self.model, x, edge_index, arguments)
             masked = MaskedModel(self.model, call, cohort, self.node_mask_type)

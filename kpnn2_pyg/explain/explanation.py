@@ -20,6 +20,21 @@ class NamedExplanation(Explanation):
 
     Names follow ``n_id``, so they survive ``threshold`` and ``get_explanation_subgraph``; what a
     subgraph has lost is NaN.
+
+    Parameters
+    ----------
+    x, edge_index, edge_attr, y, pos, time, kwargs
+        As for PyG's ``Data``. The explainer sets them, and the masks among ``kwargs``.
+
+    Examples
+    --------
+    >>> from torch_geometric.explain import DummyExplainer
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> config = dict(mode="regression", task_level="graph", return_type="raw")
+    >>> model = kp.HopStack(kp.parse_layered(edges))
+    >>> explainer = kp.Explainer(model, DummyExplainer(), "model", config, "object", "object")
+    >>> explainer(torch.randn(4, 2)).edge_scores().sel(source="a", target="H").shape
+    (4,)
     """
 
     def node_scores(self) -> xr.DataArray:

@@ -37,6 +37,8 @@ def map_node_attributions(
     ----------
     attributions
         ``[node]`` or ``[observation, node]``; a list of them is stacked along ``step``.
+    spec
+        The parsed prior, or its registry.
     layer, hop_input, hop_output, axis, nodes
         Exactly one says what the node axis is: a layer; a hop's input or output; ``"inputs"``,
         ``"outputs"`` or ``"nodes"`` (all of them); or listed names. An adjacency spec defaults to

@@ -32,6 +32,11 @@ def parse_adjacency(
         The nodes that take data and that are read out, in this order. By default the nodes
         without parents and without children, sorted; either may be empty.
 
+    Returns
+    -------
+    AdjacencySpec
+        The validated prior, with its nodes sorted by name.
+
     Examples
     --------
     >>> edges = pd.DataFrame({"source": ["L", "A", "B"], "target": ["A", "B", "A"]})
@@ -48,6 +53,12 @@ def parse_adjacency(
 class AdjacencySpec(Spec, Wired):
     """A prior as one state vector, from `parse_adjacency`.
 
+    Parameters
+    ----------
+    registry, attributes
+        The prior's names, and its other columns in the registry's edge order. The parser gives
+        both.
+
     Attributes
     ----------
     nodes, node_widths : tuple
@@ -56,6 +67,13 @@ class AdjacencySpec(Spec, Wired):
         Units in the state.
     input_index, output_index : tuple of int
         The units of ``input_nodes`` and ``output_nodes``.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> spec = kp.parse_adjacency(edges)
+    >>> spec.nodes, spec.to_mask().shape
+    (('H', 'Y', 'a', 'b'), torch.Size([4, 4]))
     """
 
     layout = "adjacency"

@@ -20,7 +20,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Skip:
-    """An edge spanning two or more layers. ``*_in_layer`` is the node's first unit there."""
+    """An edge that spans two or more layers, from ``spec.skips``.
+
+    Attributes
+    ----------
+    source, target : str
+        The names of its ends.
+    source_layer, target_layer : int
+        Their layers.
+    source_in_layer, target_in_layer : int
+        The first unit of each within its layer.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H", "b"], "target": ["H", "H", "Y", "Y"]})
+    >>> [(skip.source, skip.target) for skip in kp.parse_layered(edges).skips]
+    [('b', 'Y')]
+    """
 
     source: str
     target: str
@@ -66,6 +82,12 @@ class Hop(Wired):
     Its source axis holds, layer by layer, the nodes it reads from earlier layers and then, if it
     reads the layer directly beneath, the whole of that layer.
 
+    Parameters
+    ----------
+    spec, target_layer, layer_offsets
+        The prior, the layer to feed, and the first unit of each layer. Take a hop from
+        ``spec.hops``, which gives these.
+
     Attributes
     ----------
     target_layer, target_dim : int
@@ -74,6 +96,13 @@ class Hop(Wired):
         The layers it reads, and the number of columns that each has on the source axis.
     in_features : int
         The length of the source axis.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H", "b"], "target": ["H", "H", "Y", "Y"]})
+    >>> hop = kp.parse_layered(edges).hops[1]
+    >>> hop.source_nodes, hop.out_features
+    (('b', 'H'), 1)
     """
 
     target_layer: int

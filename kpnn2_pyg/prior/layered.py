@@ -46,6 +46,11 @@ def parse_layered(
     labels
         Display labels by node ID, beside those that a reader attached to ``edgelist``.
 
+    Returns
+    -------
+    LayeredSpec
+        The validated prior, with a hop into each layer above the inputs.
+
     Examples
     --------
     >>> edges = pd.DataFrame({"source": ["a", "b", "H", "b"], "target": ["H", "H", "Y", "Y"]})
@@ -61,6 +66,12 @@ def parse_layered(
 class LayeredSpec(Spec):
     """A prior in layers, from `parse_layered`.
 
+    Parameters
+    ----------
+    registry, attributes
+        The prior's names, and its other columns in the registry's edge order. The parser gives
+        both.
+
     Attributes
     ----------
     layer_nodes, layer_widths : tuple of tuples
@@ -69,6 +80,13 @@ class LayeredSpec(Spec):
         Units per layer.
     hops : tuple of Hop
         ``hops[i]`` feeds layer ``i + 1``.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> spec = kp.parse_layered(edges, widths={"H": 3})
+    >>> spec.layer_dims, spec.node_units("H")
+    ((2, 3, 1), (1, slice(0, 3, None)))
     """
 
     layout = "layered"

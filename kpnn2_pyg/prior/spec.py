@@ -26,7 +26,33 @@ from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 
 
 class Spec(Immutable):
-    """A parsed prior. Two specs are equal when their fingerprints are."""
+    """A parsed prior: what `LayeredSpec` and `AdjacencySpec` share.
+
+    Get one from `parse_layered` or `parse_adjacency`. It is immutable, and two specs are equal when
+    their fingerprints are.
+
+    Parameters
+    ----------
+    registry, attributes
+        The prior's names, and its other columns in the registry's edge order. The parser gives
+        both.
+
+    Attributes
+    ----------
+    input_nodes, output_nodes : tuple of str
+        The nodes of a model's input and output columns, in that order.
+    hidden_nodes : tuple of str
+        The other nodes, sorted.
+    fingerprint : str
+        A hash of names, edges, layers, widths, roles and signs.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> spec = kp.parse_layered(edges)
+    >>> isinstance(spec, kp.Spec), spec.hidden_nodes
+    (True, ('H',))
+    """
 
     layout: ClassVar[str]
     registry: NameRegistry

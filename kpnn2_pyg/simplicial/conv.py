@@ -34,6 +34,8 @@ class SANConv(Guarded, Explainable):
 
     Parameters
     ----------
+    in_channels, out_channels
+        Features per simplex that come in, and that each head gives.
     hops
         ``P``. Each branch has one attention matrix, applied up to this many times.
     harmonic_steps
@@ -47,6 +49,8 @@ class SANConv(Guarded, Explainable):
         simplex only changes the sign of its row. Use it for flows.
     branches
         ``"both"``, ``"down"`` or ``"up"``. Rank 0 has only the upper, the top rank only the lower.
+    negative_slope
+        Of the leaky ReLU on the attention scores.
     dropout
         Applies to the attention weights in training.
 

@@ -38,6 +38,11 @@ def lift(
     max_simplices
         The lift is refused as soon as it has more simplices than this.
 
+    Returns
+    -------
+    NamedComplex
+        The simplices of every rank, by name.
+
     Examples
     --------
     >>> import networkx as nx

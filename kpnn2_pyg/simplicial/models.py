@@ -21,12 +21,18 @@ class SAN(nn.Module):
 
     Parameters
     ----------
+    in_channels
+        Features per simplex that come in.
     hidden_channels
         The width of each layer, shared out among the ``heads``.
+    num_layers
+        How many `SANConv` layers there are.
     out_channels
         If given, the width of the last layer, whose heads are then averaged.
     act
         As for `HopStack`. The default is ReLU; if ``signed`` it is tanh, and must be odd.
+    heads, signed
+        As for `SANConv`.
     options
         Further arguments of `SANConv`, such as ``hops`` and ``harmonic_steps``.
 
@@ -104,6 +110,12 @@ class SimplexReadout(Guarded):
 
     Parameters
     ----------
+    cx, rank
+        The complex, and the rank whose simplices are read.
+    in_channels, out_features
+        Features per simplex that come in, and numbers per signal that go out.
+    bias
+        Whether each output has a bias.
     body
         A module, such as a `SAN`, that turns the graph into ``in_channels`` per simplex.
 

@@ -29,6 +29,11 @@ def label_simplices(values: Tensor, data: Data | NameRegistry, dims: Dims = None
         The graph that the values came from, or ``cx.registry(rank)``. For a batch, whose complexes
         may differ, the coordinate ``graph`` says where each row belongs.
 
+    Returns
+    -------
+    DataArray
+        A detached CPU copy, whose axis ``node`` has names such as ``"a|b"``.
+
     Examples
     --------
     >>> cx = kp.lift([("a", "b", "c")])
@@ -43,7 +48,18 @@ def label_simplices(values: Tensor, data: Data | NameRegistry, dims: Dims = None
 def label_pairs(values: Tensor, data: Data, dims: Dims = None) -> xr.DataArray:
     """Name attention weights or an edge mask by ``source``, ``target`` and ``neighbourhood``.
 
-    As `label_simplices`, for the axes ``edge``, ``(edge, head)`` or ``(observation, edge, head)``.
+    Parameters
+    ----------
+    values, dims
+        One, two and three axes mean ``edge``, ``(edge, head)`` and ``(observation, edge, head)``.
+        Name any others with ``dims``.
+    data
+        The graph or batch that the values came from.
+
+    Returns
+    -------
+    DataArray
+        A detached CPU copy, whose axis ``edge`` is indexed by those three.
 
     Examples
     --------

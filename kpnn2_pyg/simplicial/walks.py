@@ -33,6 +33,15 @@ def two_hole_walks(num_walks: int = 1200, num_points: int = 200, seed: int = 0) 
     Each walk goes from the top left to the bottom right, by the bottom left (label 0) or the top
     right (label 1). One step in ten is random. Labels alternate.
 
+    Parameters
+    ----------
+    num_walks
+        How many walks to draw.
+    num_points
+        The points of the mesh before the holes are cut; at least 150.
+    seed
+        The same seed gives the same mesh and walks.
+
     Returns
     -------
     complex, walks, labels, positions

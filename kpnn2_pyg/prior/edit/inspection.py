@@ -26,6 +26,13 @@ class PriorCheck:
         Counts by name: ``nodes``, ``edges``, ``layers`` and so on.
     problems, notes : list of str
         What would fail or lose data, and what is merely worth a look.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> found = kp.check_prior(edges)
+    >>> found.facts["layers"], found.problems
+    (3, [])
     """
 
     facts: dict[str, int | str] = field(default_factory=dict)
@@ -46,9 +53,21 @@ class PriorCheck:
 def check_prior(
     edgelist: Edgelist, features: Iterable[object] | None = None, *, cyclic: bool = False
 ) -> PriorCheck:
-    """Describe a prior and its overlap with the data's ``features``, and list every problem.
+    """Describe a prior and its overlap with the data, and list every problem.
 
-    Cycles are a problem unless the prior is meant to be ``cyclic``.
+    Parameters
+    ----------
+    edgelist
+        A DataFrame with columns ``source`` and ``target``, or a directed graph.
+    features
+        The measured names, such as ``table.columns``. Without them, only the prior is checked.
+    cyclic
+        Whether the prior is meant to have cycles. Otherwise they are a problem.
+
+    Returns
+    -------
+    PriorCheck
+        The counts, the problems and some notes. Print it to read them.
 
     Examples
     --------

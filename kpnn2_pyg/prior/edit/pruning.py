@@ -40,6 +40,13 @@ class PruneReport:
         The edges that went, and the rows merged into an earlier row for the same edge.
     hints : tuple of str
         Why unused features may be unmeasured inputs under another spelling, with the fix.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> _, report = kp.prune(edges, inputs=["a"])
+    >>> report.unmeasured_inputs, report.measured_share
+    (('b',), 0.5)
     """
 
     kept_inputs: tuple[str, ...]
@@ -93,6 +100,13 @@ def prune(
         The nodes to keep paths to. By default all.
     root
         The name of a new node to be fed by ``outputs``, or else by every sink.
+
+    Returns
+    -------
+    edges : DataFrame
+        The kept edges, with their other columns and labels.
+    report : PruneReport
+        What was kept and what went.
 
     Examples
     --------

@@ -22,6 +22,20 @@ def separate_nodes(
 
     The result has two layers and no cycle. The other side keeps the names of the data.
 
+    Parameters
+    ----------
+    edgelist
+        A DataFrame with columns ``source`` and ``target``, or a directed graph.
+    side
+        ``"source"`` or ``"target"``: the column to rename.
+    suffix
+        The text to add to each name.
+
+    Returns
+    -------
+    DataFrame
+        The renamed edges. Labels get the suffix too.
+
     Examples
     --------
     >>> regulons = pd.DataFrame({"source": ["MYC", "TERT"], "target": "MYC"})  # gene -> factor
@@ -51,8 +65,15 @@ def map_ids(
 
     Parameters
     ----------
+    edgelist
+        A DataFrame with columns ``source`` and ``target``, or a directed graph.
     mapping
         From the prior's names to new ones: a dict, a Series, or a DataFrame of those two columns.
+
+    Returns
+    -------
+    DataFrame
+        The edges under their new names.
 
     Examples
     --------

@@ -28,6 +28,13 @@ def rewire(prior: Spec | Edgelist, seed: int = 0) -> Any:
     prior
         A spec, which gives a spec with the same nodes, widths and roles; or an edge table or
         graph, which gives an edge table. The result does not depend on the order of its rows.
+    seed
+        The same seed gives the same control.
+
+    Returns
+    -------
+    Spec or DataFrame
+        The rewired prior: a spec if ``prior`` is one, and otherwise an edge table.
 
     Examples
     --------

@@ -22,6 +22,18 @@ def filter_sets(edgelist: Edgelist, min_size: int = 1, max_size: int | None = No
     What fed a removed set feeds the nearest kept sets above it, so those keep their size. To
     count measured genes only, `prune` first.
 
+    Parameters
+    ----------
+    edgelist
+        A DataFrame with columns ``source`` and ``target``, or a directed graph.
+    min_size, max_size
+        The fewest and the most inputs that a kept set has. By default there is no upper limit.
+
+    Returns
+    -------
+    DataFrame
+        The edges among the inputs and the kept sets.
+
     Examples
     --------
     >>> edges = pd.DataFrame({"source": ["a", "b", "P"], "target": ["P", "Q", "Q"]})
@@ -49,6 +61,18 @@ def cut_depth(edgelist: Edgelist, depth: int) -> pd.DataFrame:
     Sinks are level 1, and any other set is one below the deepest that it feeds, so the result
     has at most ``depth`` hops. Cut before you add a root.
 
+    Parameters
+    ----------
+    edgelist
+        A DataFrame with columns ``source`` and ``target``, or a directed graph.
+    depth
+        How many levels to keep.
+
+    Returns
+    -------
+    DataFrame
+        The edges among the inputs and the kept sets.
+
     Examples
     --------
     >>> edges = pd.DataFrame({"source": ["a", "P", "Q"], "target": ["P", "Q", "R"]})
@@ -67,6 +91,23 @@ def join_priors(*edgelists: Edgelist) -> pd.DataFrame:
     """One prior with the edges, columns and labels of all. Equal names are one node.
 
     Repeated edges are merged as in `prune`. Of two labels for a node, the first stays.
+
+    Parameters
+    ----------
+    edgelists
+        Edge tables or directed graphs.
+
+    Returns
+    -------
+    DataFrame
+        Each edge once. A column that a prior lacks is blank in its rows.
+
+    Examples
+    --------
+    >>> first = pd.DataFrame({"source": ["a"], "target": "P"})
+    >>> second = pd.DataFrame({"source": ["a", "b"], "target": "P"})
+    >>> kp.join_priors(first, second).source.tolist()
+    ['a', 'b']
     """
     if not edgelists:
         raise Kpnn2Error("Give join_priors the priors to join: join_priors(first, second).")
