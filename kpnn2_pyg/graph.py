@@ -5,7 +5,7 @@ follows PyG's transforms, so it shows when nodes have moved.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -101,11 +101,6 @@ def graphs_in(edge_index: Tensor, registry: NameRegistry) -> int:
     return int(edge_index.max()) // registry.num_nodes + 1 if edge_index.numel() else 1
 
 
-class _Places(NamedTuple):
-    positions: Tensor | None
-    complete: bool
-
-
 def locate_edges(
     edge_index: Tensor, registry: NameRegistry, num_graphs: int, needed: Indices | None = None
 ) -> Tensor | None:
@@ -116,18 +111,16 @@ def locate_edges(
     if not isinstance(edge_index, Tensor) or edge_index.dim() != 2 or len(edge_index) != 2:
         raise AlignmentError("`edge_index` must be a tensor [2, edges], as in a PriorDataset.")
     key = registry.fingerprint, num_graphs
-    places = remembered(edge_index, key, lambda: _search(edge_index, registry, num_graphs))
-    if not places.complete and places.positions is not None:
-        absent = np.flatnonzero((places.positions < 0).any(dim=0).cpu().numpy())
-        if len(absent := absent if needed is None else np.intersect1d(absent, needed)):
-            pairs = registry.edge_names(absent)
-            raise AlignmentError(
-                f"`edge_index` lacks the prior's edge {preview(pairs)}. This layer has a weight "
-                "for each, so give it the prior's own edge_index, for every sample. To silence "
-                "an edge, mask it.",
-                pairs,
-            )
-    return places.positions
+    places, absent = remembered(edge_index, key, lambda: _search(edge_index, registry, num_graphs))
+    if len(absent) and len(absent := absent if needed is None else np.intersect1d(absent, needed)):
+        pairs = registry.edge_names(absent)
+        raise AlignmentError(
+            f"`edge_index` lacks the prior's edge {preview(pairs)}. This layer has a weight for "
+            "each, so give it the prior's own edge_index, for every sample. To silence an edge, "
+            "mask it.",
+            pairs,
+        )
+    return places
 
 
 def weights_in_prior_order(
@@ -160,16 +153,14 @@ def match_edges(wanted: Tensor, edge_index: Tensor, num_nodes: int) -> Tensor:
     return torch.where(keys[found] == sought, order[found], -1)
 
 
-def _search(edge_index: Tensor, registry: NameRegistry, num_graphs: int) -> _Places:
-    own = prior_edges(registry).to(edge_index.device)
-    wanted = tile_edges(own, registry.num_nodes, num_graphs)
-    if torch.equal(edge_index, wanted):
-        return _Places(None, True)
-    rows = max(
-        num_graphs * registry.num_nodes, int(edge_index.max()) + 1 if edge_index.numel() else 0
-    )
-    positions = match_edges(wanted, edge_index, rows).view(num_graphs, registry.num_edges)
-    return _Places(positions, bool((positions >= 0).all()))
+def _search(found: Tensor, registry: NameRegistry, graphs: int) -> tuple[Tensor | None, Indices]:
+    """What `locate_edges` returns, and the prior's edges that some sample lacks."""
+    wanted = tile_edges(prior_edges(registry).to(found.device), registry.num_nodes, graphs)
+    if torch.equal(found, wanted):
+        return None, np.zeros(0, dtype=np.int64)
+    rows = max(graphs, graphs_in(found, registry)) * registry.num_nodes
+    places = match_edges(wanted, found, rows).view(graphs, registry.num_edges)
+    return places, np.flatnonzero((places < 0).any(dim=0).cpu().numpy())
 
 
 def _counts_up(n_id: Tensor, size: int) -> bool:

@@ -21,6 +21,8 @@ from kpnn2_pyg.nn.wrapped import assign, assignable, current, stored
 from kpnn2_pyg.prior.slots import Slots
 from kpnn2_pyg.registry import Indices, NameRegistry
 
+# What the stored values act as, once constraints and wrappers have had their say.
+_Acting = Callable[[Tensor], Tensor]
 # A module, the name of one of its tensors, and the value to give it.
 _Write = tuple[nn.Module, str, Tensor]
 _NORM_STATE = ("weight", "bias", "running_mean", "running_var")
@@ -168,11 +170,12 @@ def _unit_map(old: NameRegistry, new: NameRegistry) -> Indices:
     return np.where((found >= 0) & (numbers < new.widths[found]), new.offsets[found] + numbers, -1)
 
 
-def _match(old_keys: Indices, new_keys: Indices) -> Indices:
-    """For each new key, the last position of the same old key, or -1."""
-    order = np.argsort(old_keys, kind="stable")
-    found = order[np.searchsorted(old_keys[order], new_keys, side="right") - 1]
-    return np.where(old_keys[found] == new_keys, found, -1)
+def _match(old_keys: Indices, new_keys: list[Indices]) -> tuple[Tensor, ...]:
+    """For each key of each new part, the last position of the same old key, or -1."""
+    order, wanted = np.argsort(old_keys, kind="stable"), np.concatenate(new_keys)
+    found = order[np.searchsorted(old_keys[order], wanted, side="right") - 1]
+    matches = torch.from_numpy(np.where(old_keys[found] == wanted, found, -1))
+    return matches.split(list(map(len, new_keys)))
 
 
 def _plan_weights(
@@ -184,18 +187,14 @@ def _plan_weights(
     old_keys = np.where((sources >= 0) & (targets >= 0), targets * size + sources, -1)
     raw = torch.cat([p.layer.slot_values(assignable(p.layer, "weight")).cpu() for p in old])
     effective = torch.cat([live_weights(part.layer).cpu() for part in old])
-    units = [part.units() for part in new]
-    matches = _match(old_keys, np.concatenate([t * size + s for s, t in units]))
-    filled = []
-    bounds = np.cumsum([len(s) for s, _ in units])[:-1]
-    for part, found in zip(new, map(torch.from_numpy, np.split(matches, bounds)), strict=True):
+    matches = _match(old_keys, [t * size + s for s, t in (part.units() for part in new)])
+    used, filled = np.zeros(len(old_keys), dtype=bool), []
+    for part, found in zip(new, matches, strict=True):
         weight, done = _fit_weight(part.layer, raw[found], effective[found], found >= 0)
         writes.append((part.layer, "weight", weight))
         filled.append(done.cpu().numpy())
-    copied = np.concatenate(filled)
-    used = np.zeros(len(old_keys), dtype=bool)
-    used[matches[copied]] = True
-    return used, copied
+        used[found.numpy()[filled[-1]]] = True
+    return used, np.concatenate(filled)
 
 
 def _fit_weight(
@@ -231,11 +230,7 @@ def _fit_tensor(
 
 
 def _fit(
-    acting: Callable[[Tensor], Tensor],
-    values: Tensor,
-    raw: Tensor,
-    effective: Tensor,
-    matched: Tensor,
+    acting: _Acting, values: Tensor, raw: Tensor, effective: Tensor, matched: Tensor
 ) -> tuple[Tensor, Tensor]:
     """``values``, changed so that they act as ``effective`` where they can; and where that is."""
     wanted, matched = effective.to(values), matched.to(values.device)
@@ -280,13 +275,11 @@ def _plan_units(old: list[_NamedHop], new: list[_NamedHop], moved: Indices) -> I
         takers = [(p, place) for p in new if (place := p.per_unit(kind)) is not None]
         if not givers or not takers:
             continue
-        old_keys = [_unit_keys(p, moved) for p, _ in givers]
-        new_keys = [_unit_keys(p, None) for p, _ in takers]
-        raw, effective = (
-            torch.cat([read(*place).cpu() for _, place in givers]) for read in (assignable, current)
-        )
-        matches = torch.from_numpy(_match(np.concatenate(old_keys), np.concatenate(new_keys)))
-        for (_, place), found in zip(takers, matches.split(list(map(len, new_keys))), strict=True):
+        old_keys = np.concatenate([_unit_keys(p, moved) for p, _ in givers])
+        matches = _match(old_keys, [_unit_keys(p, None) for p, _ in takers])
+        raw = torch.cat([assignable(*place).cpu() for _, place in givers])
+        effective = torch.cat([current(*place).cpu() for _, place in givers])
+        for (_, place), found in zip(takers, matches, strict=True):
             yield *place, _fit_tensor(*place, raw[found], effective[found], found >= 0)
 
 

@@ -101,17 +101,16 @@ def node_attributions(
     with torch.inference_mode(False), frozen_for_eval(model):
         for call in calls:
             rows = slice(first, first := first + len(call.features))
-            baselines = differentiable(_baselines(baseline, call.features, count))[rows]
+            baselines = differentiable(_baselines(baseline, call.features, count)[rows])
             scorer = _Scorer(model, call, None if columns is None else columns[rows].clone())
             parts.append(scorer.scores(method, baselines, n_steps))
             seen.append(call.observations)
     scores = name_scored_nodes(torch.cat(parts), call.spec, seen[0].append(seen[1:]))
     scores.name, scores.attrs = "attribution", {"method": method}
     if method == "conductance":
-        described = baseline
-        if isinstance(baseline, Tensor):
-            described = baseline.tolist() if baseline.dim() < 2 else "a matrix"
-        scores.attrs.update(n_steps=n_steps, baseline=described)
+        if isinstance(shown := baseline, Tensor):
+            shown = shown.tolist() if shown.dim() < 2 else "a matrix"
+        scores.attrs.update(n_steps=n_steps, baseline=shown)
     return scores
 
 
@@ -126,11 +125,8 @@ def _calls(
         raise Kpnn2Error("The dataset has no samples to explain.")
     size = max(1, _VALUES_PER_CALL // (_BATCH_OVERHEAD * x[0].x.numel()))
     loader = DataLoader(x, size, device=next(model.parameters()).device)
-    return (
-        (ModelCall(model, batch, None, arguments) for batch in loader),
-        pd.Index(x.samples),
-        len(x),
-    )
+    calls = (ModelCall(model, batch, None, arguments) for batch in loader)
+    return calls, pd.Index(x.samples), len(x)
 
 
 class _Scorer:
@@ -249,8 +245,6 @@ def _target_columns(target: Any, model: nn.Module, samples: int) -> Tensor | Non
             target = found[0]
     elif isinstance(target, str) and target in (names := getattr(model, "targets", ())):
         target = list(names).index(target)
-    if is_integer(target):
-        return torch.full((samples,), int(target), device="cpu")
     columns = np.array(target.tolist() if isinstance(target, Tensor) else target)
     if columns.dtype.kind not in "iu" or columns.shape not in ((), (samples,)):
         raise Kpnn2Error(

@@ -80,9 +80,7 @@ class Explainer(explain.Explainer):
         the model.
         """
         if isinstance(self.algorithm, GraphMaskExplainer):
-            raise Kpnn2Error(
-                "GraphMaskExplainer needs every layer to own every edge. TensorUse another."
-            )
+            raise Kpnn2Error("GraphMaskExplainer needs every layer to own every edge. Use another.")
         with frozen_for_eval(self.model):
             call = ModelCall(self.model, x, edge_index, arguments)
             masked = self._masked_model(call, cohort)

@@ -101,9 +101,8 @@ class MaskedModel(nn.Module):
         outputs: list[object] = []
         with ExitStack() as stack:
             for layer in modules_of(self.model, MessagePassing):
-                stack.enter_context(
-                    layer.register_forward_hook(lambda *seen: outputs.append(seen[2]))
-                )
+                keep = layer.register_forward_hook(lambda _, __, out: outputs.append(out))
+                stack.enter_context(keep)
             with self.locator.probed(recorder := NodeRecorder()):
                 call.run(self.model, call.features)
         shapes = (samples * nodes,), (samples, nodes)

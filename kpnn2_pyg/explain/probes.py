@@ -91,9 +91,8 @@ class NodeLocator:
         inside = {part for module in whole for part in module.modules()}
         named = [(m, m.slots) for m in modules_of(model, NamedLayer) if m not in inside]
         layers = [m for m, slots in named if slots is not None and not slots.transposed]
-        self.bare = [
-            m for m in layers if isinstance(m, SparseLinear) and not isinstance(m, HopConv)
-        ]
+        linear = [layer for layer in layers if isinstance(layer, SparseLinear)]
+        self.bare = [layer for layer in linear if not isinstance(layer, HopConv)]
         self.own = whole + [layer for layer in layers if layer not in self.bare]
         self.model = model
         self.plan = self._try(call) if self.bare else {}

@@ -90,16 +90,10 @@ def from_payload(payload: object, layout: str) -> tuple[NameRegistry, pd.DataFra
     table = pd.DataFrame(list(pairs), columns=ENDS, dtype=object)
     if columns:
         table = pd.concat([table, pd.DataFrame(dict(columns))], axis=1)
-    registry, attributes = build_registry(
-        layout,
-        table,
-        widths=payload.get("widths"),
-        ranks=payload.get("ranks"),
-        inputs=payload.get("inputs") if layout == "adjacency" else None,
-        outputs=payload.get("outputs"),
-        sign=_SIGN_COLUMN if signed else None,
-        labels=payload.get("labels"),
-    )
+    options = {name: payload.get(name) for name in ("widths", "ranks", "outputs", "labels")}
+    options["inputs"] = payload.get("inputs") if layout == "adjacency" else None
+    options["sign"] = _SIGN_COLUMN if signed else None
+    registry, attributes = build_registry(layout, table, **options)
     return registry, attributes.drop(columns=_SIGN_COLUMN) if signed else attributes
 
 

@@ -28,9 +28,8 @@ def summary_html(title: str, registry: NameRegistry, labels: np.ndarray) -> str:
     if registry.num_units > size:
         facts.append(f"{registry.num_units:,} units")
 
-    rows = [
-        _row("th", ["Layer" if layers.any() else "Kind", "Nodes", "Edges in", "Most connected"])
-    ]
+    header = ["Layer" if layers.any() else "Kind", "Nodes", "Edges in", "Most connected"]
+    rows = [_row("th", header)]
     for name, nodes in _layers(registry) if registry.layout == "layered" else kinds.items():
         examples = labels[nodes[np.argsort(-degrees[nodes], kind="stable")[:_EXAMPLES]]]
         shown = "; ".join(map(_shortened, examples))

@@ -32,9 +32,8 @@ def merge_repeats(edges: Edges) -> Edges:
         else _merged_values(column.array, first, shared, groups)
         for name, column in edges.attributes.items()
     }
-    return replace(
-        merged, attributes=pd.DataFrame(columns, index=merged.attributes.index, copy=False)
-    )
+    attributes = pd.DataFrame(columns, index=merged.attributes.index, copy=False)
+    return replace(merged, attributes=attributes)
 
 
 def _merged_signs(edges: Edges, groups: Indices, merged: Edges) -> pd.Series:

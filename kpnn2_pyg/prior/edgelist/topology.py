@@ -66,9 +66,9 @@ def count_ancestors(
     ``ranks`` rise along every edge, if such numbers are known.
     """
     size = counted.shape[1]
-    group, ranks = (
-        (np.arange(size), ranks) if ranks is not None else _cycle_ranks(sources, targets, size)
-    )
+    group = np.arange(size)
+    if ranks is None:
+        group, ranks = _cycle_ranks(sources, targets, size)
     order = np.argsort(ranks[targets], kind="stable")
     links = list(zip(group[sources[order]].tolist(), group[targets[order]].tolist(), strict=True))
     # Only nodes that feed another get a bit, and only those that are fed are counted for.
