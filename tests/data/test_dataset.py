@@ -236,16 +236,15 @@ def test_backed_rows_are_read_only_when_asked_for(anndata, backed, form):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_backed_in_workers(anndata, backed, context):
-    if context not in torch.multiprocessing.get_all_start_methods():
-        pytest.skip(f"no {context} here")
+def test_backed_in_forked_workers(anndata, backed):
+    if "fork" not in torch.multiprocessing.get_all_start_methods():
+        pytest.skip("no fork here")
     table = make_table()
     parts = [backed(make_adata(anndata, table)), backed(make_adata(anndata, table, "csr"), "r+")]
     dataset = kp.PriorDataset(SPEC, parts)
     rows = [[4, 0, 4], [1]]
     loader = kp.DataLoader(
-        dataset, batch_sampler=rows, num_workers=1, multiprocessing_context=context
+        dataset, batch_sampler=rows, num_workers=1, multiprocessing_context="fork"
     )
     for batch, chosen in zip(loader, rows, strict=True):
         assert torch.equal(batch.x, torch.cat([dataset[i].x for i in chosen]))

@@ -1,11 +1,13 @@
 """kp.DataLoader yields the batches of PyG's loader, and builds the graph once."""
 
 import pickle
+from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.sparse import csr_matrix
 from support import prior, small_spec
 from torch.utils.data import ConcatDataset, Subset, WeightedRandomSampler, random_split
 from torch_geometric import loader as pyg
@@ -18,11 +20,11 @@ SPEC = small_spec()
 SHARED = ("edge_index", "n_id", "batch", "ptr", "ppi_index", "ppi_weight")
 
 
-def make_dataset(spec=SPEC, y=tuple("ababcababca"), kind=kp.PriorDataset, **options):
+def make_dataset(spec=SPEC, y=tuple("ababcababca"), kind=kp.PriorDataset, more=(), **options):
     rng = np.random.default_rng(0)
     tables = [pd.DataFrame(rng.normal(size=(11, 2)), columns=["z", "a"]) for _ in range(2)]
     ppi = kp.align_edges(prior("a>z H>a", w=[0.5, 2]), spec, weight="w", undirected=True)
-    return kind(spec, tables, y, graphs={"ppi": ppi}, **options)
+    return kind(spec, [*tables, *more], y, graphs={"ppi": ppi}, **options)
 
 
 def assert_same(found, expected):
@@ -150,12 +152,33 @@ def test_changing_a_batch_leaves_later_ones_right(key, inference):
     assert not any(next(iter(loader))[key].is_inference() for key in SHARED)
 
 
+@pytest.fixture
+def on_disk(tmp_path):
+    """A dense and a sparse backed table, where anndata is installed."""
+    opened = []
+    if find_spec("anndata"):
+        import anndata
+
+        values = np.arange(22.0).reshape(11, 2)
+        for mode, matrix in {"r": values, "r+": csr_matrix(-values)}.items():
+            path = tmp_path / f"{len(opened)}.h5ad"
+            var = pd.DataFrame(index=pd.Index(["z", "a"], dtype=object))
+            with anndata.settings.override(allow_write_nullable_strings=True):
+                anndata.AnnData(matrix, var=var).write_h5ad(path)
+            opened.append(anndata.read_h5ad(path, backed=mode))
+    yield opened
+    for adata in opened:
+        adata.file.close()
+
+
+@pytest.mark.filterwarnings("ignore:The .(future.infer_string|mode.chained_assignment). option")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_workers(context):
+def test_workers(context, on_disk):
+    """A spawned worker takes seconds to start, so one reads both from memory and from disk."""
     if context not in torch.multiprocessing.get_all_start_methods():
         pytest.skip(f"no {context} here")
-    dataset = Subset(make_dataset(), range(10, -1, -1))
+    dataset = Subset(make_dataset(more=on_disk), [*range(10, -1, -1), 2])
     options = {"num_workers": 1, "multiprocessing_context": context, "persistent_workers": True}
     loader = kp.DataLoader(dataset, 4, **options)
     batches = [*loader, *loader]
