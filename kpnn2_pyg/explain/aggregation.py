@@ -4,8 +4,7 @@ Every method takes magnitudes per unit and per seed before it combines them. A t
 arbitrary, so no score may depend on it.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,45 +16,11 @@ from kpnn2_pyg.data.tables import in_sample_order
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.version import __version__
 
-
-class _Method(NamedTuple):
-    """``per_unit(values [observation, ...], members)``; a node sums its units to ``power``."""
-
-    per_unit: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    power: int
-    status: str
-    description: str
-
-
-def _class_difference(values: np.ndarray, members: np.ndarray) -> np.ndarray:
-    if members.all():
-        raise Kpnn2Error("'class_difference' compares classes: give `labels` with at least two.")
-    return np.abs(_mean(values[members]) - _mean(values[~members]))
-
-
-def _mean(values: np.ndarray) -> np.ndarray:
-    return values.mean(axis=0, dtype=np.float64)
-
-
 _METHODS = {
-    "mean_abs": _Method(
-        lambda values, members: _mean(np.abs(values[members])),
-        1,
-        "recommended",
-        "Mean absolute value over observations, summed over units.",
-    ),
-    "rms": _Method(
-        lambda values, members: _mean(np.square(values[members], dtype=np.float64)),
-        2,
-        "supported",
-        "Root mean square over observations of the node's Euclidean length.",
-    ),
-    "class_difference": _Method(
-        _class_difference,
-        1,
-        "supported",
-        "Absolute difference between a class's mean and that of the rest, summed over units.",
-    ),
+    "mean_abs": "Mean absolute value over observations, summed over units.",
+    "rms": "Root mean square over observations of the node's Euclidean length.",
+    "class_difference": "Absolute difference between a class's mean and that of the rest, summed "
+    "over units.",
 }
 
 
@@ -72,7 +37,7 @@ def list_aggregation_methods() -> pd.DataFrame:
     >>> kp.list_aggregation_methods().name.tolist()
     ['mean_abs', 'rms', 'class_difference']
     """
-    rows = [(name, method.status, method.description) for name, method in _METHODS.items()]
+    rows = zip(_METHODS, ["recommended", "supported", "supported"], _METHODS.values(), strict=True)
     return pd.DataFrame(rows, columns=["name", "status", "description"]).assign(
         references="", added_in="0.1.0", deprecated_in=None, removed_in=None, replacement=None
     )
@@ -123,7 +88,7 @@ def aggregate_node_attributions(
     if "observation" not in attributions.dims:
         attributions = attributions.drop_vars("observation", errors="ignore")
         attributions = attributions.expand_dims("observation")
-    by_class = _node_scores(attributions, labels, _METHODS[method])
+    by_class = _node_scores(attributions, labels, method)
 
     results = {"score": by_class}
     if "class" in by_class.dims:
@@ -140,7 +105,7 @@ def aggregate_node_attributions(
     return xr.Dataset({"score": score, "rank": _rank(score), **results}, attrs=attrs)
 
 
-def _node_scores(attributions: xr.DataArray, labels: object, method: _Method) -> xr.DataArray:
+def _node_scores(attributions: xr.DataArray, labels: object, method: str) -> xr.DataArray:
     """Fold observations and units."""
     attributions = attributions.transpose("observation", ..., "node")
     codes, names = pd.factorize(attributions["node"].values)
@@ -155,8 +120,8 @@ def _node_scores(attributions: xr.DataArray, labels: object, method: _Method) ->
     starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
 
     def fold(part: xr.DataArray, members: np.ndarray) -> xr.DataArray:
-        units = method.per_unit(part.values, members)
-        scores = np.add.reduceat(units[..., order], starts, axis=-1) ** (1 / method.power)
+        sums = np.add.reduceat(_per_unit(part.values, members, method)[..., order], starts, axis=-1)
+        scores = np.sqrt(sums) if method == "rms" else sums
         template = part.isel(observation=0, drop=True).drop_vars(["node", "unit"], errors="ignore")
         return template.isel(node=order[starts]).copy(data=scores).assign_coords(node=names)
 
@@ -177,6 +142,18 @@ def _node_scores(attributions: xr.DataArray, labels: object, method: _Method) ->
         parts = [attributions.drop_vars("class", errors="ignore")] * len(classes)
     scores = [fold(part, membership == code) for code, part in enumerate(parts)]
     return xr.concat(scores, "class").assign_coords({"class": np.asarray(classes)})
+
+
+def _per_unit(values: np.ndarray, members: np.ndarray, method: str) -> np.ndarray:
+    """Fold ``values`` ``[observation, ...]`` for the ``members`` of one class."""
+    if method == "mean_abs":
+        return np.abs(values[members]).mean(axis=0, dtype=np.float64)
+    if method == "rms":
+        return np.square(values[members], dtype=np.float64).mean(axis=0)
+    if members.all():
+        raise Kpnn2Error("'class_difference' compares classes: give `labels` with at least two.")
+    own, rest = (values[rows].mean(axis=0, dtype=np.float64) for rows in (members, ~members))
+    return np.abs(own - rest)
 
 
 def _aligned(labels: Any, attributions: xr.DataArray) -> pd.Series:
