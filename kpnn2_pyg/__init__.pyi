@@ -1,6 +1,8 @@
 # The public names. lazy_loader imports each on first use, and takes only relative imports.
 
 from . import datasets as datasets
+from .analysis.activities import node_activities as node_activities
+from .analysis.pictures.curves import plot_survival as plot_survival
 from .analysis.pictures.graphml import write_graphml as write_graphml
 from .analysis.pictures.network import plot_subnetwork as plot_subnetwork
 from .analysis.pictures.scores import plot_heatmap as plot_heatmap
@@ -11,6 +13,7 @@ from .analysis.prediction.training import fit_predictor as fit_predictor
 from .analysis.ranking.driving import drivers as drivers
 from .analysis.ranking.nodes import rank_nodes as rank_nodes
 from .analysis.simulation import simulate as simulate
+from .analysis.survival import Survival as Survival
 from .checkpoint.store import load_checkpoint as load_checkpoint
 from .checkpoint.store import load_spec as load_spec
 from .checkpoint.store import save_checkpoint as save_checkpoint

@@ -29,11 +29,6 @@ class Inputs:
     """
 
     def __init__(self, dataset: PriorDataset) -> None:
-        if len(dataset.channels) > 1:
-            raise Kpnn2Error(
-                f"The data have channels {preview(dataset.channels)}, but this model reads one "
-                "value per input. Choose a channel, or give each its own input nodes in the prior."
-            )
         if absent := dataset.missing[dataset.channels[0]]:
             raise AlignmentError(
                 f"The data lack {len(absent):,} of the prior's inputs: {preview(absent)}. Cut the "
@@ -69,14 +64,14 @@ class Inputs:
         block = self._matrix[rows]
         return torch.from_numpy(block if isinstance(block, np.ndarray) else block.toarray())
 
-    def column_blocks(self) -> Iterator[tuple[slice, NDArray[np.float32]]]:
-        """All samples, a few inputs at a time."""
+    def column_blocks(self, rows: Indices) -> Iterator[tuple[slice, NDArray[np.float32]]]:
+        """These samples, a few inputs at a time."""
         is_dense = isinstance(self._matrix, np.ndarray)
-        matrix: Any = self._matrix if is_dense else self._matrix.tocsc()
-        step = max(1, _VALUES_PER_READ // len(self))
+        matrix: Any = self._matrix if is_dense else self._matrix[rows].tocsc()
+        step = max(1, _VALUES_PER_READ // len(rows))
         for first in range(0, self.width, step):
             block: Any = matrix[:, first : first + step]
-            yield slice(first, first + step), block if is_dense else block.toarray()
+            yield slice(first, first + step), block[rows] if is_dense else block.toarray()
 
     def clip(self, low: NDArray[Any], high: NDArray[Any], rows: Indices | None = None) -> None:
         """Limit each input, in all samples or in some. A sparse matrix keeps its zeros."""

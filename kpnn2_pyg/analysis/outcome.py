@@ -1,6 +1,6 @@
 """What is to be predicted: classes or a quantity, and the comparisons that they make."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from kpnn2_pyg.analysis.inputs import Floats
+from kpnn2_pyg.analysis.survival import FollowUp
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
+from kpnn2_pyg.registry import Indices
 
 TASKS = ("classification", "regression")
 MAX_CLASSES = 200
@@ -22,6 +24,7 @@ class Contrast(NamedTuple):
     column: int
     used: NDArray[np.bool_]
     y: Floats
+    within: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,31 @@ class Outcome:
     """Codes into ``classes``, or numbers if there are no classes.
 
     With ``has_reference``, each class is compared with the first, not with all the others.
+    With a ``follow_up``, the numbers are its excess events.
     """
 
     values: NDArray[Any]
     classes: tuple[str, ...] | None
     name: str
     has_reference: bool = False
+    follow_up: FollowUp | None = None
+
+    @classmethod
+    def of_survival(cls, follow_up: FollowUp) -> "Outcome":
+        everyone = np.arange(len(follow_up.times))
+        return cls(follow_up.excess_events(everyone), None, "risk", False, follow_up)
+
+    @property
+    def task(self) -> str:
+        if self.classes is None:
+            return "continuous" if self.follow_up is None else "survival"
+        return "binary" if len(self.classes) == 2 else "multiclass"
+
+    def known_from(self, rows: Indices) -> "Outcome":
+        """As a model sees it that is trained on these rows."""
+        if self.follow_up is None:
+            return self
+        return replace(self, values=self.follow_up.excess_events(rows))
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -54,6 +76,8 @@ class Outcome:
         from scipy.special import ndtri
 
         everyone = np.ones(len(self.values), dtype=bool)
+        if self.follow_up is not None:
+            return [Contrast(self.name, 0, everyone, self.values)]
         if self.classes is None:
             _, levels, counts = np.unique(self.values, return_inverse=True, return_counts=True)
             scores = ndtri((counts.cumsum() - counts / 2) / len(levels))[levels]

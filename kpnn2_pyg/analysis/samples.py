@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kpnn2_pyg.analysis.assays import side_by_side, with_assays
 from kpnn2_pyg.analysis.extremes import tame_inputs, tamed_outcome
 from kpnn2_pyg.analysis.inputs import MISSING, Floats, Inputs
 from kpnn2_pyg.analysis.outcome import Outcome, as_outcome
+from kpnn2_pyg.analysis.survival import FollowUp, Survival
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.sample_labels import encode_labels, locate_labels
 from kpnn2_pyg.data.tables import Table, as_tables
@@ -31,27 +33,38 @@ class Samples:
     """``order`` sorts the rows by name, so that their order in the table changes nothing.
 
     ``covariates`` holds each one's ``[samples, columns]``; ``extreme`` names the clipped samples.
+    With several ``assays``, ``spec`` has an input for each, and this gives the assay of each input.
     """
 
+    spec: Spec
     inputs: Inputs
     outcome: Outcome
     groups: Indices
     order: Indices
     covariates: dict[str, Floats]
     extreme: tuple[str, ...]
+    strata: pd.Series | None
+    assays: dict[str, str]
 
     def __sizeof__(self) -> int:
         """Dask sends a large argument to each worker once, not with every task."""
         return self.inputs.nbytes
 
 
-def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
+def _tables(spec: Spec, data: Any, options: dict[str, Any]) -> dict[str, Table]:
     if unknown := [name for name in options if name not in _TABLE_OPTIONS]:
         raise Kpnn2Error(
             f"There is no argument {preview(unknown)}. Those for the table are "
             f"{preview(list(_TABLE_OPTIONS))}."
         )
-    return Inputs(PriorDataset(spec, data, fill=MISSING, **options))
+    settings: Any = _TABLE_OPTIONS | options
+    return as_tables(data, spec.registry, **settings)
+
+
+def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
+    tables = _tables(spec, data, options)
+    table = side_by_side(tables) if len(tables) > 1 else next(iter(tables.values()))
+    return Inputs(PriorDataset(spec, table, fill=MISSING))
 
 
 def as_samples(
@@ -64,15 +77,26 @@ def as_samples(
     reference: Any = None,
     groups: Any = None,
     covariates: Any = None,
+    within: Any = None,
 ) -> Samples:
     """Join everything by name. Without ``groups``, each sample is its own."""
     if y is None:
         raise Kpnn2Error("`y` is None. Give each sample's class or value, as a Series.")
-    inputs = as_inputs(spec, data, options)
-    settings: Any = _TABLE_OPTIONS | options
-    tables = list(as_tables(data, spec.registry, **settings).values())
+    by_assay = _tables(spec, data, options)
+    assays: dict[str, str] = {}
+    tables = list(by_assay.values())
+    if len(tables) > 1:
+        (spec, assays), tables = with_assays(spec, by_assay), [side_by_side(by_assay)]
+    inputs = as_inputs(spec, tables[0], {})
     order = np.argsort(np.array(inputs.samples), kind="stable")
-    outcome = as_outcome(_column(y, tables), task, reference)
+    if isinstance(y, Survival):
+        if (task, reference) != (None, None):
+            raise Kpnn2Error(advice("`task` and `reference` do not apply to survival. Omit them."))
+        outcome = Outcome.of_survival(follow_up(y, tables))
+    else:
+        outcome = as_outcome(_column(y, tables), task, reference)
+    with options_spelled(_in_place_of_y("within", "The cell type")):
+        strata = None if within is None else _column(within, tables)
     members = np.argsort(order)
     if groups is not None:
         with options_spelled(_in_place_of_y("groups", "The group")):
@@ -84,10 +108,19 @@ def as_samples(
             for name, values in _each_covariate(covariates, tables).items()
         }
     extreme = tame_inputs(inputs, order, None if outcome.classes is None else outcome.values)
-    if outcome.classes is None:
+    if outcome.task == "continuous":
         values, odd = tamed_outcome(outcome.values, inputs.samples)
         outcome, extreme = replace(outcome, values=values), extreme + odd
-    return Samples(inputs, outcome, members, order, columns, tuple(sorted(set(extreme))))
+    extreme = sorted(set(extreme))
+    return Samples(spec, inputs, outcome, members, order, columns, tuple(extreme), strata, assays)
+
+
+def follow_up(survival: Survival, tables: list[Table]) -> FollowUp:
+    columns = []
+    for name in ("time", "event"):
+        with options_spelled(_in_place_of_y(name, f"The {name}")):
+            columns.append(_column(getattr(survival, name), tables))
+    return FollowUp.checked(*columns)
 
 
 def _in_place_of_y(argument: str, one: str) -> Spelling:

@@ -41,7 +41,27 @@ def upstream_inputs(spec: Spec) -> csr_array:
     live = ~np.isin(registry.targets, inputs)
     ends = registry.targets[live], registry.sources[live]
     parents = csr_array((np.ones(live.sum(), dtype=bool), ends), shape=(size, size))
-    reached = fresh = parents[:, inputs]
+    return _closure(parents, parents[:, inputs])
+
+
+def signed_members(spec: Spec) -> csr_array:
+    """As `node_members`, but -1 where all paths inhibit, and 0 where paths of both signs exist."""
+    registry = spec.registry
+    if not (registry.signs < 0).any():
+        return node_members(spec)
+    size, live = registry.num_nodes, ~np.isin(registry.targets, registry.inputs)
+    # Each node is there twice, as raised and as lowered. An inhibiting edge crosses over.
+    turn = size * (registry.signs[live] < 0)
+    sources, targets = registry.sources[live], registry.targets[live]
+    ends = np.append(targets + turn, targets + size - turn), np.append(sources, sources + size)
+    parents = csr_array((np.ones(2 * live.sum(), dtype=bool), ends), shape=(2 * size, 2 * size))
+    reached = _closure(parents, parents[:, registry.inputs]).astype(np.float64)
+    rows = registry.positions(computed_nodes(spec))
+    return reached[rows] - reached[rows + size]
+
+
+def _closure(parents: csr_array, reached: csr_array) -> csr_array:
+    fresh = reached
     while fresh.nnz:
         fresh = (parents @ fresh) > reached
         reached = reached + fresh

@@ -230,7 +230,9 @@ def test_held_out_samples_reach_neither_scaling_nor_training():
     def estimates(table, y):
         samples, recipe = as_samples(SPEC, table, y, {}), Recipe.checked(None, 6, "cpu", 120)
         models = {"prior": crossfit.Wiring(SPEC, node_members(SPEC)), "linear": None}
-        found = crossfit.fit_fold(models, samples, np.arange(80, 120), recipe, 0).estimates
+        found = crossfit.fit_fold(
+            models, samples, samples.outcome.contrasts(), np.arange(80, 120), recipe, 0
+        ).estimates
         return np.hstack(list(found.values()))[:20]
 
     table, y = TABLE.copy(), Y.copy()
@@ -348,7 +350,7 @@ def test_gpu():
         ({"spec": EDGES}, "`spec` must be"),
         ({"data": TABLE.drop(columns="g03")}, "lack 1 of the prior's inputs: 'g03'"),
         ({"data": TABLE * 0}, "varies"),
-        ({"data": {"a": TABLE, "b": TABLE}}, "channels"),
+        ({"data": {"a": TABLE, "b": TABLE[1:]}}, "absent from table 'b'"),
         ({"data": TABLE[:3]}, "at least 4 samples"),
         ({"y": None}, "`y` is None"),
         ({"y": ILL[1:]}, "absent from `y`"),

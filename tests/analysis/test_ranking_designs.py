@@ -193,3 +193,44 @@ def test_numbers_that_differ_only_beyond_float32_stay_apart():
     assert ranking.attrs["n_groups"] == 12
     y = shifted(noise(48), 0, np.zeros(48))["g000"]
     xr.testing.assert_allclose(rank(noise(48), y + 1e9).score, rank(noise(48), y).score)
+
+
+def test_a_condition_within_each_cell_type():
+    cells = np.arange(480)
+    donors, y, kinds = cells % 8, cells % 8 < 4, pd.Series(np.array([*"TB"])[cells // 8 % 2])
+    kinds[0] = "rare"
+    table = shifted(shifted(noise(480), 1, y * (kinds == "T")), 2, -1.0 * y * (kinds == "B"))
+    with pytest.warns(UserWarning, match="Left out 'rare: True'"):
+        ranking = rank(table, y, groups=donors, within=kinds)
+    assert ranking.within.values.tolist() == ["B", "T"]
+    assert ranking.score.idxmax("node").to_series().to_dict() == {
+        "B: True": "P02",
+        "T: True": "P01",
+    }
+    is_b = (kinds == "B").to_numpy()
+    alone = rank(table[is_b], y[is_b], groups=donors[is_b])
+    np.testing.assert_allclose(ranking.p.sel(target=["B: True"]), alone.p)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_several_assays(is_sparse, tmp_path):
+    y = pd.Series(np.arange(80) % 2 == 1)
+    assays = {
+        "rna": shifted(noise(80), 4, y),
+        "protein": shifted(noise(80, 1), 5, y)[GENES[:300]][::-1],
+    }
+    if is_sparse:
+        rna = assays["rna"].rename(index=str)
+        assays["rna"] = pytest.importorskip("anndata").AnnData(rna)
+        assays["rna"].X = pytest.importorskip("scipy.sparse").csr_matrix(rna.to_numpy())
+    ranking = rank(assays, y).isel(target=0)
+    assert set(ranking.node[ranking.q < 0.05].values) == {"P04", "P05"}
+    assert ranking.n_inputs.sel(node=["P05", "P30"]).values.tolist() == [30, 15]
+    shares = ranking.assay_share.sel(node=["P04", "P05"], assay=["rna", "protein"])
+    np.testing.assert_allclose(shares, np.eye(2), atol=0.08)
+    drivers = kp.drivers(ranking, "P05")
+    assert drivers.share.filter(like="(protein)").sum() == pytest.approx(shares[1, 1].item(), 1e-5)
+    kp.save_checkpoint(tmp_path / "model", kp.fit_predictor(SPEC, assays, y))
+    new = {"protein": shifted(noise(80, 2), 5, y), "rna": shifted(noise(80, 3), 4, y)}
+    predicted = kp.Predictor.load(tmp_path / "model").predict(new).prediction
+    assert (predicted.to_numpy() == y.astype(str)).mean() > 0.95

@@ -26,7 +26,8 @@ class Lesson:
     """
 
     def __init__(self, samples: Samples, rows: Indices) -> None:
-        self.inputs, self.outcome, self.rows = samples.inputs, samples.outcome, rows
+        self.inputs, self.rows = samples.inputs, rows
+        self.outcome = samples.outcome.known_from(rows)
         self.classes, values, width = self.outcome.classes, self.outcome.values, self.inputs.width
         self.offset, self.spread = 0.0, 1.0
         if self.classes is None:

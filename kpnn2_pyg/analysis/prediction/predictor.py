@@ -9,16 +9,18 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from kpnn2_pyg.analysis.inputs import Inputs
 from kpnn2_pyg.analysis.samples import as_inputs
-from kpnn2_pyg.analysis.upstream import computed_nodes, depths
+from kpnn2_pyg.analysis.upstream import computed_nodes, depths, node_members, signed_members
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec
 from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, brief, preview
 from kpnn2_pyg.io.source import FilePath
+from kpnn2_pyg.nn.constraints import evaluating
 from kpnn2_pyg.nn.rows import input_matrix
 from kpnn2_pyg.nn.stack import HopStack
 from kpnn2_pyg.nn.steady import SteadyState
@@ -33,6 +35,7 @@ Factory = Callable[[Any], nn.Module]
 _LARGEST_INPUT, _FARTHEST = 6.0, 100.0
 _EXTRA_STEPS = 4
 _FEW_KNOWN = 0.1
+_PROBES = 16
 _CONTRACT = (
     "Called with `return_activations=names`, the module from `model` must return (outputs, "
     "activations), with a column per unit of those nodes, as HopStack does."
@@ -152,15 +155,39 @@ class Predictor(nn.Module):
         table.insert(0, "prediction", np.array(self.classes)[values.argmax(axis=1)])
         return table
 
+    def transform(self, data: Any, **table_options: Any) -> pd.DataFrame:
+        """Samples x node IDs: each node's inputs, summed with the weights that the model learned.
+
+        With one output, a high value speaks for the target. With several, each input counts by
+        its importance, so a high value means high inputs. The mean sample gets 0. ``data`` and
+        ``table_options`` are as for `predict`.
+        """
+        inputs, slopes = as_inputs(self.spec, data, table_options), self.slopes()
+        _check_samples(inputs, self.mean.cpu(), self.gain.cpu())
+        if len(slopes) == 1:
+            weights = csr_array(node_members(self.spec) * slopes[0])
+        else:
+            weights = csr_array(signed_members(self.spec) * np.linalg.norm(slopes, axis=0))
+        lengths = np.sqrt(weights.power(2).sum(axis=1)).clip(min=1e-30)
+        parts = map(inputs.__getitem__, inputs.parts(np.arange(len(inputs))))
+        values = [(weights @ self.scaled(x).numpy(force=True).T).T / lengths for x in parts]
+        names = pd.Index(inputs.samples, name="sample"), pd.Index(self.nodes, name="node")
+        return pd.DataFrame(np.concatenate(values, dtype=np.float32), *names)
+
+    def slopes(self) -> np.ndarray:
+        """``[targets, inputs]``: the mean gradient of the outputs at random scaled inputs."""
+        noise = np.random.default_rng(0).standard_normal((_PROBES, len(self.mean)), np.float32)
+        with torch.inference_mode(False), torch.enable_grad(), evaluating(self):
+            x = torch.from_numpy(noise).to(self.mean).mul_(self.gain > 0).requires_grad_()
+            outputs = self.from_scaled(x).mean(dim=0)
+            found = [torch.autograd.grad(out, x, retain_graph=True)[0].sum(0) for out in outputs]
+        return (torch.stack(found) * (self.gain > 0)).numpy(force=True)
+
     @torch.no_grad()
     def estimates(self, inputs: Inputs, rows: Indices) -> np.ndarray:
         """A probability per class, or one column of the outcome in its own units."""
-        training = self.training
-        self.eval()
-        try:
+        with evaluating(self):
             out = torch.cat([self(inputs[part]).cpu() for part in inputs.parts(rows)])
-        finally:
-            self.train(training)
         return as_estimates(out, self)
 
     def get_extra_state(self) -> dict[str, Any]:

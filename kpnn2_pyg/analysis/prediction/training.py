@@ -98,7 +98,9 @@ def fit_predictor(
     samples = as_samples(spec, data, y, table_options, task=task, reference=reference)
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     with repeatable(int(seeds(seed).generate_state(1)[0]), recipe.device):
-        return train_network(spec, node_members(spec), Lesson(samples, samples.order), recipe)
+        return train_network(
+            samples.spec, node_members(samples.spec), Lesson(samples, samples.order), recipe
+        )
 
 
 def train_network(spec: Spec, members: csr_array, lesson: Lesson, recipe: Recipe) -> Predictor:

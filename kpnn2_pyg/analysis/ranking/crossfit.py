@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from kpnn2_pyg.analysis.inputs import Floats
+from kpnn2_pyg.analysis.outcome import Contrast
 from kpnn2_pyg.analysis.prediction.lesson import Lesson
 from kpnn2_pyg.analysis.prediction.predictor import Predictor, as_estimates
 from kpnn2_pyg.analysis.prediction.training import Recipe, repeatable, train_linear, train_network
@@ -16,8 +17,8 @@ from kpnn2_pyg.explain.attribution import node_attributions
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 
-_RELIANCE_SAMPLES = 200
-# Activities are float32, so a smaller share of their square is rounding.
+_RELIANCE_SAMPLES, _CORRELATION_SAMPLES = 200, 2000
+# Inputs are float32, so a smaller share of their square is rounding.
 _FLAT = 1e-12
 
 
@@ -41,7 +42,12 @@ class Fit(NamedTuple):
 
 
 def fit_fold(
-    models: dict[str, Wiring | None], samples: Samples, fold: Indices, recipe: Recipe, seed: int
+    models: dict[str, Wiring | None],
+    samples: Samples,
+    contrasts: list[Contrast],
+    fold: Indices,
+    recipe: Recipe,
+    seed: int,
 ) -> Fit:
     """Train each model, a linear one for None, on all samples but those of ``fold``."""
     inputs, estimates = samples.inputs, {}
@@ -56,11 +62,18 @@ def fit_fold(
             predictor = train_network(*wiring, lesson, recipe)
             estimates[name] = predictor.estimates(inputs, fold)
             if name == "prior":
-                correlation, weight = _held_out_correlation(predictor, samples, lesson.first, fold)
+                slopes = predictor.slopes()
+                if samples.outcome.has_reference and len(slopes) > 1:
+                    slopes = slopes - slopes[0]
+                found = [
+                    _correlations(predictor, wiring.members, samples, c, slopes[c.column], fold)
+                    for c in contrasts
+                ]
                 some = np.sort(np.random.default_rng(seed).permutation(fold)[:_RELIANCE_SAMPLES])
                 reliance = _reliance(predictor, inputs[fold[np.isin(fold, some)]])
-    columns = [contrast.column for contrast in samples.outcome.contrasts()]
-    return Fit(estimates, correlation, weight, reliance[columns])
+    columns = [contrast.column for contrast in contrasts]
+    correlation, weight = map(np.array, zip(*found, strict=True))
+    return Fit(estimates, correlation, weight[:, None], reliance[columns])
 
 
 @torch.no_grad()
@@ -74,35 +87,36 @@ def _unit_starts(predictor: Predictor) -> Indices:
     return np.append(0, registry.widths[registry.positions(predictor.nodes)].cumsum())
 
 
-def _held_out_correlation(
-    predictor: Predictor, samples: Samples, seen: Indices, new: Indices
-) -> tuple[Floats, Floats]:
-    """The ``seen`` rows say which unit of a node to read, and with which sign."""
-    learned = _correlations(predictor, samples, seen)[0]
-    found, weight = _correlations(predictor, samples, new)
-    starts = _unit_starts(predictor)
-    owners = np.arange(len(starts) - 1).repeat(np.diff(starts))
-    best = np.stack([np.lexsort([-np.abs(row), owners])[starts[:-1]] for row in learned])
-    return np.take_along_axis(found * np.sign(learned), best, axis=1), weight
+def _correlations(
+    predictor: Predictor,
+    members: csr_array,
+    samples: Samples,
+    contrast: Contrast,
+    slopes: Floats,
+    rows: Indices,
+) -> tuple[Floats, float]:
+    """Of each node's part of the output with the target, and for how much that counts.
 
-
-def _correlations(predictor: Predictor, samples: Samples, rows: Indices) -> tuple[Floats, Floats]:
-    """``[targets, units]``, where each group counts once; and each target's sum of deviations."""
-    contrasts, groups = samples.outcome.contrasts(), samples.groups[rows]
-    weights = np.stack([c.used[rows] for c in contrasts]) / np.bincount(groups)[groups]
-    total = weights.sum(axis=1, keepdims=True)
-    weights /= total.clip(min=1e-12)
-    y = np.stack([c.y[rows] for c in contrasts])
-    y -= (weights * y).sum(axis=1, keepdims=True)
-    mean, square, product = np.zeros((3, len(y), predictor.units))
+    Each group counts once.
+    """
+    rows = rows[contrast.used[rows]]
+    rows = rows[:: -(-len(rows) // _CORRELATION_SAMPLES) or 1]
+    if len(np.unique(y := contrast.y[rows])) < 2:
+        return np.zeros(members.shape[0]), 0.0
+    groups = samples.groups[rows]
+    weights = 1 / np.bincount(groups)[groups]
+    total = weights.sum()
+    weights /= total
+    y = y - weights @ y
+    wiring, (mean, square, product) = csr_array(members * slopes), np.zeros((3, members.shape[0]))
     for part in samples.inputs.parts(np.arange(len(rows))):
-        activities = _activities(predictor, samples.inputs[rows[part]]).double().numpy()
-        mean += weights[:, part] @ activities
-        square += weights[:, part] @ activities**2
-        product += (weights * y)[:, part] @ activities
-    variance, spread = square - mean**2, np.sqrt((weights * y**2).sum(axis=1, keepdims=True))
+        sums = wiring @ predictor.scaled(samples.inputs[rows[part]]).numpy(force=True).T
+        mean += sums @ weights[part]
+        square += sums**2 @ weights[part]
+        product += sums @ (weights * y)[part]
+    variance, spread = square - mean**2, np.sqrt(weights @ y**2)
     scale = np.sqrt(np.where(variance > _FLAT * square, variance, np.inf))
-    return product / scale / spread.clip(min=1e-300), total * spread
+    return product / scale / spread, total * spread
 
 
 def _reliance(predictor: Predictor, x: Tensor) -> Floats:

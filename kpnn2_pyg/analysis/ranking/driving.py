@@ -35,7 +35,8 @@ def drivers(ranking: xr.Dataset, node: Any, target: Any = None) -> pd.DataFrame:
     Returns
     -------
     A row per input. ``effect`` is the difference from the control in the table's units, or the
-    slope on a quantity; ``z`` is that effect over its standard error, as a normal score; and
+    slope on a quantity, or about the log hazard ratio; ``z`` is
+    that effect over its standard error, as a normal score; and
     ``share`` is the input's part of the node's signal (z²) above the average.
 
     Examples
@@ -49,6 +50,10 @@ def drivers(ranking: xr.Dataset, node: Any, target: Any = None) -> pd.DataFrame:
     """
     ranking = checked(ranking, ["label"])
     return Drivers(ranking).of(node_of(ranking, node), one_target(ranking, target))
+
+
+def above_average(z: np.ndarray) -> np.ndarray:
+    return (z**2 - np.nanmean(z**2)).clip(min=0)
 
 
 def stored_inputs(spec: Spec, members: csr_array, findings: list[Findings]) -> xr.DataArray:
@@ -110,7 +115,7 @@ class Drivers:
         arrays, row, number = self.arrays, self.nodes[node], self.targets[target]
         z, effect = arrays["z"][number].astype(float), arrays["effect"][number].astype(float)
         own = arrays["members"][slice(*arrays["starts"][row : row + 2])]
-        own, shares = own[np.isfinite(z[own])], (z**2 - np.nanmean(z**2)).clip(min=0)
+        own, shares = own[np.isfinite(z[own])], above_average(z)
         if (is_pair := arrays["pairs"][0] == number * len(self.nodes) + row).any():
             inputs, values = arrays["pairs"][1, is_pair], arrays["pair_shares"][is_pair]
             shares = np.bincount(inputs, values, len(z)).astype(float)

@@ -4,18 +4,20 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from scipy.sparse import csr_array
 from tqdm import tqdm
 
+from kpnn2_pyg.analysis.outcome import Contrast
 from kpnn2_pyg.analysis.prediction.predictor import Factory
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
 from kpnn2_pyg.analysis.ranking.crossfit import Fit, Wiring, fit_fold
-from kpnn2_pyg.analysis.ranking.driving import stored_inputs
+from kpnn2_pyg.analysis.ranking.driving import above_average, stored_inputs
 from kpnn2_pyg.analysis.ranking.folds import checked_folds, draw_folds
 from kpnn2_pyg.analysis.ranking.performance import metrics
-from kpnn2_pyg.analysis.ranking.statistics.design import as_units
+from kpnn2_pyg.analysis.ranking.statistics.design import as_units, comparisons
 from kpnn2_pyg.analysis.ranking.statistics.enrichment import directions
 from kpnn2_pyg.analysis.ranking.statistics.findings import Findings, find
 from kpnn2_pyg.analysis.ranking.stored import FORMAT
@@ -44,6 +46,7 @@ def rank_nodes(
     groups: Any = None,
     covariates: Any = None,
     reference: Any = None,
+    within: Any = None,
     task: str | None = None,
     folds: int | None = None,
     repeats: int = 3,
@@ -67,15 +70,19 @@ def rank_nodes(
         A layered or a cyclic prior. Every node that is not an input is ranked.
     data, table_options
         A DataFrame, AnnData or DataArray; ``layer``, ``use_raw``, ``sample_dim`` and
-        ``feature_dim`` as for `PriorDataset`. NaN and infinity are missing values.
+        ``feature_dim`` as for `PriorDataset`. NaN and infinity are missing values. A dict of
+        tables holds several assays of the same samples.
     y, groups
         A Series (joined by sample name), an ``obs`` column's name, or an array. Samples of one
-        group, such as a donor, count as one in the test and share a fold.
+        group, such as a donor, count as one in the test and share a fold. ``y`` may also be
+        a `Survival`.
     covariates
         What the test allows for, such as batch, sex or age: a DataFrame, a list of ``obs``
         columns, or one covariate in any form that ``y`` takes.
     reference
         The control class. Without it, each of three or more classes is compared with all others.
+    within
+        A cell type or other stratum for each sample. The comparison is then made inside each.
     task
         ``"classification"`` or ``"regression"``. Needed if ``y`` holds several whole numbers.
     folds, repeats
@@ -110,19 +117,22 @@ def rank_nodes(
     'Q'
     """
     controls = _checked_controls(controls)
-    design = {"task": task, "reference": reference, "groups": groups, "covariates": covariates}
-    samples = as_samples(require(spec, Spec, "spec"), data, y, table_options, **design)
+    design = {"reference": reference, "groups": groups, "covariates": covariates, "within": within}
+    samples = as_samples(require(spec, Spec, "spec"), data, y, table_options, task=task, **design)
+    spec = samples.spec
     folds = checked_folds(samples, folds, repeats, "samples" if groups is None else "groups")
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     outcome, members = samples.outcome, node_members(spec)
-    contrasts = outcome.contrasts()
-    comparisons = [as_units(samples, contrast) for contrast in contrasts]
-    plain = None if outcome.classes else as_units(samples, contrasts[0]._replace(y=outcome.values))
+    contrasts, tested = map(list, zip(*comparisons(samples), strict=True))
     splits = [draw_folds(samples, folds, seeds(seed, _FOLDS, r)) for r in range(repeats)]
 
     jobs: list[Any] = [
-        (find, (units, plain or units, samples.inputs, members, seeds(seed, _CHANCE)), {})
-        for units in comparisons
+        (
+            find,
+            (units, _plain(samples, contrast), samples.inputs, members, seeds(seed, _CHANCE)),
+            {},
+        )
+        for contrast, units in zip(contrasts, tested, strict=True)
     ]
     for repeat, split in enumerate(splits):
         models: dict[str, Any] = {"prior": Wiring(spec, members), **dict.fromkeys(controls)}
@@ -131,7 +141,7 @@ def rank_nodes(
             models["rewired"] = Wiring(rewired, node_members(rewired))
         starts = seeds(seed, _WEIGHTS, repeat).generate_state(folds).tolist()
         jobs += [
-            (fit_fold, (models, samples, fold, recipe, start), {})
+            (fit_fold, (models, samples, contrasts, fold, recipe, start), {})
             for fold, start in zip(split, starts, strict=True)
         ]
     done = _run(jobs, n_jobs, progress)
@@ -151,16 +161,20 @@ def rank_nodes(
         },
         {"target": targets, **coordinates, "repeat": np.arange(repeats)},
     )
+    if within is not None:
+        result.coords["within"] = "target", np.array([c.within for c in contrasts], dtype=object)
+    if samples.assays:
+        result["assay_share"] = _assay_shares(samples, members, findings)
     classes = outcome.classes or ()
     result.attrs = {
         "format": FORMAT,
         "version": __version__,
         "fingerprint": spec.fingerprint,
-        "task": "binary" if len(classes) == 2 else "multiclass" if classes else "continuous",
+        "task": outcome.task,
         "outcome": outcome.name,
         "reference": classes[0] if outcome.has_reference else "",
         "covariates": ", ".join(samples.covariates),
-        "paired": int(all(units.is_paired for units in comparisons)),
+        "paired": int(all(units.is_paired for units in tested)),
         "extreme_samples": ", ".join(samples.extreme),
         "n_samples": len(samples.inputs),
         "n_groups": int(samples.groups.max()) + 1,
@@ -174,6 +188,27 @@ def rank_nodes(
         "device": str(recipe.device),
     }
     return result
+
+
+def _plain(samples: Samples, contrast: Contrast) -> Any:
+    """What `find` needs to state effects in the outcome's own terms."""
+    outcome = samples.outcome
+    if outcome.follow_up is not None:
+        return float(outcome.follow_up.events[contrast.used].mean())
+    return None if outcome.classes else as_units(samples, contrast._replace(y=outcome.values))
+
+
+def _assay_shares(samples: Samples, members: csr_array, findings: list[Findings]) -> xr.DataArray:
+    """The sum of the ``share`` that `drivers` gives each of an assay's inputs."""
+    owners = pd.get_dummies(pd.Series(samples.assays)[list(samples.spec.input_nodes)], dtype=float)
+    found = []
+    for z, pairs in ((one.z, one.pair_shares) for one in findings):
+        single = members @ (np.nan_to_num(above_average(z))[:, None] * owners.to_numpy())
+        found.append(
+            np.where(np.diff(pairs.indptr)[:, None] > 0, pairs @ owners.to_numpy(), single)
+        )
+    shares = np.array(found) / np.sum(found, axis=2, keepdims=True).clip(min=1e-300)
+    return xr.DataArray(shares, {"assay": owners.columns.to_numpy(object)}, (*_DIMS, "assay"))
 
 
 def _checked_controls(controls: Any) -> list[str]:

@@ -10,6 +10,10 @@ from kpnn2_pyg.registry import Indices
 def metrics(outcome: Outcome, folds: list[Indices], by_fold: list[Floats]) -> dict[str, float]:
     """Over all samples, each estimated by a model that has not seen it."""
     y, estimates = outcome.values[np.concatenate(folds)], np.concatenate(by_fold)
+    if outcome.follow_up is not None:
+        counts = map(outcome.follow_up.concordant, folds, (risk[:, 0] for risk in by_fold))
+        concordant, comparable = np.sum(list(counts), axis=0)
+        return {"concordance": concordant / comparable if comparable else 0.5}
     if outcome.classes is None:
         guess = estimates[:, 0]
         correlation = np.corrcoef(y, guess)[0, 1] if np.ptp(guess) else 0.0

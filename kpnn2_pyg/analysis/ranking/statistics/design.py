@@ -1,5 +1,7 @@
 """From samples, groups and covariates to the units of one comparison."""
 
+import itertools
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -9,15 +11,46 @@ from kpnn2_pyg.analysis.inputs import Floats, Inputs
 from kpnn2_pyg.analysis.outcome import Contrast
 from kpnn2_pyg.analysis.ranking.statistics.units import NEGLIGIBLE, Units
 from kpnn2_pyg.analysis.samples import Samples
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
 from kpnn2_pyg.registry import Indices
 
+MAX_COMPARISONS = 1000
+
 _REWEIGHTINGS = 2
+
+
+def comparisons(samples: Samples) -> list[tuple[Contrast, Units]]:
+    """One for each target or, with strata, for each target in each stratum that allows it."""
+    contrasts = samples.outcome.contrasts()
+    if samples.strata is None:
+        return [(contrast, as_units(samples, contrast)) for contrast in contrasts]
+    codes, levels = samples.strata.factorize(sort=True)
+    if len(levels) * len(contrasts) > MAX_COMPARISONS:
+        fault = "`within` has {:,} values, which make over {:,} comparisons. Merge some."
+        raise Kpnn2Error(advice(fault, len(levels), MAX_COMPARISONS))
+    found, skipped = [], {}
+    for (code, level), contrast in itertools.product(enumerate(levels), contrasts):
+        used, name = contrast.used & (codes == code), f"{level}: {contrast.name}"
+        part = contrast._replace(name=name, used=used, within=str(level))
+        try:
+            found.append((part, as_units(samples, part)))
+        except Kpnn2Error as error:
+            skipped[name] = error
+    if not found:
+        raise next(iter(skipped.values()))
+    if skipped:
+        reason = next(iter(skipped.values()))
+        warnings.warn(f"Left out {preview(list(skipped))}. {reason}", stacklevel=3)
+    return found
 
 
 def as_units(samples: Samples, contrast: Contrast) -> Units:
     """Compare within groups if most of the outcome's variance is there, or that is more exact."""
     rows = samples.order[contrast.used[samples.order]]
+    pairs = np.unique([samples.groups[rows], contrast.y[rows]], axis=1)
+    counts = np.unique(pairs[1], return_counts=True)[1]
+    if len(counts) < 2 or (samples.outcome.classes is not None and counts.min() < 2):
+        raise Kpnn2Error(f"{brief(contrast.name)} needs 2 samples or groups on each side.")
     groups = np.unique(samples.groups[rows], return_inverse=True)[1]
     y, covariates = contrast.y[rows], _standardised_covariates(samples, rows)
     within = y - (np.bincount(groups, y) / np.bincount(groups))[groups]

@@ -18,7 +18,8 @@ _LEAST_PLAUSIBLE = 1e-3
 
 
 class Effects(NamedTuple):
-    """For the inputs that are ``measured``: the effect in the table's units, and its ``z``.
+    """For the inputs that are ``measured``: the effect in the table's units, its ``z``, and the sum
+    of ``squares`` that the nuisance leaves.
 
     ``observed`` is the effect on a scale that no relabelling changes. ``others``
     ``[inputs, draws]`` is the same for permuted outcomes or, if ``is_rotated``, along each axis
@@ -29,6 +30,7 @@ class Effects(NamedTuple):
     measured: np.ndarray
     effect: Floats
     z: Floats
+    squares: Floats
     observed: Floats
     others: np.ndarray
     noisier: Floats
@@ -65,7 +67,7 @@ def input_effects(units: Units, inputs: Inputs, random: np.random.Generator) -> 
     scale = deviation(total, total, count + 1)
     others = others[measured] / scale[:, None].astype(others.dtype)
     z, noisier = normal_score(t, count), local[measured] * freedom / residual
-    return Effects(measured, effect[measured], z, along / scale, others, noisier, is_rotated)
+    return Effects(measured, effect[measured], z, total, along / scale, others, noisier, is_rotated)
 
 
 def _variance_prior(variances: Floats, freedom: int) -> tuple[float, float]:

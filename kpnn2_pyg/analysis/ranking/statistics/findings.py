@@ -42,11 +42,16 @@ class Findings(NamedTuple):
 
 @one_thread()
 def find(
-    units: Units, plain: Units, inputs: Inputs, members: csr_array, seed: np.random.SeedSequence
+    units: Units,
+    plain: Units | float | None,
+    inputs: Inputs,
+    members: csr_array,
+    seed: np.random.SeedSequence,
 ) -> Findings:
     """``members`` ``[nodes, inputs]`` is 1 where an input is upstream of a node.
 
-    ``plain`` are the units that give the effects: of a quantity itself, not its normal scores.
+    Where the ``units`` have normal scores, ``plain`` gives the effects on the quantity itself. For
+    survival it is the share of the samples that had the event.
     """
     random = np.random.default_rng(seed)
     effects = input_effects(units, inputs, random)
@@ -75,8 +80,11 @@ def find(
     chance, competitive = np.clip([chance, competitive], np.finfo(float).tiny, 1)
     z, effect = np.full((2, inputs.width), np.nan)
     z[measured], effect[measured] = effects.z, effects.effect
-    if plain is not units:
+    if isinstance(plain, Units):
         effect[measured] = np.concatenate([b.effect for b in plain.blocks(inputs)])[measured]
+    elif plain is not None:
+        # Peto's estimate of the log hazard ratio: the log-rank sum over its variance.
+        effect[measured] *= np.square(units.effect).sum() / (plain * effects.squares)
     carried = shares.data.clip(min=0) * is_combined.repeat(sizes)
     entries = carried, measured[shares.indices], shares.indptr
     pair_shares = csr_array(entries, (len(sizes), len(z)), copy=True)

@@ -75,8 +75,8 @@ class Units:
 
     def blocks(self, inputs: Inputs) -> Iterator[Block]:
         axis, basis, length = self.axis, self.basis, np.linalg.norm(self.effect)
-        for columns, block in inputs.column_blocks():
-            x = block[self.rows].astype(np.float64)
+        for columns, block in inputs.column_blocks(self.rows):
+            x = block.astype(np.float64)
             gappy = np.flatnonzero(np.isnan(x).any(axis=0))
             x[:, gappy], is_known = self._filled(x[:, gappy])
             values = self.summary @ x * np.sqrt(self.weights)[:, None]
