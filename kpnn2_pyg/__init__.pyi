@@ -1,6 +1,8 @@
 # The public names. lazy_loader imports each on first use, and takes only relative imports.
 
 from . import datasets as datasets
+from .analysis.activities import node_activities as node_activities
+from .analysis.pictures.curves import plot_survival as plot_survival
 from .analysis.pictures.graphml import write_graphml as write_graphml
 from .analysis.pictures.network import plot_subnetwork as plot_subnetwork
 from .analysis.pictures.scores import plot_heatmap as plot_heatmap
@@ -12,6 +14,7 @@ from .analysis.preparation.genes import match_genes as match_genes
 from .analysis.ranking.driving import drivers as drivers
 from .analysis.ranking.nodes import rank_nodes as rank_nodes
 from .analysis.simulation import simulate as simulate
+from .analysis.survival import Survival as Survival
 from .checkpoint.store import load_checkpoint as load_checkpoint
 from .checkpoint.store import load_spec as load_spec
 from .checkpoint.store import save_checkpoint as save_checkpoint
@@ -55,20 +58,21 @@ from .nn.steady import SteadyState as SteadyState
 from .nn.weights import weight_table as weight_table
 from .prior.adjacency import AdjacencySpec as AdjacencySpec
 from .prior.adjacency import parse_adjacency as parse_adjacency
+from .prior.edit.inspection import PriorCheck as PriorCheck
+from .prior.edit.inspection import check_prior as check_prior
+from .prior.edit.pruning import PruneReport as PruneReport
+from .prior.edit.pruning import prune as prune
+from .prior.edit.renaming import map_ids as map_ids
+from .prior.edit.renaming import separate_nodes as separate_nodes
+from .prior.edit.rewiring import rewire as rewire
+from .prior.edit.shaping import cut_depth as cut_depth
+from .prior.edit.shaping import filter_sets as filter_sets
+from .prior.edit.shaping import join_priors as join_priors
 from .prior.hop import Hop as Hop
 from .prior.hop import Skip as Skip
-from .prior.inspection import PriorCheck as PriorCheck
-from .prior.inspection import check_prior as check_prior
 from .prior.layered import LayeredSpec as LayeredSpec
 from .prior.layered import parse_layered as parse_layered
-from .prior.pruning import PruneReport as PruneReport
-from .prior.pruning import prune as prune
-from .prior.renaming import map_ids as map_ids
-from .prior.renaming import separate_nodes as separate_nodes
-from .prior.rewiring import rewire as rewire
-from .prior.shaping import cut_depth as cut_depth
-from .prior.shaping import filter_sets as filter_sets
-from .prior.shaping import join_priors as join_priors
+from .prior.spec import Spec as Spec
 from .registry import NameRegistry as NameRegistry
 from .simplicial.complex import NamedComplex as NamedComplex
 from .simplicial.conv import SANConv as SANConv

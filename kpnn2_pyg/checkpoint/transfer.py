@@ -21,6 +21,10 @@ from kpnn2_pyg.nn.wrapped import assign, assignable, current, stored
 from kpnn2_pyg.prior.slots import Slots
 from kpnn2_pyg.registry import Indices, NameRegistry
 
+# What the stored values act as, once constraints and wrappers have had their say.
+_Acting = Callable[[Tensor], Tensor]
+# A module, the name of one of its tensors, and the value to give it.
+_Write = tuple[nn.Module, str, Tensor]
 _NORM_STATE = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -37,6 +41,14 @@ class TransferReport:
     untouched : tuple of str
         The new model's other parameters, such as heads. Their positions have no names, so they
         were not copied.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> old = kp.HopStack(kp.parse_layered(edges))
+    >>> new = kp.HopStack(kp.parse_layered(edges.replace("b", "c")))
+    >>> kp.transfer_weights(old, new)
+    Edges: 2 kept, 1 new, 0 resized, 1 dropped. Other parameters not copied: 0.
     """
 
     kept: pd.DataFrame
@@ -53,7 +65,7 @@ class TransferReport:
         )
 
 
-class _Part(NamedTuple):
+class _NamedHop(NamedTuple):
     name: str
     layer: SparseLinear
     slots: Slots
@@ -75,6 +87,26 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
 
     New edges and nodes keep their initial values. Models with several networks are paired by
     module name if the names agree, and otherwise in order.
+
+    Parameters
+    ----------
+    old_model
+        The trained model. It is left as it was.
+    new_model
+        A model of the revised prior. It is changed in place.
+
+    Returns
+    -------
+    TransferReport
+        The edges that were kept, new, resized and dropped.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> old = kp.HopStack(kp.parse_layered(edges))
+    >>> new = kp.HopStack(kp.parse_layered(edges.replace("b", "c")))
+    >>> kp.transfer_weights(old, new).kept.to_numpy().tolist()
+    [['a', 'H'], ['H', 'Y']]
     """
     old_networks, new_networks = _networks(old_model), _networks(new_model)
     if len(old_networks) != len(new_networks):
@@ -84,7 +116,7 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
         )
     if len(old_networks) > 1 and old_networks.keys() == new_networks.keys():
         old_networks = {name: old_networks[name] for name in new_networks}
-    writes: list[tuple[nn.Module, str, Tensor]] = []
+    writes: list[_Write] = []
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
     with torch.no_grad(), evaluating(old_model), evaluating(new_model):
         for old, new in zip(old_networks.values(), new_networks.values(), strict=True):
@@ -105,7 +137,7 @@ def transfer_weights(old_model: nn.Module, new_model: nn.Module) -> TransferRepo
     )
 
 
-def _networks(model: nn.Module) -> dict[str, list[_Part]]:
+def _networks(model: nn.Module) -> dict[str, list[_NamedHop]]:
     """The model's layers, grouped so that each group holds a hop of one prior at most once.
 
     A group goes by the name of its first layer.
@@ -119,14 +151,13 @@ def _networks(model: nn.Module) -> dict[str, list[_Part]]:
         if isinstance(norm, nn.BatchNorm1d)
     }
     mixes = {s.hops[0]: s.mix for s in model.modules() if isinstance(s, HopStack)}
-    seen: Counter[Any] = Counter()
+    seen: Counter[object] = Counter()
     networks = defaultdict(list)
     for name, layer, slots in layers:
         family = slots.spec.fingerprint, slots.transposed
         hop = family, (slots.source_axis if slots.transposed else slots.target_axis)[0]
-        networks[family, seen[hop]].append(
-            _Part(name, layer, slots, norms.get(layer), mixes.get(layer))
-        )
+        part = _NamedHop(name, layer, slots, norms.get(layer), mixes.get(layer))
+        networks[family, seen[hop]].append(part)
         seen[hop] += 1
     groups = sorted(networks.values(), key=lambda parts: parts[0].slots.transposed)
     return {parts[0].name: parts for parts in groups}
@@ -139,15 +170,16 @@ def _unit_map(old: NameRegistry, new: NameRegistry) -> Indices:
     return np.where((found >= 0) & (numbers < new.widths[found]), new.offsets[found] + numbers, -1)
 
 
-def _match(old_keys: Indices, new_keys: Indices) -> Indices:
-    """For each new key, the last position of the same old key, or -1."""
-    order = np.argsort(old_keys, kind="stable")
-    found = order[np.searchsorted(old_keys[order], new_keys, side="right") - 1]
-    return np.where(old_keys[found] == new_keys, found, -1)
+def _match(old_keys: Indices, new_keys: list[Indices]) -> tuple[Tensor, ...]:
+    """For each key of each new part, the last position of the same old key, or -1."""
+    order, wanted = np.argsort(old_keys, kind="stable"), np.concatenate(new_keys)
+    found = order[np.searchsorted(old_keys[order], wanted, side="right") - 1]
+    matches = torch.from_numpy(np.where(old_keys[found] == wanted, found, -1))
+    return matches.split(list(map(len, new_keys)))
 
 
 def _plan_weights(
-    old: list[_Part], new: list[_Part], moved: Indices, writes: list[Any]
+    old: list[_NamedHop], new: list[_NamedHop], moved: Indices, writes: list[_Write]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Queue the new weights. Returns which old slots were used and which new ones filled."""
     size = new[0].slots.spec.registry.num_units
@@ -155,18 +187,14 @@ def _plan_weights(
     old_keys = np.where((sources >= 0) & (targets >= 0), targets * size + sources, -1)
     raw = torch.cat([p.layer.slot_values(assignable(p.layer, "weight")).cpu() for p in old])
     effective = torch.cat([live_weights(part.layer).cpu() for part in old])
-    units = [part.units() for part in new]
-    matches = _match(old_keys, np.concatenate([t * size + s for s, t in units]))
-    filled = []
-    bounds = np.cumsum([len(s) for s, _ in units])[:-1]
-    for part, found in zip(new, map(torch.from_numpy, np.split(matches, bounds)), strict=True):
+    matches = _match(old_keys, [t * size + s for s, t in (part.units() for part in new)])
+    used, filled = np.zeros(len(old_keys), dtype=bool), []
+    for part, found in zip(new, matches, strict=True):
         weight, done = _fit_weight(part.layer, raw[found], effective[found], found >= 0)
         writes.append((part.layer, "weight", weight))
         filled.append(done.cpu().numpy())
-    copied = np.concatenate(filled)
-    used = np.zeros(len(old_keys), dtype=bool)
-    used[matches[copied]] = True
-    return used, copied
+        used[found.numpy()[filled[-1]]] = True
+    return used, np.concatenate(filled)
 
 
 def _fit_weight(
@@ -202,11 +230,7 @@ def _fit_tensor(
 
 
 def _fit(
-    acting: Callable[[Tensor], Tensor],
-    values: Tensor,
-    raw: Tensor,
-    effective: Tensor,
-    matched: Tensor,
+    acting: _Acting, values: Tensor, raw: Tensor, effective: Tensor, matched: Tensor
 ) -> tuple[Tensor, Tensor]:
     """``values``, changed so that they act as ``effective`` where they can; and where that is."""
     wanted, matched = effective.to(values), matched.to(values.device)
@@ -216,13 +240,10 @@ def _fit(
     def fitting(trial: Tensor) -> Tensor:
         return torch.isclose(acting(trial), wanted, tolerance, floor, equal_nan=True) & matched
 
-    def candidates() -> Iterator[Tensor]:
-        yield raw.to(values)
-        yield wanted
-        yield solve(acting, wanted, wanted)
-
     done = torch.zeros_like(matched)
-    for candidate in candidates():
+    for candidate in (raw.to(values), wanted, None):
+        # Searching is slow, so it comes last.
+        candidate = solve(acting, wanted, wanted) if candidate is None else candidate
         trial = torch.where(matched & ~done, candidate, values)
         fits = fitting(trial) & ~done
         values, done = torch.where(fits, trial, values), done | fits
@@ -247,20 +268,18 @@ def _tried(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
             vars(module)[name] = shown
 
 
-def _plan_units(old: list[_Part], new: list[_Part], moved: Indices) -> Iterator[Any]:
+def _plan_units(old: list[_NamedHop], new: list[_NamedHop], moved: Indices) -> Iterator[_Write]:
     """The new biases and batch-norm state."""
     for kind in ("layer", *_NORM_STATE):
         givers = [(p, place) for p in old if (place := p.per_unit(kind)) is not None]
         takers = [(p, place) for p in new if (place := p.per_unit(kind)) is not None]
         if not givers or not takers:
             continue
-        old_keys = [_unit_keys(p, moved) for p, _ in givers]
-        new_keys = [_unit_keys(p, None) for p, _ in takers]
-        raw, effective = (
-            torch.cat([read(*place).cpu() for _, place in givers]) for read in (assignable, current)
-        )
-        matches = torch.from_numpy(_match(np.concatenate(old_keys), np.concatenate(new_keys)))
-        for (_, place), found in zip(takers, matches.split(list(map(len, new_keys))), strict=True):
+        old_keys = np.concatenate([_unit_keys(p, moved) for p, _ in givers])
+        matches = _match(old_keys, [_unit_keys(p, None) for p, _ in takers])
+        raw = torch.cat([assignable(*place).cpu() for _, place in givers])
+        effective = torch.cat([current(*place).cpu() for _, place in givers])
+        for (_, place), found in zip(takers, matches, strict=True):
             yield *place, _fit_tensor(*place, raw[found], effective[found], found >= 0)
 
 
@@ -273,7 +292,7 @@ def _mix_weight(old: ChannelMix, new: ChannelMix) -> Tensor:
     return _fit_tensor(new, "weight", raw, effective, (rows >= 0) & (columns >= 0))
 
 
-def _unit_keys(part: _Part, moved: Indices | None) -> Indices:
+def _unit_keys(part: _NamedHop, moved: Indices | None) -> Indices:
     """A key per output unit. Several transposed hops feed one unit, so theirs name the layer."""
     slots = part.slots
     units = slots.target_axis if moved is None else moved[slots.target_axis]
@@ -285,7 +304,7 @@ def _unit_keys(part: _Part, moved: Indices | None) -> Indices:
 
 
 def _edge_tables(
-    old: list[_Part], used: np.ndarray, new: list[_Part], filled: np.ndarray
+    old: list[_NamedHop], used: np.ndarray, new: list[_NamedHop], filled: np.ndarray
 ) -> dict[str, pd.DataFrame]:
     old_edges, old_share = _share_by_edge(old, used)
     new_edges, new_share = _share_by_edge(new, filled)
@@ -299,7 +318,7 @@ def _edge_tables(
     }
 
 
-def _share_by_edge(parts: list[_Part], flags: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+def _share_by_edge(parts: list[_NamedHop], flags: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
     """The named edges of a network, and the share of each one's slots that is flagged."""
     registry = parts[0].slots.spec.registry
     sources, targets = registry.owners(np.concatenate([p.units() for p in parts], axis=1))[0]

@@ -1,22 +1,33 @@
 """Finding a prior's inputs among a table's columns."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from kpnn2_pyg.arguments import name_list, repeated
 from kpnn2_pyg.errors import AlignmentError, Message, advice, preview
-from kpnn2_pyg.prior.mismatch import Mismatch
+from kpnn2_pyg.prior.edgelist.mismatch import Mismatch
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 
-def align_inputs(names: Iterable[Any], spec: Spec | NameRegistry) -> Indices:
+def align_inputs(names: Iterable[object], spec: Spec | NameRegistry) -> Indices:
     """The position in ``names`` of each of ``spec.input_nodes``, for ``X[:, index]``.
 
     Unrelated names are ignored. Repeated names, missing inputs, and names of nodes that the model
     computes are errors.
+
+    Parameters
+    ----------
+    names
+        The names of the data's columns, such as ``table.columns`` or ``adata.var_names``.
+    spec
+        The parsed prior, or its registry.
+
+    Returns
+    -------
+    ndarray
+        For each input of the prior, its position in ``names``.
 
     Examples
     --------

@@ -14,7 +14,7 @@ from torch_geometric.data import Data, Dataset
 from kpnn2_pyg.arguments import name_list
 from kpnn2_pyg.data.channels import align_channels
 from kpnn2_pyg.data.sample_labels import encode_labels
-from kpnn2_pyg.data.structure import Structure
+from kpnn2_pyg.data.shared_tensors import SharedTensors
 from kpnn2_pyg.data.tables import as_tables
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.io.labels.joining import join_samples
@@ -23,7 +23,7 @@ from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 
-class Block(NamedTuple):
+class SampleBlock(NamedTuple):
     """What differs between samples. ``x`` is ``[samples, nodes, channels]``.
 
     ``channels`` names its last axis, if there are several.
@@ -44,6 +44,8 @@ class PriorDataset(Dataset):
 
     Parameters
     ----------
+    spec
+        The parsed prior, or its registry.
     table
         A DataFrame (samples in rows), AnnData or DataArray. For several channels, a DataArray
         with three axes, or a dict or list of tables, which are joined by sample name.
@@ -61,6 +63,8 @@ class PriorDataset(Dataset):
     graphs
         Further graphs from `align_edges`. ``{"ppi": ...}`` gives items ``ppi_index`` and, for a
         pair, ``ppi_weight``.
+    transform
+        As in PyG: a function that changes each item when it is read. It must not move nodes.
 
     Examples
     --------
@@ -76,14 +80,14 @@ class PriorDataset(Dataset):
         table: Any,
         y: Any = None,
         *,
-        classes: Iterable[Any] | None = None,
+        classes: Iterable[object] | None = None,
         fill: float | None = None,
         layer: str | None = None,
         use_raw: bool = False,
         sample_dim: str | None = None,
         feature_dim: str | None = None,
-        graphs: Mapping[str, Any] | None = None,
-        transform: Callable[[Data], Any] | None = None,
+        graphs: Mapping[str, object] | None = None,
+        transform: Callable[[Data], Data] | None = None,
     ) -> None:
         super().__init__(transform=transform)
         if transform is not None and not callable(transform):
@@ -106,12 +110,12 @@ class PriorDataset(Dataset):
         self._channels = align_channels(tables, registry, fill)
         self._samples = next(iter(tables.values())).samples
         self._labels, self.classes = encode_labels(y, list(tables.values()), classes)
-        self.structure = Structure(registry, graphs)
+        self.shared = SharedTensors(registry, graphs)
         self._inputs_lead = np.array_equal(registry.inputs, np.arange(len(registry.inputs)))
 
     @property
     def registry(self) -> NameRegistry:
-        return self.structure.registry
+        return self.shared.registry
 
     @property
     def samples(self) -> tuple[str, ...]:
@@ -163,9 +167,8 @@ class PriorDataset(Dataset):
             if chosen.size and all(isinstance(name, str) for name in chosen.flat):
                 names, copies = np.unique(chosen.astype(object), return_inverse=True)
                 fix = "Choose from dataset.samples."
-                chosen = join_samples(names.tolist(), list(self.samples), "the dataset", fix)[
-                    copies
-                ]
+                rows = join_samples(names.tolist(), list(self.samples), "the dataset", fix)
+                chosen = rows[copies]
             elif chosen.dtype == bool:
                 if isinstance(idx, pd.Series):
                     fix = "Index the mask by sample name, or pass mask.to_numpy()."
@@ -180,15 +183,13 @@ class PriorDataset(Dataset):
             idx = chosen.ravel().tolist()
         return super().index_select(idx)
 
-    def __getitems__(self, indices: Iterable[int]) -> Sequence[Any]:
-        if type(self).get is not PriorDataset.get or (
-            type(self).__getitem__ is not Dataset.__getitem__
-        ):
+    def __getitems__(self, indices: Iterable[int]) -> Sequence[Data]:
+        if (type(self).get, type(self).__getitem__) != (PriorDataset.get, Dataset.__getitem__):
             return [self[index] for index in indices]
         rows = self.indices()
-        return Request(self, np.array([rows[index] for index in indices], dtype=np.int64))
+        return LazyItems(self, np.array([rows[index] for index in indices], dtype=np.int64))
 
-    def read(self, rows: Indices) -> Block:
+    def read(self, rows: Indices) -> SampleBlock:
         """These rows of the whole table, as `get` counts them."""
         inputs = self.registry.inputs
         shape = len(rows), self.registry.num_nodes, len(self._channels)
@@ -204,9 +205,9 @@ class PriorDataset(Dataset):
             x.zero_().index_copy_(1, torch.from_numpy(inputs.copy()), values)
         y = None if self._labels is None else torch.from_numpy(self._labels[rows])
         names = [self._samples[row] for row in rows.tolist()]
-        return Block(x, y, names, self.channels if shape[2] > 1 else None)
+        return SampleBlock(x, y, names, self.channels if shape[2] > 1 else None)
 
-    def split(self, block: Block) -> list[Data]:
+    def split(self, block: SampleBlock) -> list[Data]:
         """One item per sample. Each owns its tensors, so that a transform may change them."""
         return [
             Data(
@@ -215,13 +216,13 @@ class PriorDataset(Dataset):
                 registry=self.registry,
                 sample_id=name,
                 channels=block.channels and list(block.channels),
-                **{key: tensor.clone() for key, tensor in self.structure.tensors.items()},
+                **{key: tensor.clone() for key, tensor in self.shared.tensors.items()},
             )
             for i, name in enumerate(block.sample_id)
         ]
 
 
-class Request(Sequence[Any]):
+class LazyItems(Sequence[Data]):
     """The items that a loader asked for, made when first looked at.
 
     Our loader never looks, and reads the rows as one block. Any other sees a list of items.
@@ -229,14 +230,14 @@ class Request(Sequence[Any]):
 
     def __init__(self, dataset: PriorDataset, rows: Indices) -> None:
         self.dataset, self.rows = dataset, rows
-        self._items: list[Any] | None = None
+        self._items: list[Data] | None = None
 
     @property
     def is_plain(self) -> bool:
         """Whether nothing can have changed the items."""
         return self._items is None and self.dataset.transform is None
 
-    def items(self) -> list[Any]:
+    def items(self) -> list[Data]:
         if self._items is None:
             items = self.dataset.split(self.dataset.read(self.rows))
             transform = self.dataset.transform
@@ -249,5 +250,5 @@ class Request(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         return self.items()[index]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (self.items(),)

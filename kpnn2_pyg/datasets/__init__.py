@@ -4,11 +4,10 @@ Origins and licences are in ``example/CREDITS.md`` beside this file.
 """
 
 from importlib.resources import as_file, files
-from typing import Any
 
 import pandas as pd
 
-from kpnn2_pyg.prior.display_labels import with_labels
+from kpnn2_pyg.prior.edgelist.display_labels import with_labels
 
 __all__ = ["pbmc", "reactome"]
 
@@ -17,6 +16,16 @@ def reactome() -> pd.DataFrame:
     """49,384 edges, gene symbol -> pathway -> parent pathway (Reactome, January 2025, CC0).
 
     Pathways are IDs; their names reach ``spec.labels``.
+
+    Returns
+    -------
+    DataFrame
+        Columns ``source`` and ``target``.
+
+    Examples
+    --------
+    >>> kp.datasets.reactome().shape
+    (49384, 2)
     """
     labels = _read("reactome_labels.csv.gz").to_numpy().tolist()
     return with_labels(_read("reactome_edges.csv.gz"), dict(labels))
@@ -26,13 +35,26 @@ def pbmc() -> tuple[pd.DataFrame, pd.Series]:
     """Log-normalised expression of 700 cells x 765 genes, and each cell's type.
 
     Data and labels are from Zheng et al. 2017 and 10x Genomics (CC BY 4.0), by way of scanpy.
+
+    Returns
+    -------
+    table : DataFrame
+        A row per cell, and a column per gene symbol.
+    cell_types : Series
+        The type of each cell, in the same order.
+
+    Examples
+    --------
+    >>> table, cell_types = kp.datasets.pbmc()
+    >>> table.shape, len(cell_types)
+    ((700, 765), 700)
     """
-    table = _read("pbmc_expression.csv.gz", index_col="cell").astype("float32")
-    cell_types = _read("pbmc_cell_types.csv", index_col="cell")["cell_type"]
+    table = _read("pbmc_expression.csv.gz", "cell").astype("float32")
+    cell_types = _read("pbmc_cell_types.csv", "cell")["cell_type"]
     # A copy joins the columns into one block, so that selecting them is fast.
     return table.copy(), cell_types.loc[table.index]
 
 
-def _read(name: str, **options: Any) -> pd.DataFrame:
+def _read(name: str, index: str | None = None) -> pd.DataFrame:
     with as_file(files(__name__) / "example" / name) as path:
-        return pd.read_csv(path, keep_default_na=False, **options)
+        return pd.read_csv(path, keep_default_na=False, index_col=index)

@@ -4,63 +4,40 @@ Every method takes magnitudes per unit and per seed before it combines them. A t
 arbitrary, so no score may depend on it.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from kpnn2_pyg.arguments import is_ordered, require
+from kpnn2_pyg.arguments import check_choice, is_ordered, require
 from kpnn2_pyg.data.tables import in_sample_order
-from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.version import __version__
 
-
-class _Method(NamedTuple):
-    """``per_unit(values [observation, ...], members)``; a node sums its units to ``power``."""
-
-    per_unit: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    power: int
-    status: str
-    description: str
-
-
-def _class_difference(values: np.ndarray, members: np.ndarray) -> np.ndarray:
-    if members.all():
-        raise Kpnn2Error("'class_difference' compares classes: give `labels` with at least two.")
-    return np.abs(_mean(values[members]) - _mean(values[~members]))
-
-
-def _mean(values: np.ndarray) -> np.ndarray:
-    return values.mean(axis=0, dtype=np.float64)
-
-
 _METHODS = {
-    "mean_abs": _Method(
-        lambda values, members: _mean(np.abs(values[members])),
-        1,
-        "recommended",
-        "Mean absolute value over observations, summed over units.",
-    ),
-    "rms": _Method(
-        lambda values, members: _mean(np.square(values[members], dtype=np.float64)),
-        2,
-        "supported",
-        "Root mean square over observations of the node's Euclidean length.",
-    ),
-    "class_difference": _Method(
-        _class_difference,
-        1,
-        "supported",
-        "Absolute difference between a class's mean and that of the rest, summed over units.",
-    ),
+    "mean_abs": "Mean absolute value over observations, summed over units.",
+    "rms": "Root mean square over observations of the node's Euclidean length.",
+    "class_difference": "Absolute difference between a class's mean and that of the rest, summed "
+    "over units.",
 }
 
 
 def list_aggregation_methods() -> pd.DataFrame:
-    """The methods of `aggregate_node_attributions`."""
-    rows = [(name, method.status, method.description) for name, method in _METHODS.items()]
+    """The methods of `aggregate_node_attributions`.
+
+    Returns
+    -------
+    DataFrame
+        A row per method, with its ``name``, ``status`` and ``description``.
+
+    Examples
+    --------
+    >>> kp.list_aggregation_methods().name.tolist()
+    ['mean_abs', 'rms', 'class_difference']
+    """
+    rows = zip(_METHODS, ["recommended", "supported", "supported"], _METHODS.values(), strict=True)
     return pd.DataFrame(rows, columns=["name", "status", "description"]).assign(
         references="", added_in="0.1.0", deprecated_in=None, removed_in=None, replacement=None
     )
@@ -68,10 +45,10 @@ def list_aggregation_methods() -> pd.DataFrame:
 
 def aggregate_node_attributions(
     attributions: xr.DataArray,
-    labels: Any = None,
+    labels: pd.Series | xr.DataArray | ArrayLike | None = None,
     *,
     method: str = "mean_abs",
-    **method_kwargs: Any,
+    **method_kwargs: object,
 ) -> xr.Dataset:
     """One non-negative score per node, over units, observations, classes and seeds.
 
@@ -84,17 +61,26 @@ def aggregate_node_attributions(
         a ``class`` dim too, each class is scored on its own attributions.
     method
         One of `list_aggregation_methods`.
+    method_kwargs
+        Options of the method. None of the methods has any, so they are refused.
 
     Returns
     -------
     Dataset
         ``score``, in which classes count equally, and its ``rank`` (1 is highest). With classes,
         ``class_score``. With several seeds, ``score_sd``, ``best_rank`` and ``worst_rank``.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> scores = torch.tensor([[1.0, -2.0], [3.0, 4.0]])
+    >>> named = kp.map_node_attributions(scores, kp.parse_layered(edges), axis="inputs")
+    >>> kp.aggregate_node_attributions(named).score.values.tolist()
+    [2.0, 3.0]
     """
     if "node" not in require(attributions, xr.DataArray, "attributions").indexes:
         raise Kpnn2Error("`attributions` needs a labelled 'node' dim: see map_node_attributions.")
-    if not isinstance(method, str) or method not in _METHODS:
-        raise Kpnn2Error(f"`method` must be one of {preview(list(_METHODS))}, not {brief(method)}.")
+    check_choice(method, "method", *_METHODS)
     if method_kwargs:
         raise Kpnn2Error(f"Method '{method}' takes no option {preview(list(method_kwargs))}.")
     if 0 in attributions.shape:
@@ -102,26 +88,24 @@ def aggregate_node_attributions(
     if "observation" not in attributions.dims:
         attributions = attributions.drop_vars("observation", errors="ignore")
         attributions = attributions.expand_dims("observation")
-    by_class = _node_scores(attributions, labels, _METHODS[method])
+    by_class = _node_scores(attributions, labels, method)
 
-    score = by_class.mean("class", skipna=False) if "class" in by_class.dims else by_class
-    results = {"class_score": by_class} if "class" in by_class.dims else {}
-    spread = {}
-    if "seed" in score.dims:
-        if score.sizes["seed"] > 1:
-            ranks = _rank(score)
-            spread = {
-                "score_sd": score.std("seed", ddof=1, skipna=False),
-                "best_rank": ranks.min("seed", skipna=False),
-                "worst_rank": ranks.max("seed", skipna=False),
-            }
-        score = score.mean("seed", skipna=False)
+    results = {"score": by_class}
+    if "class" in by_class.dims:
+        results = {"score": by_class.mean("class", skipna=False), "class_score": by_class}
+    if "seed" in (by_seed := results["score"]).dims:
         results = {name: value.mean("seed", skipna=False) for name, value in results.items()}
+        if by_seed.sizes["seed"] > 1:
+            ranks = _rank(by_seed)
+            results["score_sd"] = by_seed.std("seed", ddof=1, skipna=False)
+            results["best_rank"] = ranks.min("seed", skipna=False)
+            results["worst_rank"] = ranks.max("seed", skipna=False)
+    score = results.pop("score")
     attrs = {"method": method, "method_params": "{}", "kpnn2_version": __version__}
-    return xr.Dataset({"score": score, "rank": _rank(score), **results, **spread}, attrs=attrs)
+    return xr.Dataset({"score": score, "rank": _rank(score), **results}, attrs=attrs)
 
 
-def _node_scores(attributions: xr.DataArray, labels: Any, method: _Method) -> xr.DataArray:
+def _node_scores(attributions: xr.DataArray, labels: object, method: str) -> xr.DataArray:
     """Fold observations and units."""
     attributions = attributions.transpose("observation", ..., "node")
     codes, names = pd.factorize(attributions["node"].values)
@@ -136,8 +120,8 @@ def _node_scores(attributions: xr.DataArray, labels: Any, method: _Method) -> xr
     starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
 
     def fold(part: xr.DataArray, members: np.ndarray) -> xr.DataArray:
-        units = method.per_unit(part.values, members)
-        scores = np.add.reduceat(units[..., order], starts, axis=-1) ** (1 / method.power)
+        sums = np.add.reduceat(_per_unit(part.values, members, method)[..., order], starts, axis=-1)
+        scores = np.sqrt(sums) if method == "rms" else sums
         template = part.isel(observation=0, drop=True).drop_vars(["node", "unit"], errors="ignore")
         return template.isel(node=order[starts]).copy(data=scores).assign_coords(node=names)
 
@@ -158,6 +142,18 @@ def _node_scores(attributions: xr.DataArray, labels: Any, method: _Method) -> xr
         parts = [attributions.drop_vars("class", errors="ignore")] * len(classes)
     scores = [fold(part, membership == code) for code, part in enumerate(parts)]
     return xr.concat(scores, "class").assign_coords({"class": np.asarray(classes)})
+
+
+def _per_unit(values: np.ndarray, members: np.ndarray, method: str) -> np.ndarray:
+    """Fold ``values`` ``[observation, ...]`` for the ``members`` of one class."""
+    if method == "mean_abs":
+        return np.abs(values[members]).mean(axis=0, dtype=np.float64)
+    if method == "rms":
+        return np.square(values[members], dtype=np.float64).mean(axis=0)
+    if members.all():
+        raise Kpnn2Error("'class_difference' compares classes: give `labels` with at least two.")
+    own, rest = (values[rows].mean(axis=0, dtype=np.float64) for rows in (members, ~members))
+    return np.abs(own - rest)
 
 
 def _aligned(labels: Any, attributions: xr.DataArray) -> pd.Series:

@@ -7,7 +7,7 @@ import pandas as pd
 from kpnn2_pyg.arguments import is_from, name_collection, name_list, require
 from kpnn2_pyg.io.notes import Measurements
 from kpnn2_pyg.io.tables.options import Prior
-from kpnn2_pyg.prior.mismatch import CASE, near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import CASE, near_misses
 from kpnn2_pyg.prior.spec import node_names
 
 

@@ -3,25 +3,40 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from kpnn2_pyg.errors import PriorError, preview
+from kpnn2_pyg.prior.edgelist.topology import distinct
 from kpnn2_pyg.prior.pickling import restore_hop
 from kpnn2_pyg.prior.slots import Slots, Wired
-from kpnn2_pyg.prior.topology import distinct
+from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kpnn2_pyg.prior.spec import Spec
-
 
 @dataclass(frozen=True)
 class Skip:
-    """An edge spanning two or more layers. ``*_in_layer`` is the node's first unit there."""
+    """An edge that spans two or more layers, from ``spec.skips``.
+
+    Attributes
+    ----------
+    source, target : str
+        The names of its ends.
+    source_layer, target_layer : int
+        Their layers.
+    source_in_layer, target_in_layer : int
+        The first unit of each within its layer.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H", "b"], "target": ["H", "H", "Y", "Y"]})
+    >>> [(skip.source, skip.target) for skip in kp.parse_layered(edges).skips]
+    [('b', 'Y')]
+    """
 
     source: str
     target: str
@@ -67,6 +82,12 @@ class Hop(Wired):
     Its source axis holds, layer by layer, the nodes it reads from earlier layers and then, if it
     reads the layer directly beneath, the whole of that layer.
 
+    Parameters
+    ----------
+    spec, target_layer, layer_offsets
+        The prior, the layer to feed, and the first unit of each layer. Take a hop from
+        ``spec.hops``, which gives these.
+
     Attributes
     ----------
     target_layer, target_dim : int
@@ -75,6 +96,13 @@ class Hop(Wired):
         The layers it reads, and the number of columns that each has on the source axis.
     in_features : int
         The length of the source axis.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H", "b"], "target": ["H", "H", "Y", "Y"]})
+    >>> hop = kp.parse_layered(edges).hops[1]
+    >>> hop.source_nodes, hop.out_features
+    (('b', 'H'), 1)
     """
 
     target_layer: int
@@ -85,7 +113,7 @@ class Hop(Wired):
     out_features: int
     routes: tuple[Route, ...]
 
-    def __init__(self, spec: "Spec", target_layer: int, layer_offsets: Indices) -> None:
+    def __init__(self, spec: Spec, target_layer: int, layer_offsets: Indices) -> None:
         registry = spec.registry
         # The first node of the layer beneath, of this one and of the next.
         nodes = registry.layers.searchsorted((target_layer - 1, target_layer, target_layer + 1))
@@ -133,13 +161,9 @@ class Hop(Wired):
         return tuple(self.registry.names_at(nodes))
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Hop)
-            and self.registry is other.registry
-            and self.target_layer == other.target_layer
-        )
+        return isinstance(other, Hop) and self.__reduce__() == other.__reduce__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return restore_hop, (self.slots.spec, self.target_layer)
 
     def __hash__(self) -> int:

@@ -102,7 +102,9 @@ def fit_predictor(
     samples = as_samples(spec, data, y, table_options, task=task, reference=reference)
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     with repeatable(int(seeds(seed).generate_state(1)[0]), recipe.device):
-        trained = train_network(spec, node_members(spec), Lesson(samples, samples.order), recipe)
+        trained = train_network(
+            samples.spec, node_members(samples.spec), Lesson(samples, samples.order), recipe
+        )
     trained.normalisation = normalisation
     return trained
 

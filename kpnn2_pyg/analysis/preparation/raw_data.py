@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.analysis.preparation.normalisation import Normalisation
-from kpnn2_pyg.analysis.samples import TABLE_OPTIONS, check_table_options
-from kpnn2_pyg.data.tables import Table, as_tables
+from kpnn2_pyg.analysis.samples import checked_tables
+from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.errors import Kpnn2Error, advice
 from kpnn2_pyg.prior.spec import Spec
 
@@ -40,9 +40,7 @@ def as_in_training(
 
 def _whole_table(spec: Spec, data: Any, options: Options) -> Table:
     """All features, since those outside the prior show a sample's depth too."""
-    check_table_options(options)
-    settings: Any = TABLE_OPTIONS | options
-    table, *others = as_tables(data, spec.registry, **settings).values()
+    table, *others = checked_tables(spec, data, options).values()
     matrix = table.matrix
     if isinstance(matrix, pd.DataFrame):
         numeric = np.array([kind.kind in "iufb" for kind in matrix.dtypes])

@@ -18,11 +18,11 @@ from kpnn2_pyg.io.genes.translation import IdTable
 from kpnn2_pyg.io.labels.joining import refuse_repeated_samples
 from kpnn2_pyg.io.notes import Measurements, left_out, notes_of
 from kpnn2_pyg.prior.adjacency import parse_adjacency
-from kpnn2_pyg.prior.inspection import check_prior
+from kpnn2_pyg.prior.edgelist.signs import SIGN
+from kpnn2_pyg.prior.edit.inspection import check_prior
+from kpnn2_pyg.prior.edit.pruning import PruneReport, prune
+from kpnn2_pyg.prior.edit.shaping import cut_depth, filter_sets
 from kpnn2_pyg.prior.layered import parse_layered
-from kpnn2_pyg.prior.pruning import PruneReport, prune
-from kpnn2_pyg.prior.shaping import cut_depth, filter_sets
-from kpnn2_pyg.prior.signs import SIGN
 from kpnn2_pyg.prior.spec import Spec, input_names
 
 _VALUES_AT_ONCE = 2**22

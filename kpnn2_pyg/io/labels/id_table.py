@@ -6,7 +6,7 @@ from kpnn2_pyg.errors import preview
 from kpnn2_pyg.io.source import FilePath, Source
 from kpnn2_pyg.io.tables.options import Prior
 from kpnn2_pyg.io.text.formats import read_grid
-from kpnn2_pyg.prior.mismatch import near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import near_misses
 from kpnn2_pyg.prior.spec import node_names
 
 _NO_NAME = r"|NA|N/A|#N/A|-+"

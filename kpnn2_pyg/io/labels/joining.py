@@ -6,7 +6,7 @@ import numpy as np
 
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.errors import AlignmentError, advice, preview
-from kpnn2_pyg.prior.mismatch import near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import near_misses
 from kpnn2_pyg.registry import Indices
 
 

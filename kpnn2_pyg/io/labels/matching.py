@@ -11,7 +11,7 @@ from kpnn2_pyg.io.labels.options import LabelOptions
 from kpnn2_pyg.io.notes import left_out
 from kpnn2_pyg.io.source import Source
 from kpnn2_pyg.io.tables.layout import numbered
-from kpnn2_pyg.prior.mismatch import CASE, near_misses
+from kpnn2_pyg.prior.edgelist.mismatch import CASE, near_misses
 
 BY_POSITION = advice("If its rows are in the order of the samples, pass `by_position=True`.")
 # Never within a number or a word: S10 is not S1 with a suffix.

@@ -22,9 +22,9 @@ from kpnn2_pyg.io.text.attributes import typed_columns
 from kpnn2_pyg.io.text.cells import Cells, are_empty, as_mask, coded, raw_bytes, start_with
 from kpnn2_pyg.io.text.formats import is_text, read_grid
 from kpnn2_pyg.io.text.grid import Column, Grid, header_key
-from kpnn2_pyg.prior.edges import ENDS
-from kpnn2_pyg.prior.mismatch import alike_names
-from kpnn2_pyg.prior.signs import SIGN
+from kpnn2_pyg.prior.edgelist.edges import ENDS
+from kpnn2_pyg.prior.edgelist.mismatch import alike_names
+from kpnn2_pyg.prior.edgelist.signs import SIGN
 
 _LABEL_SUFFIXES = ("_label", "_genesymbol")
 _SKIP = advice(" `skip_incomplete=True` leaves out all such rows.")

@@ -18,7 +18,7 @@ from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import advice, brief, preview
 from kpnn2_pyg.io.priors.result import edge_table
 from kpnn2_pyg.io.source import FilePath, Source
-from kpnn2_pyg.prior.edges import ENDS
+from kpnn2_pyg.prior.edgelist.edges import ENDS
 
 _SERIAL_NUMBER = re.compile(r"n?\d+")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}

@@ -14,7 +14,7 @@ from kpnn2_pyg.io.source import FilePath, Source
 from kpnn2_pyg.io.text.cells import Cells, Mask, are_in, matches, start_with
 from kpnn2_pyg.io.text.formats import read_grid
 from kpnn2_pyg.io.text.grid import Grid
-from kpnn2_pyg.prior.display_labels import labels_of
+from kpnn2_pyg.prior.edgelist.display_labels import labels_of
 
 _STABLE_ID = r"^R-[A-Z]{3}-\d+$"
 _LIKE_AN_ID = re.compile(r"R\W[A-Z]{3}\W\d", re.IGNORECASE)

@@ -18,7 +18,7 @@ from kpnn2_pyg.io.source import FilePath, Source
 from kpnn2_pyg.io.text.cells import are_empty, are_in, as_mask, holds
 from kpnn2_pyg.io.text.grid import header_key
 from kpnn2_pyg.io.text.ragged import Fields
-from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
+from kpnn2_pyg.prior.edgelist.signs import SIGN, UNREADABLE, sign_of
 
 _FIRST = r"(source|from|participant_a|node_?[1a])"
 _HEADER = re.compile(

@@ -8,7 +8,7 @@ import pyarrow as pa
 from kpnn2_pyg.errors import Kpnn2Error, advice
 from kpnn2_pyg.io.text.cells import coded
 from kpnn2_pyg.io.text.grid import Column, Grid, header_key
-from kpnn2_pyg.prior.signs import SIGN, UNREADABLE, sign_of
+from kpnn2_pyg.prior.edgelist.signs import SIGN, UNREADABLE, sign_of
 from kpnn2_pyg.registry import Indices
 
 _PAIRS = [("stimulation", "inhibition"), ("is_stimulation", "is_inhibition")]

@@ -10,7 +10,7 @@ from kpnn2_pyg.errors import Kpnn2Error, advice, preview
 from kpnn2_pyg.io.genes.translation import translate
 from kpnn2_pyg.io.source import Source
 from kpnn2_pyg.io.text.grid import Column
-from kpnn2_pyg.prior.mismatch import CASE, Mismatch
+from kpnn2_pyg.prior.edgelist.mismatch import CASE, Mismatch
 from kpnn2_pyg.prior.spec import Spec, input_names, node_names
 
 if TYPE_CHECKING:

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import networkx as nx
-import numpy as np
-import pandas as pd
 
 from kpnn2_pyg.arguments import name_collection, repeated
 from kpnn2_pyg.errors import PriorError, advice, preview
-from kpnn2_pyg.prior.edges import Edges, as_edges, isolated_nodes
-from kpnn2_pyg.prior.merging import merge_repeats
-from kpnn2_pyg.prior.mismatch import alike_names, dates_hint, excel_dates
-from kpnn2_pyg.prior.pruning import measure_overlap
-from kpnn2_pyg.prior.signs import SIGN, edge_signs
-from kpnn2_pyg.prior.topology import cycle_groups, interior_graph, longest_path_layers
+from kpnn2_pyg.prior.edgelist.edges import Edgelist, Edges, as_edges, isolated_nodes
+from kpnn2_pyg.prior.edgelist.merging import merge_repeats
+from kpnn2_pyg.prior.edgelist.mismatch import alike_names, dates_hint, excel_dates
+from kpnn2_pyg.prior.edgelist.signs import SIGN, count_signs, edge_signs
+from kpnn2_pyg.prior.edgelist.topology import cycle_groups, interior_graph, longest_path_layers
+from kpnn2_pyg.prior.edit.pruning import measure_overlap
 from kpnn2_pyg.registry import Indices
 
 
@@ -29,6 +26,13 @@ class PriorCheck:
         Counts by name: ``nodes``, ``edges``, ``layers`` and so on.
     problems, notes : list of str
         What would fail or lose data, and what is merely worth a look.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> found = kp.check_prior(edges)
+    >>> found.facts["layers"], found.problems
+    (3, [])
     """
 
     facts: dict[str, int | str] = field(default_factory=dict)
@@ -47,14 +51,23 @@ class PriorCheck:
 
 
 def check_prior(
-    edgelist: pd.DataFrame | nx.DiGraph,
-    features: Iterable[Any] | None = None,
-    *,
-    cyclic: bool = False,
+    edgelist: Edgelist, features: Iterable[object] | None = None, *, cyclic: bool = False
 ) -> PriorCheck:
-    """Describe a prior and its overlap with the data's ``features``, and list every problem.
+    """Describe a prior and its overlap with the data, and list every problem.
 
-    Cycles are a problem unless the prior is meant to be ``cyclic``.
+    Parameters
+    ----------
+    edgelist
+        A DataFrame with columns ``source`` and ``target``, or a directed graph.
+    features
+        The measured names, such as ``table.columns``. Without them, only the prior is checked.
+    cyclic
+        Whether the prior is meant to have cycles. Otherwise they are a problem.
+
+    Returns
+    -------
+    PriorCheck
+        The counts, the problems and some notes. Print it to read them.
 
     Examples
     --------
@@ -100,11 +113,10 @@ def _check_shape(
     facts, groups = found.facts, cycle_groups(graph)
     loops = edges.pairs(edges.sources == edges.targets)
     facts["nodes"], facts["edges"] = len(edges.names), len(edges.sources)
-    facts["inputs"] = int((~edges.marks(edges.targets)).sum())
-    facts["outputs"] = int((~edges.marks(edges.sources)).sum())
+    facts["inputs"] = int(edges.parentless.sum())
+    facts["outputs"] = int(edges.childless.sum())
     if signs is not None:
-        down, free, up = np.bincount(signs + 1, minlength=3)
-        facts["signs"] = f"{up:,} positive, {down:,} negative, {free:,} unknown"
+        facts["signs"] = count_signs(signs)
     facts["layers"] = facts["skip edges"] = "none, because of cycles"
     if not (groups or loops):
         layers = longest_path_layers(edges)
@@ -129,7 +141,7 @@ def _check_overlap(
     edges: Edges, graph: nx.DiGraph, features: list[str], cyclic: bool, found: PriorCheck
 ) -> None:
     starts, mismatch = measure_overlap(edges, features, graph)
-    parentless = ~edges.marks(edges.targets)
+    parentless = edges.parentless
     total, matched = int((parentless | starts).sum()), int(starts.sum())
     found.facts["features"] = len(features)
     found.facts["overlap"] = f"{matched:,} of {total:,} inputs ({matched / (total or 1):.1%})"

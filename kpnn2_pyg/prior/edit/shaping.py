@@ -3,27 +3,36 @@
 from collections import defaultdict
 from dataclasses import replace
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import positive_integer
 from kpnn2_pyg.errors import Kpnn2Error, PriorError, advice
-from kpnn2_pyg.prior.display_labels import with_labels
-from kpnn2_pyg.prior.edges import Edges, Mask, append_rows, as_edges
-from kpnn2_pyg.prior.merging import merge_repeats
-from kpnn2_pyg.prior.signs import SIGN, edge_signs
-from kpnn2_pyg.prior.topology import count_ancestors, longest_path_layers
+from kpnn2_pyg.prior.edgelist.display_labels import with_labels
+from kpnn2_pyg.prior.edgelist.edges import Edgelist, Edges, Mask, append_rows, as_edges
+from kpnn2_pyg.prior.edgelist.merging import merge_repeats
+from kpnn2_pyg.prior.edgelist.signs import SIGN, edge_signs
+from kpnn2_pyg.prior.edgelist.topology import count_ancestors, longest_path_layers
 from kpnn2_pyg.registry import Indices, expand_ranges
 
 
-def filter_sets(
-    edgelist: pd.DataFrame | nx.DiGraph, min_size: int = 1, max_size: int | None = None
-) -> pd.DataFrame:
+def filter_sets(edgelist: Edgelist, min_size: int = 1, max_size: int | None = None) -> pd.DataFrame:
     """Remove the sets with too few or too many inputs beneath them, at any depth.
 
     What fed a removed set feeds the nearest kept sets above it, so those keep their size. To
     count measured genes only, `prune` first.
+
+    Parameters
+    ----------
+    edgelist
+        A DataFrame with columns ``source`` and ``target``, or a directed graph.
+    min_size, max_size
+        The fewest and the most inputs that a kept set has. By default there is no upper limit.
+
+    Returns
+    -------
+    DataFrame
+        The edges among the inputs and the kept sets.
 
     Examples
     --------
@@ -46,11 +55,23 @@ def filter_sets(
     return _bypass(edges, removed, layers)
 
 
-def cut_depth(edgelist: pd.DataFrame | nx.DiGraph, depth: int) -> pd.DataFrame:
+def cut_depth(edgelist: Edgelist, depth: int) -> pd.DataFrame:
     """Keep the top ``depth`` levels of sets; inputs of deeper ones feed the nearest kept ones.
 
     Sinks are level 1, and any other set is one below the deepest that it feeds, so the result
     has at most ``depth`` hops. Cut before you add a root.
+
+    Parameters
+    ----------
+    edgelist
+        A DataFrame with columns ``source`` and ``target``, or a directed graph.
+    depth
+        How many levels to keep.
+
+    Returns
+    -------
+    DataFrame
+        The edges among the inputs and the kept sets.
 
     Examples
     --------
@@ -66,10 +87,27 @@ def cut_depth(edgelist: pd.DataFrame | nx.DiGraph, depth: int) -> pd.DataFrame:
     return _bypass(edges, (layers > 0) & (below_top >= depth), layers)
 
 
-def join_priors(*edgelists: pd.DataFrame | nx.DiGraph) -> pd.DataFrame:
+def join_priors(*edgelists: Edgelist) -> pd.DataFrame:
     """One prior with the edges, columns and labels of all. Equal names are one node.
 
     Repeated edges are merged as in `prune`. Of two labels for a node, the first stays.
+
+    Parameters
+    ----------
+    edgelists
+        Edge tables or directed graphs.
+
+    Returns
+    -------
+    DataFrame
+        Each edge once. A column that a prior lacks is blank in its rows.
+
+    Examples
+    --------
+    >>> first = pd.DataFrame({"source": ["a"], "target": "P"})
+    >>> second = pd.DataFrame({"source": ["a", "b"], "target": "P"})
+    >>> kp.join_priors(first, second).source.tolist()
+    ['a', 'b']
     """
     if not edgelists:
         raise Kpnn2Error("Give join_priors the priors to join: join_priors(first, second).")
