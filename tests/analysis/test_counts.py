@@ -77,7 +77,7 @@ def test_format_2_opens():
 @pytest.mark.parametrize(
     ("table", "counts", "message"),
     [
-        (COUNTS, "tmm", "'bulk' or 'log'"),
+        (COUNTS, "tmm", "'bulk', 'log'"),
         (COUNTS - 5, "bulk", "negative"),
         (COUNTS % 3, "bulk", "no bulk counts"),
         (COUNTS.mul(Y.index != "S2", axis=0), "bulk", "'S2' has no count"),
