@@ -81,7 +81,24 @@ def advice(template: LiteralString, *values: object) -> Message:
 
 
 class Kpnn2Error(ValueError):
-    """A mistake in what was passed. ``offenders`` is the full list of names or edges at fault."""
+    """A mistake in what was passed. All errors of the package derive from this one.
+
+    Parameters
+    ----------
+    message
+        The cause and the fix, with the first few offenders.
+    offenders
+        The full list of names or edges at fault. It is kept as an attribute.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "P"}))
+    >>> try:
+    ...     kp.align_inputs(["a"], spec)
+    ... except kp.Kpnn2Error as error:
+    ...     print(error.offenders)
+    ['b']
+    """
 
     def __init__(self, message: str, offenders: Iterable[Any] = ()) -> None:
         super().__init__(str(message))
@@ -104,23 +121,61 @@ def options_spelled(spell: Spelling) -> Iterator[None]:
 
 
 class PriorError(Kpnn2Error):
-    """The prior is malformed, or lacks a name that was asked for."""
+    """The prior is malformed, or lacks a name that was asked for.
+
+    Examples
+    --------
+    >>> kp.parse_layered(pd.DataFrame({"source": ["a"], "target": "a"}))  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    kpnn2_pyg.errors.PriorError: ...
+    """
 
 
 class ReadError(Kpnn2Error):
-    """A file is unreadable, malformed or ambiguous. The message names the file and the line."""
+    """A file is unreadable, malformed or ambiguous. The message names the file and the line.
+
+    Examples
+    --------
+    >>> kp.read_gmt("absent.gmt")  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    kpnn2_pyg.errors.ReadError: ...
+    """
 
 
 class AlignmentError(Kpnn2Error):
-    """Data or scores do not line up with the prior's names."""
+    """Data or scores do not line up with the prior's names.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "P"}))
+    >>> kp.align_inputs(["a"], spec)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    kpnn2_pyg.errors.AlignmentError: ...
+    """
 
 
 class CheckpointError(Kpnn2Error):
-    """A checkpoint is unreadable or belongs to another model."""
+    """A checkpoint is unreadable or belongs to another model.
+
+    Examples
+    --------
+    >>> kp.load_spec("absent.safetensors")  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    kpnn2_pyg.errors.CheckpointError: ...
+    """
 
 
 class ConvergenceError(Kpnn2Error):
-    """An iteration did not settle. ``offenders`` are the nodes that were still moving."""
+    """An iteration did not settle. ``offenders`` are the nodes that were still moving.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["L", "A", "B"], "target": ["A", "B", "A"]})
+    >>> model = kp.SteadyState(kp.parse_adjacency(edges, outputs=["B"]), max_iter=1)
+    >>> model(torch.ones(1, 1))  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    kpnn2_pyg.errors.ConvergenceError: ...
+    """
 
 
 def brief(item: Any) -> str:

@@ -29,6 +29,8 @@ def described(section):
 def test_docstring_is_complete(name):
     value = CALLABLES[name]
     found, signature = sections(value), inspect.signature(value)
+    if inspect.isclass(value) and issubclass(value, kp.Kpnn2Error):
+        found["Parameters"] = sections(kp.Kpnn2Error)["Parameters"]  # They share its constructor.
     known = described(found.get("Parameters", "") + found.get("Attributes", ""))
     lacking = [argument for argument in signature.parameters if argument not in known]
     has_result = inspect.isfunction(value) and signature.return_annotation not in (None, "None")
