@@ -44,8 +44,11 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--prior", required=True, metavar="FILE", help=f"a file, or '{inputs.BUILT_IN_PRIOR}'")
     add("--data", required=True, metavar="FILE", help="a table of measurements, or h5ad")
-    add("--labels", required=True, metavar="FILE|COLUMN", help="a file, or a column of the data")
+    add("--labels", metavar="FILE|COLUMN", help="a file, or a column of the data")
     add("--out", required=True, metavar="FOLDER", type=Path, help="for the results")
+    add("--time", metavar="COLUMN", help="for survival: how long each sample was followed")
+    add("--event", metavar="COLUMN", help="for survival: 1 after an event, 0 if censored")
+    add("--within", metavar="FILE|COLUMN", help="compare inside each of these, such as cell types")
     related = parser.add_mutually_exclusive_group()
     related.add_argument(
         "--groups",
@@ -76,20 +79,24 @@ def run(options: Namespace) -> int:
     from kpnn2_pyg.analysis.workflow import fitting
     from kpnn2_pyg.analysis.workflow.study import prepare
 
+    labels.use_times_as_labels(options)
     folder = options.out.expanduser()
     given = options.prior, options.data, options.labels, options.groups
     fitting.check_folder(
-        folder, filter(None, [*given, *options.covariates, options.map_ids, options.mapping])
+        folder,
+        filter(
+            None, [*given, *options.covariates, options.within, options.map_ids, options.mapping]
+        ),
     )
     edges = inputs.read_prior(options)
     ids = inputs.read_ids(options, edges)
     table = inputs.read_data(
         options, edges, labels.columns_in_data(options), labels.sample_names(options), ids
     )
-    table, y, groups, covariates = labels.read(options, table)
+    table, (y, groups, *further) = labels.read(options, table)
     matching = partial(prepare, match=not options.ignore_case, ids=ids, merging=options.repeats_as)
     with options_spelled(inputs.DATA.spell):
-        study = SHAPING.call(matching, options, edges, table, y, groups, options.layer, covariates)
+        study = SHAPING.call(matching, options, edges, table, y, groups, options.layer, *further)
     study.notes.extend(check_groups(options, table, study))
     study = replace(study, notes=inputs.DATA.spelled(SHAPING.spelled(study.notes)))
     named = *given, ", ".join(options.covariates)

@@ -20,6 +20,9 @@ _SHARED = {
     "y": "--labels",
     "groups": "--groups",
     "covariates": "--covariates",
+    "within": "--within",
+    "time": "--time",
+    "event": "--event",
     "fit_predictor": "",
     "drop_class": " with --drop-class NAME",
 }

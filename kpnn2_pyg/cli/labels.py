@@ -1,9 +1,10 @@
 """The flags for labels, groups and covariates, and reading them from a file or from a column."""
 
+import copy
 import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -52,7 +53,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def columns_in_data(options: Namespace) -> list[str]:
     """The names under which the data may hold labels, groups and covariates."""
     given = [(options.labels, options.column), (options.groups, options.groups_column)]
-    given += [(name, options.covariates_column) for name in _covariate_sources(options)]
+    given += [(name, options.covariates_column) for name, _ in _further_sources(options)]
     names = [
         name if not is_file(name) else title if _same(name, options.data) else None
         for name, title in given
@@ -69,21 +70,49 @@ def sample_names(options: Namespace) -> list[str]:
         return possible_samples(Source(options.labels), options.labels_sep, options.labels_sheet)
 
 
-def read(
-    options: Namespace, table: Measurements
-) -> tuple[Measurements, pd.Series, pd.Series | None, list[pd.Series]]:
-    """The measurements without any column that was read here; labels, groups and covariates."""
-    labels, sources = _read(options, table, options.labels, LABELS), _covariate_sources(options)
+class SampleValues(NamedTuple):
+    labels: pd.Series
+    groups: pd.Series | None
+    covariates: list[pd.Series]
+    events: pd.Series | None
+    within: pd.Series | None
+
+
+def read(options: Namespace, table: Measurements) -> tuple[Measurements, SampleValues]:
+    """The measurements without any column that was read here, and what is known per sample."""
+    labels = _read(options, table, options.labels, LABELS)
     groups = None if options.groups is None else read_beside(options, table, options.groups, GROUPS)
-    covariates = [read_beside(options, table, name, COVARIATES) for name in sources]
+    found = [(options.labels, labels), (options.groups, groups)]
+    further: dict[str, list[pd.Series]] = {"--covariates": [], "--event": [], "--within": []}
+    for source, flag in _further_sources(options):
+        flags = copy.copy(COVARIATES)
+        flags.name = flag
+        found.append((source, values := read_beside(options, table, source, flags)))
+        title = f"{source}: {values.name}" if is_file(source) and values.name else source
+        further[flag].append(values.rename(title))
     if isinstance(table, pd.DataFrame):
-        found = [(options.labels, labels), (options.groups, groups)]
-        for source, values in [*found, *zip(sources, covariates, strict=True)]:
-            if values is not None and (not is_file(source) or _same(source, options.data)):
-                table = table.drop(columns=[values.name], errors="ignore")
-    for source, values in zip(sources, covariates, strict=True):
-        values.name = f"{source}: {values.name}" if is_file(source) and values.name else source
-    return table, labels, groups, covariates
+        for source, read_values in found:
+            if read_values is not None and (not is_file(source) or _same(source, options.data)):
+                table = table.drop(columns=[read_values.name], errors="ignore")
+    events, within = (next(iter(further[flag]), None) for flag in ("--event", "--within"))
+    return table, SampleValues(labels, groups, further["--covariates"], events, within)
+
+
+def use_times_as_labels(options: Namespace) -> None:
+    """``--time`` is a column of the labels' file or, without one, of the data."""
+    if (options.time is None) != (options.event is None):
+        raise kp.Kpnn2Error("--time and --event go together. Give both, or neither.")
+    if options.time is None:
+        if options.labels is None:
+            raise kp.Kpnn2Error("Give --labels, or --time and --event.")
+    elif options.labels is None:
+        options.labels = options.time
+    elif is_file(options.labels) and options.column is None:
+        options.column = options.time
+    else:
+        raise kp.Kpnn2Error(
+            "With --time, --labels is the file of that column, and has no --column."
+        )
 
 
 def read_beside(options: Namespace, table: Measurements, name: str, flags: ValueFlags) -> pd.Series:
@@ -101,10 +130,12 @@ def read_beside(options: Namespace, table: Measurements, name: str, flags: Value
             raise kp.ReadError(f"{str(error)[:450]} In the labels: {second}") from None
 
 
-def _covariate_sources(options: Namespace) -> list[str]:
-    """Commas separate columns too, as in ``--covariates sex,age``."""
+def _further_sources(options: Namespace) -> list[tuple[str, str]]:
+    """Each with its flag. Commas separate columns too, as in ``--covariates sex,age``."""
     parts = ([name] if is_file(name) else name.split(",") for name in options.covariates)
-    return list(dict.fromkeys(name.strip() for names in parts for name in names if name.strip()))
+    names = dict.fromkeys(name.strip() for names in parts for name in names)
+    given = [*((name, "--covariates") for name in names), (options.event, "--event")]
+    return [(name, flag) for name, flag in [*given, (options.within, "--within")] if name]
 
 
 def _read(options: Namespace, table: Measurements, name: str, flags: ValueFlags) -> pd.Series:

@@ -21,7 +21,7 @@ QUICK = "--repeats 1 --folds 2 --steps 1"
 def run(real, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("kpnn2_pyg.analysis.workflow.fitting.report_html", lambda *_, **__: "")
-    for folder in ("airway", "mouse_influenza", "p53", "hallmark", "leukemia_all"):
+    for folder in ("airway", "mouse_influenza", "p53", "hallmark", "leukemia_all", "kang", "laml"):
         for file in (real / folder).iterdir():
             Path(file.name).symlink_to(file)
 
@@ -38,6 +38,8 @@ def run(real, tmp_path, monkeypatch, capsys):
         ("influenza", "Day4", "Interferon alpha/beta signaling"),
         ("p53", "WT", "HALLMARK_P53_PATHWAY"),
         ("leukaemia", "T", "ZAP-70|CD3 and TCR zeta|second messenger|TCR signaling"),
+        ("kang", "B cells: stim", "Interferon alpha/beta signaling"),
+        ("laml", "risk", "NOTCH|TP53"),
     ],
 )
 def test_known_answer_and_a_new_sample(run, name, target, known):
@@ -45,7 +47,7 @@ def test_known_answer_and_a_new_sample(run, name, target, known):
     assert status == 0 and "--map-ids" not in printed and "--restore-names" not in printed
     nodes = pd.read_csv("out/nodes.csv").query("target == @target").nlargest(10, "score")
     assert nodes.label.str.contains(known).any()
-    if name == "p53":
+    if name in ("p53", "kang", "laml"):
         return
     data = re.search(r"--data (\S+)", FITS[name])[1]
     pd.read_csv(data, dtype=str, keep_default_na=False).iloc[::-1, [0, 2]].to_csv(

@@ -130,7 +130,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(here):
     for fact in ("2 of 90 samples have no label", "24 of 25 (96.0%)", "15 groups", "seed 0"):
         assert fact in page
     images = [base64.b64decode(image) for image in re.findall('base64,(.*?)"', page)]
-    assert [ODD in "".join(ElementTree.fromstring(i).itertext()) for i in images] == [True] * 3
+    assert [ODD in "".join(ElementTree.fromstring(i).itertext()) for i in images] == [True] * 4
 
 
 @pytest.mark.parametrize(
@@ -455,3 +455,26 @@ def test_a_stored_model_of_format_1_opens_whole():
     assert (model.origin[:4], model.spec.labels["P"]) == (("log", "raw", 2, 0.0), "Growth")
     found = model.predict(pd.DataFrame({"a": [0.0, 3], "b": [1.0, 0]}))
     assert found.prediction.tolist() == ["low", "high"]
+
+
+def test_survival_and_strata(here, capsys):
+    days = np.exp(8 - TABLE.g0 - TABLE.g1).round(3).mask(TABLE.index == "s3", -np.inf)
+    about = pd.DataFrame({"days": days, "status": ["Dead", "Dead", "Alive"] * 30, "state": STATE})
+    about.assign(site=[1, 2] * 45).to_csv("labels.csv")
+    survival = UNDECIDED.replace("--column state", "--time days --event status")
+    assert run(survival) == 0
+    assert re.search(
+        "1 of 90 samples have no label.*concordance is 0.[89]", capsys.readouterr().out, re.S
+    )
+    first = pd.read_csv("out/nodes.csv").iloc[0]
+    assert (first.target, first.node, first.direction) == ("risk", "'" + ODD, "up")
+    assert "the curves flatter it" in Path("out/report.html").read_text(encoding="utf-8")
+    assert predicted(capsys, "--data data.csv")[0].prediction.corr(TABLE.g0 + TABLE.g1) > 0.8
+    assert run(survival + "--event site") == 1
+    assert "--event holds 2" in capsys.readouterr().err
+    assert run(UNDECIDED + "--time days") == 1
+    assert "--time and --event go together" in capsys.readouterr().err
+
+    assert run(UNDECIDED + "--within site") == 0
+    leading = pd.read_csv("out/nodes.csv").groupby("target").node.first()
+    assert leading.to_dict() == {"1: ill": "'" + ODD, "2: ill": "'" + ODD}

@@ -9,8 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from kpnn2_pyg.analysis.activities import node_activities
+from kpnn2_pyg.analysis.pictures.curves import plot_survival
+from kpnn2_pyg.analysis.pictures.evidence import plot_evidence
 from kpnn2_pyg.analysis.pictures.network import plot_subnetwork
 from kpnn2_pyg.analysis.pictures.scores import plot_heatmap, plot_ranking, plot_size
 from kpnn2_pyg.analysis.pictures.selection import SIGNIFICANT, leaders, ranked, target_title
@@ -24,7 +28,8 @@ from kpnn2_pyg.errors import Kpnn2Error
 
 _MARK = b'<meta name="generator" content="kpnn2-pyg'
 _TOP = 10
-_OTHERS_SHOWN = 4
+_OTHERS_SHOWN, _THEMES_SHOWN, _DRIVERS_SHOWN = 4, 3, 6
+_MOST_SAMPLES = 700
 # With more targets than this, each gets its table only.
 _MOST_PICTURED = 30
 
@@ -49,6 +54,8 @@ def report_html(
         pictured = len(targets) <= _MOST_PICTURED
         drivers = Drivers(ranking)
         sections = [_section(ranking, drivers, model, probes, t, pictured) for t in targets]
+        for target, section in zip(targets, sections, strict=True):
+            section["samples"] = pictured and _samples(study, ranking, drivers, model, target)
         heatmap = _image(plot_heatmap, ranking) if len(targets) > 1 else None
         sizes = _image(plot_size, ranking)
     settings = jinja2.Environment(
@@ -98,6 +105,35 @@ def _section(
     }
 
 
+def _samples(
+    study: Study, ranking: xr.Dataset, drivers: Drivers, model: Predictor, target: str
+) -> dict[str, Any] | None:
+    """The top themes by class or, for survival, the curves of the first."""
+    labels, rows = study.labels, np.arange(len(study.table))
+    if study.within is not None:
+        rows = rows[_as_names(study.within) == ranking["within"].sel(target=target).item()]
+    if study.events is None:
+        rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_SAMPLES])
+    table = study.table.take(rows, study.spec.input_nodes)
+    best = leaders(ranking, target, _THEMES_SHOWN).query("n_inputs > 0")["label"]
+    activities = node_activities(study.spec, table)
+    if study.events is not None:
+        curve = activities[best.index[0]].rename(best.iloc[0])
+        return _image(plot_survival, curve, study.outcome)
+    if model.classes is not None:
+        labels = pd.Series(pd.Categorical(_as_names(labels), model.classes))
+    themes = [
+        (activities[node].rename(label), table.take(names=names).frame()[names])
+        for node, label in best.items()
+        for names in [drivers.of(node, target).index[:_DRIVERS_SHOWN]]
+    ]
+    return _image(plot_evidence, themes, labels.iloc[rows])
+
+
+def _as_names(values: pd.Series) -> np.ndarray:
+    return np.array([f"{v:.15g}" if isinstance(v, float) else str(v) for v in values.tolist()])
+
+
 def _image(plot: Any, *arguments: Any, **options: Any) -> dict[str, Any] | None:
     """A picture as SVG, or None if it would hold too many nodes."""
     with warnings.catch_warnings():
@@ -113,8 +149,7 @@ def _image(plot: Any, *arguments: Any, **options: Any) -> dict[str, Any] | None:
 
 
 def _class_sizes(study: Study) -> dict[str, int]:
-    sizes = study.labels.value_counts()
-    return {f"{k:.15g}" if isinstance(k, float) else str(k): n for k, n in sizes.items() if n}
+    return pd.Series(_as_names(study.labels)).value_counts().to_dict()
 
 
 def _small(value: float) -> str:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from kpnn2_pyg.analysis.preparation.genes import matched, merging_rule
 from kpnn2_pyg.analysis.preparation.normalisation import Normalisation
+from kpnn2_pyg.analysis.survival import Survival
 from kpnn2_pyg.analysis.workflow.gaps import count_gaps, gap_notes, lacking_inputs
 from kpnn2_pyg.arguments import repeated
 from kpnn2_pyg.data.tables import Table
@@ -55,6 +56,13 @@ class Study:
     notes: list[str]
     covariates: pd.DataFrame
     normalisation: Normalisation
+    events: pd.Series | None
+    within: pd.Series | None
+
+    @property
+    def outcome(self) -> pd.Series | Survival:
+        """With ``events``, the labels are times."""
+        return self.labels if self.events is None else Survival(self.labels, self.events)
 
 
 def prepare(
@@ -64,6 +72,8 @@ def prepare(
     groups: pd.Series | None = None,
     layer: str | None = None,
     covariates: Sequence[pd.Series] = (),
+    events: pd.Series | None = None,
+    within: pd.Series | None = None,
     *,
     counts: str | None = None,
     min_size: int | None = None,
@@ -84,7 +94,9 @@ def prepare(
     notes = [*notes_of(edges), *notes_of(data), *notes_of(labels)]
     notes += [note for values in covariates for note in notes_of(values) if note not in notes]
     table = _without_classes(Table.in_memory(data), labels, drop_class, notes)
-    table = _labelled(table, labels, groups, covariates, notes)
+    table = _labelled(
+        table, labels, groups, [*covariates, *(v for v in (events, within) if v is not None)], notes
+    )
     outcomes = (values.loc[table.samples] for values in (labels, groups) if values is not None)
     if copies := [name for values in outcomes for name in _copies(table, values)]:
         table = table.take(names=set(table.features).difference(copies))
@@ -151,7 +163,20 @@ def prepare(
     negative = negative_share(next(blocks(table, spec.input_nodes)))
     origin = Origin(stated, layer, len(features), negative, merging if match else None, ids)
     adjusted = pd.DataFrame({values.name: values.loc[labels.index] for values in covariates})
-    return Study(spec, table, labels, groups, origin, coverage, notes, adjusted, normalisation)
+    events, within = (None if v is None else v.loc[labels.index] for v in (events, within))
+    return Study(
+        spec,
+        table,
+        labels,
+        groups,
+        origin,
+        coverage,
+        notes,
+        adjusted,
+        normalisation,
+        events,
+        within,
+    )
 
 
 def blocks(table: Table, names: Sequence[str]) -> Iterator[pd.DataFrame]:

@@ -12,13 +12,19 @@ METRICS = {
     "auc": "AUC",
     "r2": "R\N{SUPERSCRIPT TWO}",
     "pearson": "Pearson r",
+    "concordance": "concordance",
 }
 MODELS = {
     "prior": "Network on the prior",
     "rewired": "Network on a randomly rewired prior",
     "linear": "Linear model, without a prior",
 }
-_MAIN_METRIC = {"binary": "auc", "multiclass": "balanced_accuracy", "continuous": "r2"}
+_MAIN_METRIC = {
+    "binary": "auc",
+    "multiclass": "balanced_accuracy",
+    "continuous": "r2",
+    "survival": "concordance",
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,8 @@ def _chance_and_error(ranking: xr.Dataset, labels: pd.Series) -> tuple[float, fl
     samples, units = ranking.attrs["n_samples"], ranking.attrs["n_groups"]
     if ranking.attrs["task"] == "continuous":
         return 0.0, units**-0.5
+    if ranking.attrs["task"] == "survival":
+        return 0.5, 0.4 * units**-0.5
     sizes = labels.astype(str).value_counts().to_numpy() * units / samples
     return 1 / len(sizes), float(0.5 * np.sqrt(np.sum(1 / np.maximum(sizes, 1))) / len(sizes))
 

@@ -25,13 +25,14 @@ def comparisons(samples: Samples) -> list[tuple[Contrast, Units]]:
     if samples.strata is None:
         return [(contrast, as_units(samples, contrast)) for contrast in contrasts]
     codes, levels = samples.strata.factorize(sort=True)
+    levels = [f"{v:.15g}" if isinstance(v, float) else str(v) for v in levels.tolist()]
     if len(levels) * len(contrasts) > MAX_COMPARISONS:
         fault = "`within` has {:,} values, which make over {:,} comparisons. Merge some."
         raise Kpnn2Error(advice(fault, len(levels), MAX_COMPARISONS))
     found, skipped = [], {}
     for (code, level), contrast in itertools.product(enumerate(levels), contrasts):
         used, name = contrast.used & (codes == code), f"{level}: {contrast.name}"
-        part = contrast._replace(name=name, used=used, within=str(level))
+        part = contrast._replace(name=name, used=used, within=level)
         try:
             found.append((part, as_units(samples, part)))
         except Kpnn2Error as error:
