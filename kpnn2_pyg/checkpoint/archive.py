@@ -13,7 +13,7 @@ from torch import Tensor
 from kpnn2_pyg.errors import CheckpointError, Kpnn2Error
 from kpnn2_pyg.files.source import FilePath, as_path
 from kpnn2_pyg.files.writing import replacing_file
-from kpnn2_pyg.nn.guard import tensor_text, text_tensor
+from kpnn2_pyg.nn.base.guard import tensor_text, text_tensor
 
 FORMAT = "2"
 

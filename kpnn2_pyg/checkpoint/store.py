@@ -14,11 +14,11 @@ from kpnn2_pyg.checkpoint.archive import read_archive, write_archive
 from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import CheckpointError, preview
 from kpnn2_pyg.files.source import FilePath
-from kpnn2_pyg.nn.constraints import could_be, note_settings
-from kpnn2_pyg.nn.conv import HopConv
-from kpnn2_pyg.nn.guard import Guarded, check_guards, guard_keys
-from kpnn2_pyg.nn.stack import HopStack
-from kpnn2_pyg.nn.steady import SteadyState
+from kpnn2_pyg.nn.base.constraints import could_be, note_settings
+from kpnn2_pyg.nn.base.guard import Guarded, check_guards, guard_keys
+from kpnn2_pyg.nn.linear.conv import HopConv
+from kpnn2_pyg.nn.stack.model import HopStack
+from kpnn2_pyg.nn.steady.model import SteadyState
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec

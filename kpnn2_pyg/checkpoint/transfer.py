@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import CheckpointError
-from kpnn2_pyg.nn.constraints import evaluating, solve
-from kpnn2_pyg.nn.linear import SparseLinear
-from kpnn2_pyg.nn.mixing import ChannelMix
-from kpnn2_pyg.nn.stack import HopStack
-from kpnn2_pyg.nn.weights import live_weights, named_layers
-from kpnn2_pyg.nn.wrapped import assign, assignable, current, stored
+from kpnn2_pyg.nn.base.constraints import evaluating, solve
+from kpnn2_pyg.nn.base.wrapped import assign, assignable, current, stored
+from kpnn2_pyg.nn.linear.sparse import SparseLinear
+from kpnn2_pyg.nn.linear.weights import live_weights, named_layers
+from kpnn2_pyg.nn.stack.mixing import ChannelMix
+from kpnn2_pyg.nn.stack.model import HopStack
 from kpnn2_pyg.prior.slots import Slots
 from kpnn2_pyg.registry import Indices, NameRegistry
 

@@ -17,7 +17,7 @@ from kpnn2_pyg.data.sample_labels import encode_labels
 from kpnn2_pyg.data.structure import Structure
 from kpnn2_pyg.data.tables import as_tables, join_samples
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
-from kpnn2_pyg.kernels.pool import huge_bytes
+from kpnn2_pyg.kernels.cpu.pool import huge_bytes
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.registry import Indices, NameRegistry
 

@@ -16,8 +16,8 @@ from kpnn2_pyg.errors import Kpnn2Error, brief, preview
 from kpnn2_pyg.explain.feed import Feed, as_samples, borrowed, in_order, model_spec
 from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import Gates, Recorder, Sites
-from kpnn2_pyg.nn.stack import HopStack
-from kpnn2_pyg.nn.steady import SteadyState
+from kpnn2_pyg.nn.stack.model import HopStack
+from kpnn2_pyg.nn.steady.model import SteadyState
 from kpnn2_pyg.pyg_private import unwrapped
 
 METHODS = ("conductance", "activation_x_gradient", "knockout")

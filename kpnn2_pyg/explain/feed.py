@@ -23,9 +23,9 @@ from kpnn2_pyg.data.loader import DataLoader
 from kpnn2_pyg.data.tables import in_sample_order, is_anndata
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, preview
 from kpnn2_pyg.graph import check_graph, edge_weight_of, prior_edges, tile_edges
-from kpnn2_pyg.nn.mixing import ChannelMix
-from kpnn2_pyg.nn.named import NamedLayer
+from kpnn2_pyg.nn.base.named import NamedLayer
 from kpnn2_pyg.nn.rows import input_rows, node_rows
+from kpnn2_pyg.nn.stack.mixing import ChannelMix
 from kpnn2_pyg.prior.spec import Spec, registry_of
 from kpnn2_pyg.pyg_private import map_tensors, unwrapped
 from kpnn2_pyg.simplicial.conv import SANConv

@@ -16,9 +16,9 @@ from kpnn2_pyg.explain.naming import final_nodes
 from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.kernels.autograd import has_kernel, run_walk
 from kpnn2_pyg.kernels.permutation import permuted, unpermuted
-from kpnn2_pyg.kernels.walk import Walk
-from kpnn2_pyg.nn.fusing import are_hops_plain, joined_parameters, walk_units
-from kpnn2_pyg.nn.stack import HopStack
+from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.nn.stack.fusing import are_hops_plain, joined_parameters, walk_units
+from kpnn2_pyg.nn.stack.model import HopStack
 from kpnn2_pyg.pyg_private import is_hooked
 
 # The kernels keep 128 bytes or more per unit, so more units than this go hop by hop.

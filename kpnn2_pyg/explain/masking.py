@@ -12,7 +12,7 @@ from torch_geometric.nn import MessagePassing
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.feed import assigned
 from kpnn2_pyg.graph import locate_edges, match_edges, prior_edges, tile_edges
-from kpnn2_pyg.nn.named import NamedLayer
+from kpnn2_pyg.nn.base.named import NamedLayer
 from kpnn2_pyg.pyg_private import Explainable, stored_attention
 from kpnn2_pyg.registry import NameRegistry
 from kpnn2_pyg.simplicial.conv import SANConv

@@ -14,11 +14,11 @@ from kpnn2_pyg.explain.feed import Feed, assigned
 from kpnn2_pyg.explain.naming import final_nodes
 from kpnn2_pyg.explain.trial import Trial, Use, Watcher, edges_behind, may_go_on_unseen
 from kpnn2_pyg.nn.activation import gated
-from kpnn2_pyg.nn.conv import HopConv
-from kpnn2_pyg.nn.linear import SparseLinear
-from kpnn2_pyg.nn.named import NamedLayer, Probe
-from kpnn2_pyg.nn.stack import HopStack
-from kpnn2_pyg.nn.steady import SteadyState
+from kpnn2_pyg.nn.base.named import NamedLayer, Probe
+from kpnn2_pyg.nn.linear.conv import HopConv
+from kpnn2_pyg.nn.linear.sparse import SparseLinear
+from kpnn2_pyg.nn.stack.model import HopStack
+from kpnn2_pyg.nn.steady.model import SteadyState
 from kpnn2_pyg.registry import Indices, NameRegistry
 
 _UNREACHABLE = (

@@ -20,10 +20,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from kpnn2_pyg.kernels.columns import join_columns
-from kpnn2_pyg.nn.constraints import uneven_like
-from kpnn2_pyg.nn.named import NamedLayer
-from kpnn2_pyg.nn.stack import HopStack
-from kpnn2_pyg.nn.steady import SteadyState
+from kpnn2_pyg.nn.base.constraints import uneven_like
+from kpnn2_pyg.nn.base.named import NamedLayer
+from kpnn2_pyg.nn.stack.model import HopStack
+from kpnn2_pyg.nn.steady.model import SteadyState
 from kpnn2_pyg.pyg_private import map_tensors
 from kpnn2_pyg.registry import Indices
 

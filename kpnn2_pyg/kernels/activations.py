@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from kpnn2_pyg.kernels.lanes import compiled, copysign, exp_minus, fma, if_at_most, inlined
+from kpnn2_pyg.kernels.vectors.lanes import compiled, copysign, exp_minus, fma, if_at_most, inlined
 
 IDENTITY, TANH, RELU, SIGMOID, LEAKY_RELU, ELU = range(6)
 # Only `settle` is given this one, and needs no derivative of it.

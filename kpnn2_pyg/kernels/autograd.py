@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
-from kpnn2_pyg.kernels import cpu, cuda
-from kpnn2_pyg.kernels.reorder import picked
+from kpnn2_pyg.kernels.cpu import backend as cpu
+from kpnn2_pyg.kernels.cpu.reorder import picked
+from kpnn2_pyg.kernels.cuda import backend as cuda
+from kpnn2_pyg.kernels.cuda.triton_trial import triton_works
+from kpnn2_pyg.kernels.plan import Walk
 from kpnn2_pyg.kernels.resident import resident
-from kpnn2_pyg.kernels.triton_trial import triton_works
-from kpnn2_pyg.kernels.walk import Walk
 from kpnn2_pyg.pyg_private import has_storage, is_forward_mode, is_tracing, is_transformed
 
 # (x, weight, bias, gate, and any nudge) -> (emitted, tapped), in plain PyTorch.

@@ -12,10 +12,10 @@ from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel, is_plain
-from kpnn2_pyg.kernels.cpu import new_tensor
-from kpnn2_pyg.kernels.lanes import advance, compiled, pointer
-from kpnn2_pyg.kernels.launch import Kernel, behind, record
+from kpnn2_pyg.kernels.cpu.backend import new_tensor
+from kpnn2_pyg.kernels.cpu.launch import Kernel, behind, record
 from kpnn2_pyg.kernels.resident import resident
+from kpnn2_pyg.kernels.vectors.lanes import advance, compiled, pointer
 
 # Per tensor: distinct int64 columns, or None for all.
 Columns = Sequence[Tensor | None]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from kpnn2_pyg.kernels import reorder
 from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel, is_ordinary, is_plain
-from kpnn2_pyg.kernels.walk import index_tensor
+from kpnn2_pyg.kernels.cpu import reorder
+from kpnn2_pyg.kernels.plan import index_tensor
 
 # From this share of the possible edges, and this many samples, spreading the weights out pays.
 _DENSE_SHARE = 0.7

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel
-from kpnn2_pyg.kernels.reorder import picked
+from kpnn2_pyg.kernels.cpu.reorder import picked
+from kpnn2_pyg.kernels.plan import index_tensor
 from kpnn2_pyg.kernels.resident import resident
-from kpnn2_pyg.kernels.walk import index_tensor
 
 # From this many values, a step of autograd in Python pays for the quicker kernel.
 _LARGE = 2**13

@@ -14,7 +14,7 @@ from torch_geometric.nn.resolver import activation_resolver
 from kpnn2_pyg.arguments import probability
 from kpnn2_pyg.errors import Kpnn2Error, brief
 from kpnn2_pyg.kernels.activations import fused_form
-from kpnn2_pyg.nn.constraints import note_settings
+from kpnn2_pyg.nn.base.constraints import note_settings
 from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked, stateless_copy
 
 Activation = str | Callable[[Tensor], Tensor] | None

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kpnn2_pyg.arguments import name_collection, name_list
+from kpnn2_pyg.kernels.plan import index_tensor
 from kpnn2_pyg.kernels.resident import recent
-from kpnn2_pyg.kernels.walk import index_tensor
 from kpnn2_pyg.registry import NameRegistry
 
 _REMEMBERED = 16

@@ -16,7 +16,7 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import is_integer, is_ordered, require
 from kpnn2_pyg.errors import CheckpointError, Kpnn2Error, brief, preview
 from kpnn2_pyg.kernels.resident import recent
-from kpnn2_pyg.nn.guard import digest
+from kpnn2_pyg.nn.base.guard import digest
 from kpnn2_pyg.prior.pickling import restore_complex
 from kpnn2_pyg.registry import Immutable, Indices, NameRegistry
 from kpnn2_pyg.simplicial import features

@@ -10,8 +10,8 @@ from kpnn2_pyg.arguments import optional, positive_integer, require
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error
 from kpnn2_pyg.graph import check_graph
 from kpnn2_pyg.nn.activation import Activation, activate, make_activation
-from kpnn2_pyg.nn.guard import Guarded
-from kpnn2_pyg.nn.linear import unless_dense_float
+from kpnn2_pyg.nn.base.guard import Guarded
+from kpnn2_pyg.nn.linear.sparse import unless_dense_float
 from kpnn2_pyg.simplicial.complex import NamedComplex
 from kpnn2_pyg.simplicial.conv import SANConv, unpack
 

@@ -10,8 +10,8 @@ from torch.compiler import is_compiling
 
 from kpnn2_pyg.errors import AlignmentError
 from kpnn2_pyg.graph import remembered
+from kpnn2_pyg.kernels.attention.segments import Csr
 from kpnn2_pyg.kernels.resident import kept_if_captured
-from kpnn2_pyg.kernels.segments import Csr
 from kpnn2_pyg.pyg_private import is_transformed
 
 _FIX = "Take all three from cx.to_data(rank, x), or from a batch of those."

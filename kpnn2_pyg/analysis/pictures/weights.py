@@ -11,7 +11,7 @@ from torch import nn
 from kpnn2_pyg.analysis.prediction.predictor import Predictor
 from kpnn2_pyg.analysis.samples import as_inputs
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error
-from kpnn2_pyg.nn.weights import named_layers, weight_table
+from kpnn2_pyg.nn.linear.weights import named_layers, weight_table
 from kpnn2_pyg.prior.spec import Spec
 
 PROBES = 2048

@@ -14,7 +14,7 @@ from kpnn2_pyg.analysis.inputs import Floats
 from kpnn2_pyg.analysis.prediction.predictor import Predictor
 from kpnn2_pyg.analysis.prediction.teacher import Teacher
 from kpnn2_pyg.analysis.upstream import depths
-from kpnn2_pyg.nn.packed import PackedLinear
+from kpnn2_pyg.nn.linear.packed import PackedLinear
 from kpnn2_pyg.registry import Indices
 
 _STRAIGHTNESS = 10

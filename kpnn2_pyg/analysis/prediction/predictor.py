@@ -20,8 +20,8 @@ from kpnn2_pyg.checkpoint.store import load_checkpoint, load_spec
 from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, brief, preview
 from kpnn2_pyg.files.source import FilePath
 from kpnn2_pyg.nn.rows import input_matrix
-from kpnn2_pyg.nn.stack import HopStack
-from kpnn2_pyg.nn.steady import SteadyState
+from kpnn2_pyg.nn.stack.model import HopStack
+from kpnn2_pyg.nn.steady.model import SteadyState
 from kpnn2_pyg.prior.layered import LayeredSpec
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices

@@ -24,7 +24,7 @@ from kpnn2_pyg.analysis.workflow.verdict import judge
 from kpnn2_pyg.checkpoint.store import save_checkpoint
 from kpnn2_pyg.errors import Kpnn2Error, preview
 from kpnn2_pyg.files.writing import check_writable, naming, replacing, write_csv
-from kpnn2_pyg.nn.weights import weight_table
+from kpnn2_pyg.nn.linear.weights import weight_table
 
 REPORT = "report.html"
 FILES = (REPORT, "nodes.csv", "edges.csv", "network.graphml", "ranking.nc", CHECKPOINT)

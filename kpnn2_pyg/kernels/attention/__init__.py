@@ -1,0 +1,1 @@
+"""Sparse attention on each device. `steps` is its door."""

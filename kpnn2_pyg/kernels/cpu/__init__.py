@@ -1,0 +1,1 @@
+"""The CPU kernels, compiled by Numba. `backend` is their door."""

@@ -1,0 +1,125 @@
+"""The CPU kernel for a fixed point: 16 samples stay in cache while they are iterated."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kpnn2_pyg.kernels.activations import activate
+from kpnn2_pyg.kernels.cpu import pool
+from kpnn2_pyg.kernels.cpu.backend import count_parts
+from kpnn2_pyg.kernels.cpu.launch import Kernel, record
+from kpnn2_pyg.kernels.cpu.sweeps import sections
+from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.vectors.lanes import (
+    LANES,
+    advance,
+    compiled,
+    copysign,
+    fma,
+    if_at_most,
+    inlined,
+    load,
+    pointer,
+    splat,
+    store,
+)
+from kpnn2_pyg.kernels.vectors.tiles import fill_tile, read_tile, rows_from, tiles_of, write_tile
+
+_FIELDS = """
+    table rows edges activation sweeps batch parts scratch
+    weight bias offset scale scale_stride values outcomes
+"""
+_JOB, _pack_job = record(_FIELDS, reals="slope tol")
+# Per thread: four vectors for each unit, and one to read single lanes from.
+_BUFFERS = 4
+
+
+def settle(
+    walk: Walk,
+    weight: Tensor,
+    bias: Tensor | None,
+    offset: Tensor,
+    scale: Tensor,
+    tol: float,
+    sweeps: int,
+) -> tuple[Tensor, int, float]:
+    """Repeat ``values = act(linear(offset + scale * values))`` from 0, at least twice.
+
+    ``walk`` is one square layer, ``offset`` is ``[batch, rows]`` and ``scale`` broadcasts to it.
+    Returns the values, the sweeps taken, and the last change relative to its sample's largest
+    value: at most ``tol`` unless the sweeps ran out, and NaN if a value was not finite.
+    """
+    batch, rows = len(offset), walk.rows
+    weight, bias, offset, scale = laid_out(walk, weight, bias, offset, scale)
+    values, parts = torch.empty_like(offset), count_parts(walk, batch)
+    outcomes = np.zeros((parts, 2))
+    scratch = pool.scratch(parts * (_BUFFERS * rows + 1) * LANES * offset.element_size())
+    job = _pack_job(
+        walk.slope, tol, walk.table.data_ptr(), rows, walk.edges, walk.activation, sweeps,
+        batch, parts, scratch.data_ptr(), weight.data_ptr(), bias.data_ptr(), offset.data_ptr(),
+        scale.data_ptr(), scale.stride(0), values.data_ptr(), outcomes.ctypes.data,
+    )  # fmt: skip
+    _SETTLE.run(offset.element_size(), parts, job)
+    taken, residual = outcomes.max(axis=0).tolist()
+    return values, int(taken), residual
+
+
+def laid_out(
+    walk: Walk, weight: Tensor, bias: Tensor | None, offset: Tensor, scale: Tensor
+) -> tuple[Tensor, ...]:
+    """The operands as a kernel reads them from raw memory. The conversions also check each size."""
+    rows = walk.rows
+    weight, offset = weight.to(offset).view(walk.edges).contiguous(), offset.contiguous()
+    bias = offset.new_zeros(rows) if bias is None else bias.to(offset).view(rows).contiguous()
+    scale = scale.to(offset).expand(*scale.shape[:-1], rows).contiguous().expand_as(offset)
+    return weight, bias, offset, scale
+
+
+@inlined
+def _larger(largest: Any, value: Any) -> Any:
+    size = copysign(value, 1.0)
+    return if_at_most(size, largest, largest, size)
+
+
+@compiled
+def _settle_part(job: Any, part: int, zero: Any) -> None:
+    rows, code, slope = job.rows, job.activation, job.slope
+    _, sources, _, starts, _, counting = sections(job)
+    weight, bias = pointer(job.weight, zero), pointer(job.bias, zero)
+    offset = rows_from(job.scratch, part, (_BUFFERS * rows + 1) * LANES, zero)
+    scale = advance(offset, rows * LANES)
+    values = advance(scale, rows * LANES)
+    state = advance(values, rows * LANES)
+    residuals = advance(state, rows * LANES)
+    outcome = rows_from(job.outcomes, part, 2, 0.0)
+    for tile in tiles_of(job, part):
+        first = tile * LANES
+        count = min(LANES, job.batch - first)
+        read_tile(rows_from(job.offset, first, rows, zero), rows, 1, count, rows, offset)
+        stride = job.scale_stride
+        read_tile(rows_from(job.scale, first, stride, zero), stride, 1, count, rows, scale)
+        fill_tile(values, rows, splat(zero))
+        taken, residual = 0, np.inf
+        while taken < job.sweeps and (taken < 2 or residual > job.tol):
+            for row in range(rows):
+                store(state, row, fma(load(scale, row), load(values, row), load(offset, row)))
+            change = size = unless_finite = splat(zero)
+            for row in range(rows):
+                total = splat(bias[row])
+                for edge in range(np.int64(starts[row]), np.int64(starts[row + 1])):
+                    total = fma(load(state, sources[edge]), weight[edge], total)
+                value = activate(code, slope, total)
+                change, size = _larger(change, value - load(values, row)), _larger(size, value)
+                unless_finite = fma(total, 0.0, unless_finite)
+                store(values, row, value)
+            store(residuals, 0, if_at_most(change, 0.0, 0.0, change / size) + unless_finite)
+            taken, residual = taken + 1, 0.0
+            for lane in range(count):
+                residual = np.maximum(residual, residuals[lane])
+        write_tile(values, counting, rows, rows_from(job.values, first, rows, zero), count)
+        outcome[0], outcome[1] = max(outcome[0], taken), np.maximum(outcome[1], residual)
+
+
+_SETTLE = Kernel(_settle_part, _JOB)

@@ -1,0 +1,1 @@
+"""The CUDA kernels, written in Triton. `backend` is their door."""

@@ -1,0 +1,213 @@
+"""Vectors of 16 samples for Numba, on LLVM's generic vector type, so portable to any CPU.
+
+A *tile* is a pointer to consecutive vectors, one per unit. Nothing here checks bounds.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit
+from numba.core import types
+from numba.extending import intrinsic, models, overload, register_model
+
+from kpnn2_pyg.kernels.vectors.instructions import I32, I64, call, fetch_ahead, shuffle, vector_at
+
+LANES = 16
+
+# Decorators for the parts of a kernel. Wrappers to call them from Python would slow compiling.
+compiled = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = njit(
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
+)
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(name=f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        element = manager.lookup(kind.dtype).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(element, LANES))
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, given: Any, kind: Lanes) -> Any:
+    if isinstance(given, Lanes):
+        return value
+    empty = ir.Constant(context.get_value_type(kind), ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, given, kind.dtype), I32(0))
+    return shuffle(builder, first, empty, [0] * LANES)
+
+
+def _unit(builder: Any, tile: Any, unit: Any, vector: Any) -> Any:
+    return vector_at(builder, tile, builder.mul(unit, I64(LANES)), vector)
+
+
+def _elementwise(emit: Callable[..., Any], *given: Any) -> Any:
+    """Signature and code of an operation on vectors; scalars are broadcast."""
+    kind = next(k for k in given if isinstance(k, Lanes))
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        pairs = zip(values, given, strict=True)
+        return emit(builder, *(_as_lanes(context, builder, v, k, kind) for v, k in pairs))
+
+    return kind(*given), codegen
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        return _elementwise(lambda builder, a, b: getattr(builder, instruction)(a, b), left, right)
+
+    @overload(function)
+    def choose(left, right):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        if isinstance(left, Lanes) or isinstance(right, Lanes):
+            return lambda left, right: apply(left, right)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """``a * b + c``."""
+    return _elementwise(lambda builder, *v: call(builder, "fmuladd", *v), a, b, c)
+
+
+@intrinsic
+def copysign(_: Any, size: Any, sign: Any) -> Any:
+    return _elementwise(lambda builder, *v: call(builder, "copysign", *v), size, sign)
+
+
+@intrinsic
+def if_at_most(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """``then`` where ``left <= right``; ``otherwise`` elsewhere, NaN included."""
+
+    def emit(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<=", a, b), yes, no)
+
+    return _elementwise(emit, left, right, then, otherwise)
+
+
+@intrinsic
+def keep(_: Any, value: Any, count: Any) -> Any:
+    """The first ``count`` lanes, and 0 in the others."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        limit = _as_lanes(context, builder, values[1], types.int64, Lanes(types.int32))
+        kept = builder.icmp_signed("<", ir.Constant(limit.type, list(range(LANES))), limit)
+        return builder.select(kept, values[0], values[0].type(None))
+
+    return value(value, types.int64), codegen
+
+
+@intrinsic
+def lane_sum(_: Any, value: Any) -> Any:
+    def codegen(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        total = values[0]
+        for step in (8, 4, 2, 1):
+            swapped = shuffle(builder, total, total, [i ^ step for i in range(LANES)])
+            total = builder.fadd(total, swapped)
+        return builder.extract_element(total, I32(0))
+
+    return value.dtype(value), codegen
+
+
+@intrinsic
+def first_lane(_: Any, value: Any) -> Any:
+    return value.dtype(value), lambda _, builder, __, v: builder.extract_element(v[0], I32(0))
+
+
+@intrinsic
+def exp_minus(_: Any, x: Any, offset: Any) -> Any:
+    """``exp(x) - offset`` for ``x <= 0``. An offset of 1 loses no precision near zero."""
+    bits = x.dtype.bitwidth
+    mantissa, bias, terms = (23, 127, 7) if bits == 32 else (52, 1023, 13)
+    ln2_high, ln2_low = 0.693145751953125, 1.42860682030941723212e-6
+
+    def emit(builder: Any, x: Any, offset: Any) -> Any:
+        integers = ir.VectorType(ir.IntType(bits), LANES)
+
+        def constant(value: float, kind: Any = x.type) -> Any:
+            return ir.Constant(kind, [value] * LANES)
+
+        # At this floor the power of two below has an exponent field of zero, so is exactly 0.
+        floor = constant(-bias * math.log(2))
+        x = builder.select(builder.fcmp_ordered("<", x, floor), floor, x)
+        # x = n ln 2 + r; adding the large constant rounds n into the lowest bits.
+        large = constant(1.5 * 2**mantissa + bias)
+        shifted = call(builder, "fmuladd", x, constant(1 / math.log(2)), large)
+        n = builder.fsub(shifted, large)
+        r = call(builder, "fmuladd", n, constant(-ln2_high), x)
+        r = call(builder, "fmuladd", n, constant(-ln2_low), r)
+        series = constant(1 / math.factorial(terms))
+        for term in range(terms - 1, 0, -1):
+            series = call(builder, "fmuladd", series, r, constant(1 / math.factorial(term)))
+        exponent = builder.shl(builder.bitcast(shifted, integers), constant(mantissa, integers))
+        power = builder.bitcast(exponent, x.type)
+        return call(builder, "fmuladd", power, builder.fmul(series, r), builder.fsub(power, offset))
+
+    return _elementwise(emit, x, offset)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, like: Any) -> Any:
+    """An integer address as a pointer to values of the type of ``like``."""
+    kind = types.CPointer(like)
+    return kind(types.int64, like), lambda context, builder, _, values: builder.inttoptr(
+        values[0], context.get_value_type(kind)
+    )
+
+
+@intrinsic
+def advance(_: Any, start: Any, count: Any) -> Any:
+    """A pointer ``count`` values further on."""
+    return start(start, types.int64), lambda _, builder, __, v: builder.gep(v[0], [v[1]])
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    kind = Lanes(value)
+    return kind(value), lambda context, builder, _, v: _as_lanes(
+        context, builder, v[0], value, kind
+    )
+
+
+@intrinsic
+def load(_: Any, tile: Any, unit: Any) -> Any:
+    kind = Lanes(tile.dtype)
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.load(
+            _unit(builder, values[0], values[1], context.get_value_type(kind)), align=1
+        )
+
+    return kind(tile, types.int64), codegen
+
+
+@intrinsic
+def prefetch(_: Any, tile: Any, unit: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        vector = context.get_value_type(Lanes(tile.dtype))
+        fetch_ahead(builder, _unit(builder, values[0], values[1], vector))
+        return context.get_dummy_value()
+
+    return types.void(tile, types.int64), codegen
+
+
+@intrinsic
+def store(_: Any, tile: Any, unit: Any, value: Any) -> Any:
+    def codegen(_: Any, builder: Any, __: Any, values: Any) -> None:
+        tile, unit, value = values
+        builder.store(value, _unit(builder, tile, unit, value.type), align=1)
+
+    return types.void(tile, types.int64, Lanes(tile.dtype)), codegen

@@ -1,0 +1,203 @@
+"""Operations that move values between lanes: transposing, gathering and dot products.
+
+They work on pieces of one register each, as LLVM would take wider ones through memory.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+
+from kpnn2_pyg.kernels.vectors.instructions import (
+    I32,
+    I64,
+    call,
+    fetch_ahead,
+    load_at,
+    register_bits,
+    shuffle,
+    vector_at,
+)
+from kpnn2_pyg.kernels.vectors.lanes import LANES, Lanes
+
+_PREFETCH_COLUMNS = 128
+
+
+def _register(context: Any, dtype: Any) -> Any:
+    return ir.VectorType(context.get_value_type(dtype), register_bits(context) // dtype.bitwidth)
+
+
+def _joined(builder: Any, pieces: list[Any]) -> Any:
+    while len(pieces) > 1:
+        left, right, *pieces = pieces
+        pieces.append(shuffle(builder, left, right, list(range(2 * left.type.count))))
+    return pieces[0]
+
+
+@intrinsic
+def nearby(_: Any, values: Any) -> Any:
+    """The number of consecutive values that must span the places of `load_nearby`."""
+    dtype = values.dtype
+    return types.int64(values), lambda context, *_: I64(LANES + _register(context, dtype).count)
+
+
+def _load_window(builder: Any, values: Any, places: Any, vector: Any) -> Any:
+    """A register's worth of listed values, which two registers span."""
+    size, integers = vector.count, ir.VectorType(I32, vector.count)
+    listed = load_at(builder, places, 0, integers)
+    start = builder.gep(values, [builder.zext(builder.load(places), I64)])
+    offsets = builder.sub(listed, shuffle(builder, listed, listed, [0] * size))
+    lanes, halves = builder.and_(offsets, integers([size - 1] * size)), []
+    # LLVM makes one permutation of each half, where the processor has such an instruction.
+    for first in (0, size):
+        window, picked = load_at(builder, start, first, vector), vector(None)
+        for i in map(I32, range(size)):
+            value = builder.extract_element(window, builder.extract_element(lanes, i))
+            picked = builder.insert_element(picked, value, i)
+        halves.append(picked)
+    return builder.select(builder.icmp_unsigned("==", offsets, lanes), *halves)
+
+
+@intrinsic
+def load_nearby(_: Any, values: Any, places: Any) -> Any:
+    """The values at 16 distinct, ascending 32-bit places. It reads up to 16 values past them."""
+    kind = Lanes(values.dtype)
+
+    def codegen(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        vector = _register(context, kind.dtype)
+        pieces = [
+            _load_window(builder, given[0], builder.gep(given[1], [I64(first)]), vector)
+            for first in range(0, LANES, vector.count)
+        ]
+        return _joined(builder, pieces)
+
+    return kind(values, places), codegen
+
+
+def _transpose(builder: Any, square: list[Any]) -> list[Any]:
+    size, step = len(square), 1
+    while step < size:
+        # Swap the off-diagonal blocks of this size between two vectors.
+        low = [i + size - step if i & step else i for i in range(size)]
+        for i in (i for i in range(size) if not i & step):
+            pair = square[i], square[i + step]
+            square[i] = shuffle(builder, *pair, low)
+            square[i + step] = shuffle(builder, *pair, [pick + step for pick in low])
+        step *= 2
+    return square
+
+
+def _listed_units(builder: Any, tile: Any, units: Any) -> list[Any]:
+    """Pointers to 16 listed units."""
+    listed = [builder.zext(builder.load(builder.gep(units, [I64(i)])), I64) for i in range(LANES)]
+    return [builder.gep(tile, [builder.mul(unit, I64(LANES))]) for unit in listed]
+
+
+def _matrix_rows(builder: Any, block: Any, stride: Any, count: Any) -> list[Any]:
+    """Pointers to 16 rows, each fetched ahead. Those past ``count`` repeat the last one."""
+    last, rows = builder.sub(count, I64(1)), []
+    for i in map(I64, range(LANES)):
+        row = builder.select(builder.icmp_signed("<", i, last), i, last)
+        rows.append(builder.gep(block, [builder.mul(row, stride)]))
+        fetch_ahead(builder, builder.gep(rows[-1], [I64(_PREFETCH_COLUMNS)]))
+    return rows
+
+
+@intrinsic
+def read_block(_: Any, block: Any, stride: Any, count: Any, tile: Any) -> Any:
+    """Transpose 16 columns of ``count`` matrix rows into a tile. Spare lanes repeat the last."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
+        block, stride, count, tile = values
+        vector, rows = _register(context, dtype), _matrix_rows(builder, block, stride, count)
+        size = vector.count
+        for first, column in product(range(0, LANES, size), repeat=2):
+            square = [load_at(builder, row, column, vector) for row in rows[first:][:size]]
+            for unit, value in enumerate(_transpose(builder, square), column):
+                place = vector_at(builder, tile, I64(unit * LANES + first), vector)
+                builder.store(value, place, align=1)
+
+    dtype = tile.dtype
+    return types.void(block, types.int64, types.int64, tile), codegen
+
+
+@intrinsic
+def write_block(_: Any, tile: Any, units: Any, block: Any, stride: Any, count: Any) -> Any:
+    """Transpose 16 listed units of a tile into 16 columns of ``count`` matrix rows."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
+        tile, units, block, stride, count = values
+        vector, rows = _register(context, dtype), _matrix_rows(builder, block, stride, count)
+        size, listed = vector.count, _listed_units(builder, tile, units)
+        # Backwards, so that the last real sample overwrites the spare lanes.
+        for first, column in product(range(LANES - size, -1, -size), range(0, LANES, size)):
+            square = [load_at(builder, unit, first, vector) for unit in listed[column:][:size]]
+            for row, value in reversed(list(enumerate(_transpose(builder, square), first))):
+                builder.store(value, vector_at(builder, rows[row], I64(column), vector), align=1)
+
+    dtype = tile.dtype
+    return types.void(tile, units, block, types.int64, types.int64), codegen
+
+
+def _lane_sums(builder: Any, square: list[Any]) -> Any:
+    """The sum of each vector, as one vector. Shuffles within 128 bits are the cheapest."""
+    size, group = len(square), min(len(square), 4)
+    singles = [i - i % group + i % group // 2 + i % 2 * size for i in range(size)]
+    pairs = [i // 4 * 4 + i % 2 + i % 4 // 2 * size for i in range(size)]
+    quarters = [i // 4 * 8 + i % 4 for i in range(size)]
+    steps = [(singles, group // 2), (pairs, 2), (quarters, 4), (quarters, 4)]
+    for low, step in steps[: size.bit_length() - 1]:
+        high = [i + step for i in low]
+        square = [
+            builder.fadd(shuffle(builder, a, b, low), shuffle(builder, a, b, high))
+            for a, b in zip(square[::2], square[1::2], strict=True)
+        ]
+    return square[0]
+
+
+def _pieces(builder: Any, unit: Any, vector: Any) -> list[Any]:
+    return [load_at(builder, unit, first, vector) for first in range(0, LANES, vector.count)]
+
+
+def _dots(builder: Any, lefts: Iterable[list[Any]], rights: Iterable[list[Any]]) -> Any:
+    """From 16 pairs of vectors in pieces."""
+    sums, square = [], []
+    for left, right in zip(lefts, rights, strict=True):
+        total = builder.fmul(left[0], right[0])
+        for pair in zip(left[1:], right[1:], strict=True):
+            total = call(builder, "fmuladd", *pair, total)
+        square.append(total)
+        if len(square) == total.type.count:
+            sums.append(_lane_sums(builder, square))
+            square = []
+    return _joined(builder, sums)
+
+
+@intrinsic
+def dots(_: Any, left: Any, left_units: Any, right: Any, right_units: Any) -> Any:
+    """Sixteen dot products over the lanes, of listed units of two tiles, as one vector."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        read = partial(_pieces, builder, vector=_register(context, kind.dtype))
+        sides = [map(read, _listed_units(builder, values[i], values[i + 1])) for i in (0, 2)]
+        return _dots(builder, *sides)
+
+    kind = Lanes(left.dtype)
+    return kind(left, left_units, right, right_units), codegen
+
+
+@intrinsic
+def dots_with(_: Any, left: Any, left_units: Any, right: Any) -> Any:
+    """As `dots`, with the first unit of the right tile in every product."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        read = partial(_pieces, builder, vector=_register(context, kind.dtype))
+        lefts = map(read, _listed_units(builder, values[0], values[1]))
+        return _dots(builder, lefts, [read(values[2])] * LANES)
+
+    kind = Lanes(left.dtype)
+    return kind(left, left_units, right), codegen

@@ -1,0 +1,1 @@
+"""One hop as a layer: `PackedLinear`, `MaskedLinear` and `HopConv`."""

@@ -1,0 +1,1 @@
+"""`HopStack`, and the choice among its three paths."""

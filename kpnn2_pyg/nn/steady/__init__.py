@@ -1,0 +1,1 @@
+"""`SteadyState`, and the derivatives of its fixed point."""
