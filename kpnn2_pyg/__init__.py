@@ -31,6 +31,7 @@ def __getattr__(name: str) -> object:
         if _HOMES[name] == __name__:
             return _import_module(f"{__name__}.{name}")
         value = globals()[name] = getattr(_import_module(_HOMES[name]), name)
+        _set_up_torch()
     return value
 
 

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
 from torch_geometric import inspector
 from torch_geometric.data import Batch
 from torch_geometric.explain.algorithm.utils import set_masks
@@ -33,14 +35,10 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 map_tensors = tree_map_only
 
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
-_initial_states: dict[tuple[type, str], dict[str, Any]] = {}
-_HOOK_TABLES = [
-    f"_{step}_{when}_hooks"
-    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
-    for when in ("forward_pre", "forward")
-]
+_inspectors: dict[type, inspector.Inspector] = {}
 _CONTAINERS = frozenset([dict, OrderedDict, set])
-_RECOMPUTING = BasePruningMethod, WeightNorm, SpectralNorm
+# The hooks that `recomputed` can stand in for.
+RECOMPUTING = BasePruningMethod, WeightNorm, SpectralNorm
 
 
 def _eval_type(value: Any, scope: dict[str, Any]) -> Any:
@@ -53,15 +51,12 @@ if sys.version_info >= (3, 13):
     inspector.eval_type = _eval_type
 
 
-def _own_containers(state: dict[str, Any]) -> dict[str, Any]:
-    """A module's attributes, with its tables of hooks and parameters copied."""
-    return {name: v.copy() if type(v) in _CONTAINERS else v for name, v in state.items()}
-
-
 def stateless_copy(module: Any) -> Any:
     """A quick ``deepcopy``, for a module without parameters, buffers or children."""
     other = object.__new__(type(module))
-    vars(other).update(_own_containers(vars(module)))
+    vars(other).update(
+        {k: v.copy() if type(v) in _CONTAINERS else v for k, v in vars(module).items()}
+    )
     return other
 
 
@@ -107,26 +102,17 @@ class Explainable(MessagePassing):
     propagate: Callable[..., Tensor]
     _edge_mask: Tensor | None
     _explain: bool | None
-    has_had_hooks = False  # on a step of message passing
-    has_had_methods = False  # set on the instance
+    # Whether a step was ever hooked, or a method set on the instance. Most never are.
+    may_be_changed = False
     has_own_propagate = False
 
     def __init__(self, **options: Any) -> None:
-        # PyG inspects a class's methods anew for each instance, which takes most of a millisecond.
-        key = type(self), repr(options)
-        if key not in _initial_states:
-            super().__init__(**options)
-            self.inspector.inspect_signature(self.explain_message, exclude=[0])
-            for table in _HOOK_TABLES:
-                del self.__dict__[table]
-            # PyG compiles its own into a module of this name.
-            home = type(self).propagate.__module__
-            if home != MessagePassing.__module__ and not home.endswith("_propagate"):
-                self.has_own_propagate = True
-            _initial_states[key] = dict(vars(self))
-        self.__dict__.update(_own_containers(_initial_states[key]))
-        for name, module in self._modules.items():
-            self._modules[name] = stateless_copy(module)
+        super().__init__(**options)
+        self.inspector.inspect_signature(self.explain_message, exclude=[0])
+        # PyG compiles its own into a module of this name.
+        home = type(self).propagate.__module__
+        if home != MessagePassing.__module__ and not home.endswith("_propagate"):
+            self.has_own_propagate = True
 
     @property
     def explain(self) -> bool | None:
@@ -143,13 +129,32 @@ class Explainable(MessagePassing):
         if name == "_edge_mask":
             self.__dict__[name] = value
             _spare_other_graphs(self, sys._getframe(1))
+        elif name == "inspector":
+            # It caches a class's signatures, which take most of a millisecond to read anew.
+            self.__dict__[name] = _inspectors.setdefault(type(self), value)
+        elif type(value) is OrderedDict and name.endswith("_hooks"):
+            self.__dict__[name] = value
         else:
             if callable(value) and callable(getattr(type(self), name, None)):
-                object.__setattr__(self, "has_had_methods", True)
+                object.__setattr__(self, "may_be_changed", True)
             super().__setattr__(name, value)
 
 
-def _spare_other_graphs(layer: Any, caller: Any) -> None:
+def _noting_change(register: Callable[..., RemovableHandle]) -> Callable[..., RemovableHandle]:
+    @wraps(register)
+    def note_and_register(self: Explainable, hook: Callable[..., object]) -> RemovableHandle:
+        self.may_be_changed = True
+        return register(self, hook)
+
+    return note_and_register
+
+
+for _name, _method in vars(MessagePassing).items():
+    if _name.startswith("register_"):
+        setattr(Explainable, _name, _noting_change(_method))
+
+
+def _spare_other_graphs(layer: MessagePassing, caller: FrameType) -> None:
     """While PyG's own explainer has a mask on ``layer``, keep it off the model's other graphs.
 
     ``set_masks`` gives the mask to every layer, whichever graph that reads, and tells none of
@@ -162,7 +167,7 @@ def _spare_other_graphs(layer: Any, caller: Any) -> None:
     modules, explained = caller.f_locals["model"].modules(), caller.f_locals["edge_index"]
     masked = [m for m in modules if isinstance(m, MessagePassing) and m.explain is not False]
     if next(m for m in masked if isinstance(m, Explainable)) is layer:
-        handles: list[Any] = []
+        handles: list[RemovableHandle] = []
         object.__setattr__(layer, "_sparing", handles)
         for other in masked:
             if not isinstance(other, Explainable):
@@ -172,7 +177,7 @@ def _spare_other_graphs(layer: Any, caller: Any) -> None:
                 ]
 
 
-def _pause_mask(explained: Tensor, layer: Any, inputs: Any) -> None:
+def _pause_mask(explained: Tensor, layer: MessagePassing, inputs: Any) -> None:
     def links(edges: Tensor) -> Tensor:
         """Whatever their direction, and without the self-loops that a layer may add."""
         ends = torch.stack([edges[0], edges[1]]).as_subclass(Tensor).long()
@@ -184,47 +189,22 @@ def _pause_mask(explained: Tensor, layer: Any, inputs: Any) -> None:
         layer._explain = None
 
 
-def _resume_mask(layer: Any, *_: Any) -> None:
+def _resume_mask(layer: MessagePassing, *_: Any) -> None:
     if layer._explain is None and layer._edge_mask is not None:
         layer._explain = True
 
 
-class _NoHooks(dict[int, Any]):
-    """The table of every layer that has none of its own, so nothing may enter it."""
-
-    def __setitem__(self, key: int, hook: Any) -> None:
-        raise TypeError("Register the hook with the layer's own register_*_hook method.")
-
-
-def _make_table_on_use(table: str) -> None:
-    """Ten empty tables per hop would make a deep model slow for the garbage collector."""
-    register = getattr(MessagePassing, f"register{table[:-1]}")
-
-    @wraps(register)
-    def register_in_own_table(self: Any, hook: Callable[..., Any]) -> Any:
-        self.has_had_hooks = True
-        vars(self).setdefault(table, OrderedDict())
-        return register(self, hook)
-
-    setattr(Explainable, register.__name__, register_in_own_table)
-    setattr(Explainable, table, _NoHooks())
-
-
-for _table in _HOOK_TABLES:
-    _make_table_on_use(_table)
-
-
-def has_edge_mask(layer: Any) -> bool:
+def has_edge_mask(layer: MessagePassing) -> bool:
     return layer.__dict__.get("_edge_mask") is not None
 
 
-def edge_mask(layer: Any) -> Tensor | None:
+def edge_mask(layer: MessagePassing) -> Tensor | None:
     """The factor for each edge of the explained graph, if an explainer has set one."""
     mask = layer._edge_mask
     return mask.sigmoid() if mask is not None and layer._apply_sigmoid else mask
 
 
-def stored_attention(layer: Any) -> Tensor | None:
+def stored_attention(layer: MessagePassing) -> Tensor | None:
     """The coefficients that layers such as ``TransformerConv`` keep during ``message``."""
     return getattr(layer, "_alpha", None)
 
@@ -250,39 +230,35 @@ def assemble_batch(
     return batch
 
 
-def is_hooked(module: Any) -> bool:
+def children(module: nn.Module, name: str) -> list[Any]:
+    """The members of a ``ModuleList`` attribute, if any, without the slow attribute lookups."""
+    listed = module._modules.get(name)
+    return [] if listed is None else list(listed._modules.values())
+
+
+def is_hooked(module: nn.Module, ignored: tuple[type, ...] = ()) -> bool:
     """Whether someone watches this module's calls, or has replaced its ``forward``."""
+    before = module._forward_pre_hooks
     return bool(
         module._forward_hooks
-        or module._forward_pre_hooks
+        or (before and not all(isinstance(hook, ignored) for hook in before.values()))
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
     )
 
 
-def is_call_watched(module: Any) -> bool:
-    """As `is_hooked`, apart from the hooks that `recomputed` can stand in for."""
-    return bool(
-        module._forward_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or not all(isinstance(hook, _RECOMPUTING) for hook in module._forward_pre_hooks.values())
-    )
-
-
-def recomputing_hook(module: Any, name: str) -> Any:
+def recomputing_hook(module: nn.Module, name: str) -> Any:
     """The hook of torch's prune, or its older weight or spectral norm, that sets an attribute."""
     for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, _RECOMPUTING):
+        if isinstance(hook, RECOMPUTING):
             own = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
             if own == name:
                 return hook
     return None
 
 
-def recomputed(module: Any, hook: Any) -> Tensor:
+def recomputed(module: nn.Module, hook: Any) -> Tensor:
     """The value that a `recomputing_hook` would set."""
     if isinstance(hook, BasePruningMethod):
         return hook.apply_mask(module)
@@ -291,16 +267,8 @@ def recomputed(module: Any, hook: Any) -> Tensor:
     return hook.compute_weight(module)
 
 
-def is_hop_hooked(hop: Any) -> bool:
-    """As `is_hooked`, for an `Explainable` module and all of its steps."""
-    return is_hooked(hop) or (
-        hop.has_had_hooks
-        and (are_messages_hooked(hop) or is_fused_step_hooked(hop) or is_propagate_changed(hop))
-    )
-
-
-def is_hop_untouched(hop: Any) -> bool:
-    """Whether it fuses, and has neither hooks nor an edge mask. A stack asks this of each hop."""
+def is_hop_untouched(hop: Explainable) -> bool:
+    """Whether it fuses, and is neither `is_hooked` nor masked. A stack asks each hop."""
     state = hop.__dict__
     return state["fuse"] and not (
         state["_forward_hooks"]
@@ -309,28 +277,24 @@ def is_hop_untouched(hop: Any) -> bool:
         or state["_backward_pre_hooks"]
         or "forward" in state
         or state["_edge_mask"] is not None
-        or ("has_had_hooks" in state and is_hop_hooked(hop))
     )
 
 
-def is_propagate_changed(hop: Any) -> bool:
+def is_propagate_changed(hop: Explainable) -> bool:
     """Whether ``propagate`` itself is hooked or replaced."""
+    is_replaced = hop.has_own_propagate or "propagate" in hop.__dict__
+    return bool(is_replaced or hop._propagate_forward_pre_hooks or hop._propagate_forward_hooks)
+
+
+def is_fused_step_hooked(hop: Explainable) -> bool:
     return bool(
-        hop.has_own_propagate
-        or "propagate" in hop.__dict__
-        or (
-            hop.has_had_hooks and (hop._propagate_forward_pre_hooks or hop._propagate_forward_hooks)
-        )
-    )
-
-
-def is_fused_step_hooked(hop: Any) -> bool:
-    return hop.has_had_hooks and bool(
         hop._message_and_aggregate_forward_pre_hooks or hop._message_and_aggregate_forward_hooks
     )
 
 
-def propagate_fused(hop: Any, edge_index: Tensor, size: Any, **given: Any) -> Tensor:
+def propagate_fused(
+    hop: Explainable, edge_index: Tensor, size: tuple[int, int], **given: Tensor | None
+) -> Tensor:
     """The fused branch of ``propagate``, which PyG takes only for edges sorted by target."""
     for hook in hop._propagate_forward_pre_hooks.values():
         edge_index, size, given = hook(hop, (edge_index, size, given)) or (edge_index, size, given)
@@ -346,8 +310,8 @@ def propagate_fused(hop: Any, edge_index: Tensor, size: Any, **given: Any) -> Te
     return out
 
 
-def are_messages_hooked(hop: Any) -> bool:
-    return hop.has_had_hooks and bool(
+def are_messages_hooked(hop: Explainable) -> bool:
+    return bool(
         hop._message_forward_pre_hooks
         or hop._message_forward_hooks
         or hop._aggregate_forward_pre_hooks

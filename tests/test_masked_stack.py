@@ -33,7 +33,7 @@ def results(stack, batch, cohort, kind, fuse):
 @pytest.mark.parametrize("cohort", [False, True])
 @pytest.mark.parametrize("seed", range(6))
 def test_it_equals_message_passing(seed, cohort, kind, monkeypatch):
-    monkeypatch.setattr("kpnn2_pyg.kernels.cpu.backend._SINGLE_FROM", 1 if seed < 4 else 10**9)
+    monkeypatch.setattr("kpnn2_pyg.kernels.thresholds.SINGLE_FROM_EDGES", 1 if seed < 4 else 10**9)
     spec = random_spec(seed)
     if seed % 3 == 0:
         spec = kp.parse_layered(spec.to_edgelist()[["source", "target"]])

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import small_spec
 from torch._subclasses import FakeTensorMode
 from torch_geometric.data import Batch, Data
 from torch_geometric.explain import Explanation
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
-from torch_geometric.nn import TransformerConv
+from torch_geometric.nn import MessagePassing, TransformerConv
 
 import kpnn2_pyg as kp
 from kpnn2_pyg import pyg_private
@@ -41,19 +42,16 @@ def test_the_untemplated_propagate_gives_the_same_numbers_while_explaining():
     "step", ["", "propagate_", "message_", "aggregate_", "message_and_aggregate_"]
 )
 def test_every_hook_is_noticed(step, when):
-    layer = kp.PackedLinear([0], [0], 1, 1)
+    stack, x = kp.HopStack(small_spec()), torch.ones(2)
+    layer = stack.hops[0]
     with getattr(layer, f"register_{step}{when}_hook")(print):
-        assert pyg_private.is_hop_hooked(layer)
+        assert stack.path(x).name == "modules"
         assert pyg_private.are_messages_hooked(layer) == (step in ("message_", "aggregate_"))
-    assert not pyg_private.is_hop_hooked(layer)
+    assert stack.path(x).name == "fused"
 
 
-def test_a_layer_has_every_table_of_hooks_and_writes_to_its_own_only():
-    tables = {name for name in vars(TransformerConv(1, 1)) if name.endswith("_hooks")}
-    layer = kp.PackedLinear([0], [0], 1, 1)
-    assert tables - set(vars(layer)) == set(pyg_private._HOOK_TABLES)
-    with pytest.raises(TypeError, match="own register"):
-        TransformerConv.register_message_forward_hook(layer, print)
+def test_a_layer_has_every_attribute_of_pygs_own():
+    assert set(vars(MessagePassing(aggr=None))) <= set(vars(kp.PackedLinear([0], [0], 1, 1)))
 
 
 def test_stored_attention():

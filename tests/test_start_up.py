@@ -115,26 +115,17 @@ def test_several_threads_may_be_the_first_to_use_a_name(tmp_path):
     assert "torch_geometric" in run(code, tmp_path)
 
 
-def test_torch_is_set_up_when_it_is_imported_later(tmp_path):
+@pytest.mark.parametrize("first", ["import torch; importlib.reload(kp)", "import torch; kp.Hop"])
+def test_saved_names_load_as_weights_once_torch_and_the_package_have_met(first, tmp_path):
     spec = kp.parse_layered(pd.DataFrame(EDGES))
     torch.save([spec.registry, spec.hops[0].source_index], tmp_path / "saved.pt")
     code = f"""
-        import importlib.util, os, signal
-        assert importlib.util.find_spec("torch").origin
-        import torch
+        import importlib
+        assert not any("kpnn2" in type(finder).__module__ for finder in sys.meta_path)
+        {first}
 
         registry, index = torch.load("saved.pt", weights_only=True)
         assert (registry.fingerprint, index) == ({spec.fingerprint!r}, (0, 1, 2))
-        assert type(torch.__loader__) is type(kp.__loader__)
-
-        torch.set_num_threads(2)
-        torch.ones(2**20).exp()
-        if sys.platform == "linux":
-            if os.fork() == 0:
-                signal.alarm(60)
-                torch.ones(2**20).exp()
-                os._exit(0)
-            assert os.wait()[1] == 0
     """
     assert "torch_geometric" not in run(code, tmp_path)
 

@@ -1,127 +1,130 @@
-"""The activations that the kernels apply themselves.
+"""The activations that the kernels apply themselves, written once for CPU and CUDA.
 
-The backward pass keeps one number per unit: the output or, from `SILU` on, the input.
+To add one, give it a code, list its module in `MODULES`, and add a branch to `activate` and
+`backpropagate`. One of the form ``z * share(z)`` takes a code after `GELU`, and a branch in
+`self_gated` alone. Any other activation works too, on the staged path.
+
+Numba compiles these formulas as they stand, and `cuda.triton_activations` hands the same source to
+Triton. So they use only arithmetic and the functions of `vectors.lanes` that are imported here,
+and have one ``return``.
 """
 
-import math
-from typing import Any
-
-import numpy as np
+import torch
 from torch import nn
 
-from kpnn2_pyg.kernels.vectors.lanes import compiled, copysign, exp_minus, fma, if_at_most, inlined
+from kpnn2_pyg.kernels.vectors.lanes import (
+    Lanes,
+    compiled,
+    exp,
+    expm1,
+    if_at_most,
+    inlined,
+    magnitude,
+    normal_cdf,
+)
 
-IDENTITY, TANH, RELU, SIGMOID, LEAKY_RELU, ELU = range(6)
-# Only `settle` is given this one, and needs no derivative of it.
-MICHAELIS_MENTEN = 6
-SILU, MISH, GELU = range(7, 10)
+# The backward pass keeps one number per unit: the output or, from SILU on, the input.
+# Only `settle` is given MICHAELIS_MENTEN, and it needs no derivative.
+IDENTITY, TANH, RELU, SIGMOID, LEAKY_RELU, ELU, MICHAELIS_MENTEN, SILU, MISH, GELU = range(10)
 
-_CODES = {
-    nn.Identity: IDENTITY,
-    nn.Tanh: TANH,
-    nn.ReLU: RELU,
-    nn.Sigmoid: SIGMOID,
-    nn.LeakyReLU: LEAKY_RELU,
-    nn.ELU: ELU,
-    nn.SiLU: SILU,
-    nn.Mish: MISH,
-    nn.GELU: GELU,
+# Each module's code, its setting that the formulas get as ``slope``, and the functions it equals.
+MODULES: dict[type[nn.Module], tuple[int, str | None, list[object]]] = {
+    nn.Identity: (IDENTITY, None, [None]),
+    nn.Tanh: (TANH, None, [torch.tanh]),
+    nn.ReLU: (RELU, None, [torch.relu, nn.functional.relu]),
+    nn.Sigmoid: (SIGMOID, None, [torch.sigmoid]),
+    nn.LeakyReLU: (LEAKY_RELU, "negative_slope", []),
+    nn.ELU: (ELU, "alpha", []),
+    nn.SiLU: (SILU, None, [nn.functional.silu]),
+    nn.Mish: (MISH, None, [nn.functional.mish]),
+    nn.GELU: (GELU, None, [nn.functional.gelu]),
 }
-WITHOUT_SETTINGS = (nn.Tanh, nn.ReLU, nn.Sigmoid, nn.Identity, nn.SiLU, nn.Mish)
-# Beyond this size the normal tail is below 1e-32, and its shape no longer matters.
-_FAR = 12.0
+
+# A code and a slope.
+Formula = tuple[int, float]
 
 
-def _tail_polynomial() -> tuple[float, ...]:
-    """The normal tail at ``z`` over ``exp(-z * z / 2)``, in powers of ``(6 - 2 z) / (6 + z)``."""
-
-    def ratio(t: float) -> float:
-        z = 6 * (1 - t) / (2 + t)
-        return math.erfc(z / math.sqrt(2)) * math.exp(z * z / 2) / 2
-
-    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(ratio), 17)
-    return tuple(np.polynomial.chebyshev.cheb2poly(series)[::-1].tolist())
-
-
-_TAIL = _tail_polynomial()
-
-
-def fused_form(module: Any) -> tuple[int, float] | None:
-    """The code and slope of an activation module, or None if no kernel has it."""
-    code = _CODES.get(type(module))
-    if code is None or (code == GELU and module.approximate != "none"):
+def formula_of(module: nn.Module) -> Formula | None:
+    """What the kernels compute in place of an activation module, or None if they cannot."""
+    if (entry := MODULES.get(type(module))) is None:
         return None
-    if code not in (LEAKY_RELU, ELU):
-        return code, 0.0
-    slope = module.negative_slope if code == LEAKY_RELU else module.alpha
-    return (code, float(slope)) if slope >= 0 else None
+    code, setting, _ = entry
+    slope = 0.0 if setting is None else float(getattr(module, setting))
+    return (code, slope) if slope >= 0 and (code != GELU or module.approximate == "none") else None
+
+
+@inlined
+def activate(code: int, slope: float, z: Lanes) -> Lanes:
+    value = z
+    if code >= SILU:
+        value, _ = self_gated(code, z)
+    elif code == TANH:
+        t = expm1(magnitude(z) * -2.0)
+        value = if_at_most(z, 0.0, t, 0.0 - t) / (t + 2.0)
+    elif code == RELU:
+        value = if_at_most(z, 0.0, 0.0, z)
+    elif code == SIGMOID:
+        t = exp(magnitude(z) * -1.0)
+        value = if_at_most(z, 0.0, t, 1.0) / (t + 1.0)
+    elif code == LEAKY_RELU:
+        value = if_at_most(z, 0.0, z * slope, z)
+    elif code == ELU:
+        value = if_at_most(z, 0.0, expm1(magnitude(z) * -1.0) * slope, z)
+    elif code == MICHAELIS_MENTEN:
+        value = if_at_most(z, 0.5, if_at_most(z, 0.0, z * slope, z), 1.0 - 0.25 / z)
+    return value
+
+
+@inlined
+def backpropagate(code: int, slope: float, a: Lanes, after: Lanes) -> Lanes:
+    """The gradient before the activation. ``a`` is its output or, from `SILU` on, its slope."""
+    before = after
+    if code >= SILU:
+        before = after * a
+    elif code == TANH:
+        before = after * (1.0 - a * a)
+    elif code == RELU:
+        before = if_at_most(a, 0.0, 0.0, after)
+    elif code == SIGMOID:
+        before = after * a * (1.0 - a)
+    elif code == LEAKY_RELU:
+        before = if_at_most(a, 0.0, after * slope, after)
+    elif code == ELU:
+        before = if_at_most(a, 0.0, after * (a + slope), after)
+    # A value that nothing used passes no gradient, even if it is NaN.
+    return if_at_most(magnitude(after), 0.0, 0.0, before)
 
 
 @compiled
-def _self_gated(code: int, z: Any) -> Any:
-    """The value and the slope of ``z * share(z)``."""
-    size = copysign(z, 1.0)
+def self_gated(code: int, z: Lanes) -> tuple[Lanes, Lanes]:
+    """The value and the slope of ``z * share(z)``, where ``rise`` is the slope of the share."""
     if code == GELU:
-        bell, near = exp_minus(z * z * -0.5, 0.0), if_at_most(size, _FAR, size, _FAR)
-        t = (6.0 - 2.0 * near) / (6.0 + near)
-        tail = t * 0.0
-        for coefficient in _TAIL:
-            tail = fma(tail, t, coefficient)
-        share = if_at_most(z, 0.0, tail * bell, 1.0 - tail * bell)
-        return z * share, fma(z * (2 * math.pi) ** -0.5, bell, share)
-    small = exp_minus(size * -1.0, 0.0)
-    # The sigmoid is `up / (up + down)`.
-    up, down = if_at_most(z, 0.0, small, 1.0), if_at_most(z, 0.0, 1.0, small)
-    if code == SILU:
-        inverse = 1.0 / (up + down)
-        return z * up * inverse, up * inverse * fma(z, down * inverse, 1.0)
-    above = up * fma(down, 2.0, up)
-    inverse = 1.0 / fma(down * down, 2.0, above)
-    rise = 4.0 * up * (up + down) * (down * inverse) * (down * inverse)
-    return z * (above * inverse), fma(z, rise, above * inverse)
+        share, rise = normal_cdf(z)
+    else:
+        # The sigmoid is `up / (up + down)`.
+        small = exp(magnitude(z) * -1.0)
+        up, down = if_at_most(z, 0.0, small, 1.0), if_at_most(z, 0.0, 1.0, small)
+        if code == SILU:
+            inverse = 1.0 / (up + down)
+            share, rise = up * inverse, up * inverse * down * inverse
+        else:
+            above = up * (up + 2.0 * down)
+            inverse = 1.0 / (above + 2.0 * down * down)
+            share = above * inverse
+            rise = 4.0 * up * (up + down) * (down * inverse) * (down * inverse)
+    return z * share, share + z * rise
 
 
 @inlined
-def recall(code: int, kept: Any) -> Any:
+def recall(code: int, kept: Lanes) -> tuple[Lanes, Lanes]:
     """From the number that was kept, the output and what `backpropagate` takes."""
-    return _self_gated(code, kept) if code >= SILU else (kept, kept)
+    value, recalled = kept, kept
+    if code >= SILU:
+        value, recalled = self_gated(code, kept)
+    return value, recalled
 
 
 @inlined
-def activate(code: int, slope: float, z: Any) -> Any:
-    if code >= SILU:
-        return _self_gated(code, z)[0]
-    if code == IDENTITY:
-        return z
-    if code == RELU:
-        return if_at_most(z, 0.0, 0.0, z)
-    if code == LEAKY_RELU:
-        return if_at_most(z, 0.0, z * slope, z)
-    if code == MICHAELIS_MENTEN:
-        return if_at_most(z, 0.5, if_at_most(z, 0.0, z * slope, z), 1.0 - 0.25 / z)
-    negative = copysign(z, -1.0)
-    if code == TANH:
-        t = exp_minus(negative * 2.0, 1.0)
-        return copysign(t / (t + 2.0), z)
-    if code == SIGMOID:
-        t = exp_minus(negative, 0.0)
-        return if_at_most(z, 0.0, t, 1.0) / (t + 1.0)
-    return if_at_most(z, 0.0, exp_minus(negative, 1.0) * slope, z)
-
-
-@inlined
-def backpropagate(code: int, slope: float, a: Any, gradient: Any) -> Any:
-    """The gradient before the activation. ``a`` is its output or, from `SILU` on, its slope."""
-    if code >= SILU:
-        return gradient * a
-    if code == IDENTITY:
-        return gradient
-    if code == TANH:
-        return gradient * (1.0 - a * a)
-    if code == RELU:
-        return if_at_most(a, 0.0, 0.0, gradient)
-    if code == SIGMOID:
-        return gradient * a * (1.0 - a)
-    if code == LEAKY_RELU:
-        return if_at_most(a, 0.0, gradient * slope, gradient)
-    return if_at_most(a, 0.0, gradient * (a + slope), gradient)
+def gated(value: Lanes, gate: Lanes) -> Lanes:
+    """``value * gate``, but a closed gate gives 0 whatever the value."""
+    return if_at_most(magnitude(gate), 0.0, 0.0, value * gate)

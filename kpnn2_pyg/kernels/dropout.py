@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kpnn2_pyg.kernels.autograd import has_kernel
+from kpnn2_pyg.kernels.support import is_cpu_float
 
 _LEVELS = 2**16
 
@@ -16,7 +16,7 @@ def dropout_gate(x: Tensor, width: int, p: float) -> Tensor:
     """``[len(x), width]``: 0 with probability ``p``, else the factor that keeps the mean at 1."""
     shape = x.shape[0], width
     dropped = round(p * _LEVELS)
-    if is_compiling() or not has_kernel(x) or not 0 < dropped < _LEVELS:
+    if is_compiling() or not is_cpu_float(x) or not 0 < dropped < _LEVELS:
         return torch.nn.functional.dropout(x.new_ones(shape), p)
     seed = int(torch.randint(2**62, (), device="cpu"))
     size = math.prod(shape)

@@ -14,17 +14,18 @@ from kpnn2_pyg.kernels.vectors.lanes import LANES
 _CPU = torch.device("cpu")
 
 
-class Walk(NamedTuple):
+class Plan(NamedTuple):
     """``rows`` units, each computed in turn from ``inputs`` units and earlier rows.
 
     A row's *sum* is its bias plus its weighted sources. Its *value*, which later rows read, is
-    the activation of that sum times an optional gate. A run returns the sums of the rows in
-    ``emit``, each listed once, and the values of the units in ``taps`` (inputs first, then rows).
+    the activation of that sum times an optional gate. A run gives the *outputs*, which are the sums
+    of the distinct ``output_rows``, and the values of the ``reported_units``, which count the
+    inputs first and then the rows. The plan is ``deep`` if a row reads another.
     """
 
     table: Tensor
-    emit: Tensor
-    taps: Tensor
+    output_rows: Tensor
+    reported_units: Tensor
     inputs: int
     rows: int
     edges: int
@@ -43,8 +44,13 @@ class Walk(NamedTuple):
 
     @classmethod
     def build(
-        cls, sources: np.ndarray, targets: np.ndarray, inputs: int, rows: int, emit: ArrayLike
-    ) -> "Walk":
+        cls,
+        sources: np.ndarray,
+        targets: np.ndarray,
+        inputs: int,
+        rows: int,
+        output_rows: ArrayLike,
+    ) -> "Plan":
         """From edges sorted by target row and then source unit, in the order of their weights."""
         inputs, rows = int(inputs), int(rows)
         every_row, starts = np.arange(rows), _starts(targets, rows)
@@ -65,7 +71,9 @@ class Walk(NamedTuple):
         ]
         table = torch.from_numpy(np.concatenate(sections, dtype=np.int32, casting="unsafe"))
         deep = len(inner) > 0
-        return cls(table, index_tensor(emit), index_tensor([]), inputs, rows, len(sources), deep)
+        return cls(
+            table, index_tensor(output_rows), index_tensor([]), inputs, rows, len(sources), deep
+        )
 
 
 def _starts(targets: np.ndarray, rows: int) -> np.ndarray:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kpnn2_pyg.kernels.autograd import direct_apply, has_kernel
+from kpnn2_pyg.kernels.autograd import direct_apply
 from kpnn2_pyg.kernels.columns import join_columns
 from kpnn2_pyg.kernels.resident import resident
+from kpnn2_pyg.kernels.support import is_cpu_float
 
 
 def update_rows(
@@ -19,7 +20,7 @@ def update_rows(
 
     ``sources`` ascends. The function gets those rows as ``[samples, channels, sources]``.
     """
-    if is_compiling() or not has_kernel(rows):
+    if is_compiling() or not is_cpu_float(rows):
         chosen = rows.index_select(1, resident(sources, rows.device)).transpose(1, 2)
         values = function(chosen, rows[:, targets])
         return rows.to(values.dtype).slice_scatter(values, 1, targets.start, targets.stop)
@@ -45,7 +46,7 @@ class _Take(torch.autograd.Function):
     def backward(ctx: Any, chosen: Tensor, passed: Tensor) -> Any:
         sources, chosen = ctx.sources, chosen.transpose(1, 2)
         first, count = int(sources[0]), len(sources)
-        if not has_kernel(chosen) or not has_kernel(passed):
+        if not is_cpu_float(chosen) or not is_cpu_float(passed):
             return passed.index_add(1, sources, chosen), None
         if int(sources[-1]) == first + count - 1:
             passed.narrow(1, first, count).add_(chosen)

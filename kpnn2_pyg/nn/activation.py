@@ -13,22 +13,13 @@ from torch_geometric.nn.resolver import activation_resolver
 
 from kpnn2_pyg.arguments import probability
 from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.kernels.activations import fused_form
+from kpnn2_pyg.kernels.activations import MODULES, formula_of
 from kpnn2_pyg.nn.base.constraints import note_settings
 from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked, stateless_copy
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
-_AS_MODULES: dict[Any, type[nn.Module]] = {
-    None: nn.Identity,
-    torch.tanh: nn.Tanh,
-    torch.relu: nn.ReLU,
-    torch.sigmoid: nn.Sigmoid,
-    nn.functional.relu: nn.ReLU,
-    nn.functional.silu: nn.SiLU,
-    nn.functional.gelu: nn.GELU,
-    nn.functional.mish: nn.Mish,
-}
+_AS_MODULES = {function: kind for kind, entry in MODULES.items() for function in entry[2]}
 
 
 class MichaelisMenten(nn.Module):
@@ -71,7 +62,7 @@ def _named(name: str) -> nn.Module:
     return activation_resolver(name)
 
 
-def make_activation(act: Any) -> nn.Module:
+def make_activation(act: Activation) -> nn.Module:
     module = _as_module(act)
     note_settings(module, is_new=True)
     return module
@@ -100,10 +91,10 @@ def _as_module(act: Any) -> nn.Module:
     return _AS_MODULES[act]() if act in _AS_MODULES else _Function(act)
 
 
-def make_activations(act: Any, count: int) -> list[nn.Module]:
+def make_activations(act: Activation, count: int) -> list[nn.Module]:
     """One module for each place where ``act`` is used."""
     first = make_activation(act)
-    if fused_form(first) is None:
+    if formula_of(first) is None:
         return [first, *(make_activation(act) for _ in range(count - 1))]
     return [first, *(stateless_copy(first) for _ in range(count - 1))]
 

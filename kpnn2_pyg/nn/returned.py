@@ -18,8 +18,9 @@ from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.kernels.autograd import Nudge, is_ordinary
+from kpnn2_pyg.kernels.autograd import Nudge
 from kpnn2_pyg.kernels.resident import recent
+from kpnn2_pyg.kernels.support import is_ordinary
 from kpnn2_pyg.pyg_private import admit_to_compiled_code, map_tensors, without_subclasses
 
 # The values of all units, layer by layer, or the nudge that stands for them in a kernel.
@@ -31,12 +32,12 @@ def is_differentiated(x: Tensor) -> bool:
     return torch.is_grad_enabled() and not is_compiling() and is_ordinary(x)
 
 
-def returned(activations: Tensor, origin: Origin | None, taps: Tensor) -> Tensor:
-    """``activations``, which are the units ``taps`` of ``origin``."""
+def returned(activations: Tensor, origin: Origin | None, reported_units: Tensor) -> Tensor:
+    """``activations``, which are the units ``reported_units`` of ``origin``."""
     if is_compiling():
         return activations.as_subclass(Activations) if activations.requires_grad else activations
     if origin is not None and activations.requires_grad:
-        link = _Link(origin, taps, activations)
+        link = _Link(origin, reported_units, activations)
         activations.__class__ = Activations
         vars(activations)["link"] = link
     return activations
@@ -45,8 +46,12 @@ def returned(activations: Tensor, origin: Origin | None, taps: Tensor) -> Tensor
 class _Link:
     """Where to take the gradient of some activations."""
 
-    def __init__(self, origin: Origin, taps: Tensor, activations: Tensor) -> None:
-        self.origin, self.taps, self.version = origin, taps, activations._version
+    def __init__(self, origin: Origin, reported_units: Tensor, activations: Tensor) -> None:
+        self.origin, self.reported_units, self.version = (
+            origin,
+            reported_units,
+            activations._version,
+        )
         self.shape, self.dtype = activations.shape, activations.dtype
         self.is_retained = self.has_gradient = False
 
@@ -56,7 +61,7 @@ class _Link:
         if isinstance(origin, Nudge):
             origin.is_wanted, origin = True, [origin.zeros]
         layout = [(values.shape[1], values.requires_grad) for values in origin]
-        join = partial(_joined, layout, self.taps, self.shape, self.dtype)
+        join = partial(_joined, layout, self.reported_units, self.shape, self.dtype)
         return [values for values in origin if values.requires_grad], join
 
     def observe(self, observer: Callable[[Tensor], None]) -> RemovableHandle:
@@ -77,7 +82,9 @@ class _Link:
         return handle
 
 
-def _joined(layout: Any, taps: Tensor, shape: Any, dtype: Any, found: Sequence[Any]) -> Any:
+def _joined(
+    layout: Any, reported_units: Tensor, shape: Any, dtype: Any, found: Sequence[Any]
+) -> Any:
     """``layout`` has each layer's width, and whether ``found`` has an entry for it."""
     if (like := next((part for part in found if part is not None), None)) is None:
         return None
@@ -85,7 +92,7 @@ def _joined(layout: Any, taps: Tensor, shape: Any, dtype: Any, found: Sequence[A
     for width, is_listed in layout:
         part = next(rest) if is_listed else None
         parts.append(like.new_zeros(*like.shape[:-1], width) if part is None else part)
-    chosen = torch.cat(parts, dim=-1).index_select(-1, recent(taps, like.device))
+    chosen = torch.cat(parts, dim=-1).index_select(-1, recent(reported_units, like.device))
     return chosen.reshape(*like.shape[:-2], *shape).to(dtype)
 
 

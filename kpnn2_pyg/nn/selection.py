@@ -28,7 +28,7 @@ class Selections:
         self._none, self._all = index_tensor([]), index_tensor(np.arange(self.size))
         self._recent: dict[tuple[str, ...], Tensor] = {}
 
-    def taps(self, names: bool | Iterable[Any]) -> Tensor:
+    def reported_units(self, names: bool | Iterable[Any]) -> Tensor:
         """The units for ``return_activations``."""
         if isinstance(names, bool):
             return self._all if names else self._none

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from kpnn2_pyg.arguments import is_integer, name_collection
-from kpnn2_pyg.collector import collector_paused
 from kpnn2_pyg.errors import PriorError, preview
 from kpnn2_pyg.prior.display_labels import as_labels, with_labels
 from kpnn2_pyg.prior.edges import Edges, Mask, as_edges, isolated_nodes
@@ -87,7 +86,6 @@ def refuse_repeats(edges: Edges) -> None:
         )
 
 
-@collector_paused()
 def _layers(edges: Edges, ranks: Any) -> Indices:
     if loops := edges.pairs(edges.sources == edges.targets):
         raise PriorError(

@@ -17,7 +17,6 @@ from kpnn2_pyg.arguments import (
     require,
 )
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief, preview
-from kpnn2_pyg.kernels.attention.projections import take
 from kpnn2_pyg.kernels.attention.segments import Csr, segment_sum
 from kpnn2_pyg.kernels.attention.steps import (
     edge_dots,
@@ -25,6 +24,7 @@ from kpnn2_pyg.kernels.attention.steps import (
     edge_softmax,
     has_attention_kernel,
 )
+from kpnn2_pyg.kernels.columns import take
 from kpnn2_pyg.nn.base.guard import Guarded
 from kpnn2_pyg.nn.base.overrides import has_own_fused_step, has_own_messages, with_stock_methods
 from kpnn2_pyg.nn.linear.sparse import unless_dense_float

@@ -10,7 +10,7 @@ from measure import alternate, load_prior
 from torch.utils._pytree import tree_map
 from training_step import BUILDERS
 
-from kpnn2_pyg.kernels.autograd import has_walk_kernel
+from kpnn2_pyg.kernels.support import has_kernel
 
 CONTENDERS = "HopStack", "loop", "embedding_bag", "kpnn2"
 
@@ -84,7 +84,7 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", default=[256, 4096, 32768])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    if not (torch.cuda.is_available() and has_walk_kernel(torch.ones(1, device="cuda"))):
+    if not (torch.cuda.is_available() and has_kernel(torch.ones(1, device="cuda"))):
         parser.error("this needs a CUDA device on which Triton works")
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")

@@ -34,7 +34,7 @@ from kpnn2_pyg.kernels.attention.segments import Csr
 from kpnn2_pyg.kernels.cpu import settling
 from kpnn2_pyg.kernels.cuda import backend as cuda
 from kpnn2_pyg.kernels.cuda import schedule, triton_trial
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.plan import Plan
 
 pytestmark = [
     pytest.mark.skipif(find_spec("triton") is None, reason="needs triton"),
@@ -70,8 +70,8 @@ class TestKernels:
     __test__ = INTERPRETED or DEVICE.type == "cuda"
 
     @pytest.fixture(autouse=True)
-    def walks(self, monkeypatch):
-        """The walks that the Triton kernels ran. Without a GPU they take the CPU kernels' place."""
+    def plans(self, monkeypatch):
+        """The plans that the Triton kernels ran. Without a GPU they take the CPU kernels' place."""
         if DEVICE.type == "cpu":
             monkeypatch.setattr(autograd, "cpu", cuda)
             monkeypatch.setattr(settling, "settle", cuda.settle)
@@ -93,12 +93,12 @@ class TestKernels:
     is_direct = False
 
     @pytest.mark.parametrize(("seed", "batch"), [(0, 0), (1, 1), (2, 65), (3, 7)])
-    def test_a_stack_is_one_walk(self, seed, batch, walks):
+    def test_a_stack_is_one_plan(self, seed, batch, plans):
         spec = random_spec(seed, nodes=10, density=0.4)
         stack, x = kp.HopStack(spec, bias=seed != 3).to(DEVICE), inputs(spec, batch)
         leaves = [x, *stack.parameters()]
         assert_same_function(stack(x), dense_reference(stack, x)[0], leaves, **CLOSE)
-        assert len(walks) == 1
+        assert len(plans) == 1
 
     def test_single_hops_and_a_transposed_one(self):
         model, x = LoopNet(TINY).to(DEVICE), inputs(TINY, 5)
@@ -137,7 +137,7 @@ class TestKernels:
         mask = np.zeros((4, 44), dtype=bool)
         mask[0, :40] = mask[:, 0] = mask[1:, 40] = mask[3, 37:43] = True
         targets, sources = mask.nonzero()
-        walk = Walk.build(sources, targets, 40, 4, emit=[3, 1])._replace(activation=1)
+        plan = Plan.build(sources, targets, 40, 4, output_rows=[3, 1])._replace(activation=1)
         shapes = (3, 40), (len(sources),), (4,), (3, 4)
         x, weight, bias, gate = leaves = [
             (torch.randn(shape, device=DEVICE) / 2).requires_grad_() for shape in shapes
@@ -147,7 +147,7 @@ class TestKernels:
         for _ in range(4):
             sums = torch.cat([x, values], dim=1) @ matrix.T + bias
             values = sums.tanh() * gate
-        found = autograd.run_walk(walk, *leaves, None)[0]
+        found = autograd.run_plan(plan, *leaves, None)[0]
         assert_same_function(found, sums[:, [3, 1]], leaves, **CLOSE)
 
     @pytest.mark.parametrize(
@@ -165,13 +165,13 @@ class TestKernels:
         torch.testing.assert_close(*slopes)
 
     @pytest.mark.parametrize("act", [nn.SiLU(), nn.Mish(), nn.GELU()])
-    def test_self_gated_activations(self, act, walks):
+    def test_self_gated_activations(self, act, plans):
         stack = kp.HopStack(small_spec(), act).to(DEVICE)
         sizes = torch.logspace(-3, 3, 60, device=DEVICE)[:, None]
         x = (inputs(small_spec(), 60).detach() * sizes).requires_grad_()
         found, leaves = stack(x, return_activations=True), [x, *stack.parameters()]
         assert_same_function(found, dense_reference(stack, x, act), leaves, rtol=1e-3, atol=1e-3)
-        assert len(walks) == 1
+        assert len(plans) == 1
 
     @pytest.mark.parametrize("act", ["tanh", "michaelis_menten"])
     @pytest.mark.parametrize("steps", [None, 3])
@@ -196,10 +196,10 @@ class TestKernels:
         mask[2], mask[4] = True, False
         matrix = (torch.randn(rows, rows) * mask / (3 * mask.sum(1, True) + 1)).to(DEVICE)
         targets, sources = mask.numpy().nonzero()
-        walk = Walk.build(sources, targets, rows, rows, emit=[])._replace(activation=1)
+        plan = Plan.build(sources, targets, rows, rows, output_rows=[])._replace(activation=1)
         bias, offset, scale = torch.randn(rows), torch.randn(2, rows), torch.rand(2, rows)
         bias, offset, scale = (t.to(DEVICE) for t in (bias, offset, scale))
-        settle = partial(cuda.settle, walk, matrix[mask], bias, offset, scale, 1e-6)
+        settle = partial(cuda.settle, plan, matrix[mask], bias, offset, scale, 1e-6)
         steps = [torch.zeros_like(offset)]
         for _ in range(30):
             steps.append(((offset + scale * steps[-1]) @ matrix.T + bias).tanh())

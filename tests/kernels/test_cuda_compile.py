@@ -24,7 +24,7 @@ triton = pytest.importorskip("triton")
 if triton.knobs.runtime.interpret:
     pytest.skip("the interpreter has replaced the compiler", allow_module_level=True)
 
-CODES = activations._CODES.values()
+CODES = [code for code, _, _ in activations.MODULES.values()]
 KERNELS = "sum_lists", "forward_rows", "backward_rows", "edge_dots", "transpose"
 
 
@@ -64,11 +64,11 @@ def train(model, x, **options):
 def test_every_branch_compiles_for_sm_90_without_atomics(compiled):
     x = torch.randn(3, 2)
     train(kp.PackedLinear([0, 1], [0, 0], 1, 2, bias=False), x)
-    walk = kp.HopStack(small_spec())._walk._replace(taps=index_tensor([0, 2]))
+    plan = kp.HopStack(small_spec())._joined.plan._replace(reported_units=index_tensor([0, 2]))
     for code in CODES:
-        shapes = x.shape, walk.edges, walk.rows, (3, walk.rows)
+        shapes = x.shape, plan.edges, plan.rows, (3, plan.rows)
         leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
-        results = autograd.run_walk(walk._replace(activation=code), *leaves, None)
+        results = autograd.run_plan(plan._replace(activation=code), *leaves, None)
         sum(result.sum() for result in results).backward()
 
     variants = compiled()
@@ -80,10 +80,10 @@ def test_the_fixed_point_compiles_once_for_every_size(compiled):
     settle = cuda.triton_kernels("settling").settle
     settle.device_caches.clear()
     for rows, batch in [(1, 1), (16, 3), (17, 64)]:
-        walk = kp.PackedLinear(range(rows), range(rows), rows, rows).wiring.walk
+        plan = kp.PackedLinear(range(rows), range(rows), rows, rows).wiring.plan
         offset = torch.ones(batch, rows)
         with suppress(ValueError, OverflowError):  # Nothing ran, so its outcome is arbitrary.
-            cuda.settle(walk, offset[0], None, offset, offset[-1], 0.1, rows)
+            cuda.settle(plan, offset[0], None, offset, offset[-1], 0.1, rows)
     (variant,) = settle.device_caches[0][0].values()
     assert has_no_atomics(variant)
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch_geometric.explain import PGExplainer
 
 import kpnn2_pyg as kp
-from kpnn2_pyg.kernels import autograd
+from kpnn2_pyg.kernels import support
 from kpnn2_pyg.kernels.cuda import backend as cuda
 from kpnn2_pyg.kernels.cuda import schedule, triton_trial
 from kpnn2_pyg.kernels.resident import recent, resident
@@ -62,7 +62,7 @@ def launches(monkeypatch):
     names = "sum_lists forward_rows backward_rows edge_dots transpose dots mix softmax"
     kernels = SimpleNamespace(**{n: kernel(n) for n in [*names.split(), "softmax_gradient"]})
     monkeypatch.setattr(cuda, "triton_kernels", lambda family: kernels)
-    monkeypatch.setattr(autograd, "has_kernel", lambda x: True)
+    monkeypatch.setattr(support, "is_cpu_float", lambda x: True)
     return found
 
 
@@ -162,13 +162,16 @@ def test_the_loader_moves_the_graph_once():
 @pytest.mark.parametrize("seed", range(4))
 def test_a_schedule_sums_each_edge_once_and_after_its_source(seed, monkeypatch):
     monkeypatch.setattr(schedule, "PIECE", 3)
-    walk = kp.HopStack(random_spec(seed))._walk
-    plan = schedule.schedule(walk, torch.device("cpu"))
-    sources, targets = plan.sources[: walk.edges].tolist(), plan.targets[: walk.edges].tolist()
-    lists, found, summed = plan.incoming, [], set()
+    plan = kp.HopStack(random_spec(seed))._joined.plan
+    scheduled = schedule.schedule(plan, torch.device("cpu"))
+    sources, targets = (
+        scheduled.sources[: plan.edges].tolist(),
+        scheduled.targets[: plan.edges].tolist(),
+    )
+    lists, found, summed = scheduled.incoming, [], set()
     for level in lists.levels:
         for start, stop, _, _ in lists.spans[level.pieces].tolist():
-            assert (lists.reads[start:stop] < walk.inputs + level.lists.start).all()
+            assert (lists.reads[start:stop] < plan.inputs + level.lists.start).all()
         assert summed.isdisjoint(level.pieces)
         summed.update(level.pieces)
         for row in level.lists:
@@ -176,7 +179,7 @@ def test_a_schedule_sums_each_edge_once_and_after_its_source(seed, monkeypatch):
             assert set(range(first, end)) <= summed
             for start, stop, _, _ in lists.spans[[*range(first, end), row]].tolist():
                 assert stop - start <= 3
-                assert (lists.reads[start:stop] < walk.inputs + level.lists.start).all()
+                assert (lists.reads[start:stop] < plan.inputs + level.lists.start).all()
                 found += [(source, row) for source in lists.reads[start:stop].tolist()]
     assert found == list(zip(sources, targets, strict=True))
 
@@ -206,7 +209,7 @@ def test_a_captured_graph_keeps_the_pairs_that_it_reads(is_captured, monkeypatch
     assert (watched() is not None) == is_captured
 
 
-@pytest.mark.parametrize("name", ["walk", "walk_backward", "arrange_pairs"])
+@pytest.mark.parametrize("name", ["plan", "plan_backward", "arrange_pairs"])
 def test_the_compiler_leaves_operators_that_use_the_host_out_of_its_graphs(name):
     assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.kpnn2_pyg, name).default.tags
 
@@ -229,16 +232,16 @@ def test_a_ranking_does_not_depend_on_the_default_device():
 
 
 def test_the_operators_trace_with_cuda_values_and_host_indices():
-    walk = kp.HopStack(SPEC)._walk
+    plan = kp.HopStack(SPEC)._joined.plan
     with FakeTensorMode(allow_non_fake_inputs=True):
         x, weight = (
-            torch.empty(5, walk.inputs, device="cuda"),
-            torch.empty(walk.edges, device="cuda"),
+            torch.empty(5, plan.inputs, device="cuda"),
+            torch.empty(plan.edges, device="cuda"),
         )
-        results = torch.ops.kpnn2_pyg.walk(x, weight, None, None, True, *walk)
-        emitted, tapped, saved = results
-        results += torch.ops.kpnn2_pyg.walk_backward(
-            x, weight, None, saved, emitted, tapped, [True] * 3, *walk
+        results = torch.ops.kpnn2_pyg.plan(x, weight, None, None, True, *plan)
+        outputs, reported, saved = results
+        results += torch.ops.kpnn2_pyg.plan_backward(
+            x, weight, None, saved, outputs, reported, [True] * 3, *plan
         )
     assert all(result.is_cuda for result in results) and results[3].shape == x.shape
 
@@ -257,13 +260,13 @@ def test_without_triton_the_portable_path_is_silent(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["Failed to find C compiler", "wrong results"])
 def test_a_triton_that_fails_its_trial_is_not_used(fault, monkeypatch):
-    def forward(walk, x, *_):
+    def forward(plan, x, *_):
         if fault != "wrong results":
             raise RuntimeError(fault)
         return x.new_zeros(len(x), 1), None, None
 
     monkeypatch.setattr(triton_trial, "find_spec", lambda name: True)
     monkeypatch.setattr(cuda, "forward", forward)
-    monkeypatch.setattr(cuda, "backward", lambda walk, *_: [torch.zeros(walk.parameters)] * 2)
+    monkeypatch.setattr(cuda, "backward", lambda plan, *_: [torch.zeros(plan.parameters)] * 2)
     with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*{fault}"):
         assert not triton_trial._passes.__wrapped__(torch.device("cpu"))

@@ -5,14 +5,14 @@ import pytest
 import torch
 from numba.core import caching
 
-from kpnn2_pyg.kernels.cpu import launch, reorder
+from kpnn2_pyg.kernels.cpu import blocks, launch
 
 
 def collects(monkeypatch):
     """Whether a newly compiled kernel works."""
-    monkeypatch.setattr(reorder._REORDER, "compiled", {})
+    monkeypatch.setattr(blocks._REORDER, "compiled", {})
     found, order = torch.empty(3), torch.tensor([2, 0, 1], dtype=torch.int32)
-    reorder.collect(torch.arange(3.0), order, found, 1)
+    blocks.Blocks(order, order, 1, 3, 3).collect(torch.arange(3.0), found, 1)
     return found.tolist() == [2, 0, 1]
 
 
@@ -50,3 +50,10 @@ def test_another_source_or_processor_has_other_files(folder, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, lambda _, value=value: value)
             assert launch._revision.__wrapped__() != revision
+
+
+def test_the_digest_covers_every_folder_of_kernels(monkeypatch):
+    read = []
+    monkeypatch.setattr(launch.Path, "read_bytes", lambda path: read.append(path) or b"")
+    launch._revision.__wrapped__()
+    assert {"activations.py", "lanes.py", "sweeps.py", "steps.py"} <= {path.name for path in read}

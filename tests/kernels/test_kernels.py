@@ -92,7 +92,7 @@ def test_self_gated_activations_and_their_slopes_are_accurate(act, dtype):
     sizes = torch.cat([torch.logspace(-30, 15, 451), torch.linspace(0, 120, 5000)])
     x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])]).to(dtype).requires_grad_()
     found, expected = stack(x[:, None], return_activations=["Y"])[1][:, 0], act(x.double())
-    assert stack._fused_form() is not None
+    assert stack.path(torch.ones(len(stack.spec.input_nodes))).name == "fused"
     close = {"rtol": (margin := 40 * torch.finfo(dtype).eps), "atol": margin, "equal_nan": True}
     torch.testing.assert_close(found, expected.to(dtype), **close)
     slopes = [torch.autograd.grad(values.sum(), x)[0] for values in (found, expected)]
@@ -237,7 +237,8 @@ def test_a_forked_child_gets_the_same_bits(threads):
 def test_a_new_process_finds_the_kernels_on_disk():
     kp.HopStack(TINY)(torch.ones(len(TINY.input_nodes)))
     code = (
-        "from kpnn2_pyg.kernels.cpu.backend import _FORWARD; print(_FORWARD._compile(4).cache_hits)"
+        "import torch; from kpnn2_pyg.kernels.cpu.backend import SWEEPS as k; k.work(torch.float32)"
+        "; print(min(kernel.cache_hits for kernel in k.compiled[torch.float32].values()))"
     )
     home = os.path.dirname(kp.__path__[0])
     assert subprocess.check_output([sys.executable, "-c", code], cwd=home, text=True).strip() == "1"

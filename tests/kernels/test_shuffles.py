@@ -6,14 +6,7 @@ import pytest
 
 from kpnn2_pyg.kernels.vectors import shuffles
 from kpnn2_pyg.kernels.vectors.lanes import LANES, pointer, store
-from kpnn2_pyg.kernels.vectors.shuffles import (
-    dots,
-    dots_with,
-    load_nearby,
-    nearby,
-    read_block,
-    write_block,
-)
+from kpnn2_pyg.kernels.vectors.shuffles import dots, dots_with, read_block, write_block
 
 
 @pytest.fixture(params=[128, 256, 512])
@@ -38,24 +31,6 @@ def test_blocks_are_transposed_both_ways(bits, dtype):
         np.testing.assert_array_equal(tile[:, :count], matrix[:count, :LANES].T)
         np.testing.assert_array_equal(out[:count], matrix[:count, units])
         assert not out[count:].any()
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_nearby_values_are_gathered(bits, dtype):
-    @numba.njit
-    def gather(values, places, out, zero):
-        values = pointer(values, zero)
-        store(pointer(out, zero), 0, load_nearby(values, pointer(places, np.uint32(0))))
-        return nearby(values)
-
-    rng = np.random.default_rng(0)
-    values, out = rng.normal(size=64).astype(dtype), np.zeros(LANES, dtype)
-    span = LANES + bits // (8 * values.itemsize)
-    widest_gaps = [np.r_[:i, span - LANES + i : span] for i in range(LANES)]
-    for places in widest_gaps + [np.sort(rng.permutation(span)[:LANES]) for _ in range(200)]:
-        places = (places + 3).astype("u4")
-        assert gather(values.ctypes.data, places.ctypes.data, out.ctypes.data, dtype(0)) == span
-        np.testing.assert_array_equal(out, values[places])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -202,13 +202,13 @@ def derivatives(run, leaves):
     """The results, with first and second derivatives and the gradient at the activations."""
 
     def loss():
-        out, activations, at, taps = run()
-        return out.sin().sum() + activations.cos().sum(), out, activations, at, taps
+        out, activations, at, reported_units = run()
+        return out.sin().sum() + activations.cos().sum(), out, activations, at, reported_units
 
     total, out, activations, _, _ = loss()
     first = torch.autograd.grad(total, leaves, materialize_grads=True)
-    total, _, _, at, taps = loss()
-    whole = torch.autograd.grad(total, at)[0][:, taps] if activations.numel() else None
+    total, _, _, at, reported_units = loss()
+    whole = torch.autograd.grad(total, at)[0][:, reported_units] if activations.numel() else None
     nested = torch.autograd.grad(loss()[0], leaves, create_graph=True, materialize_grads=True)
     penalty = sum(gradient.square().sum() for gradient in nested)
     second = torch.autograd.grad(penalty, leaves, materialize_grads=True)
@@ -230,7 +230,9 @@ def test_every_path_equals_the_definition(seed):
         given.edge_index, leaves[0] = given.edge_index[:, shuffled], factors
     knockout = draw.sample(registry.names, draw.choice([0, 0, 2]))
     names = draw.sample(registry.names, draw.choice([0, 3, len(registry.names)]))
-    taps, closed = (registry.units(registry.positions(n)).tolist() for n in (names, knockout))
+    reported_units, closed = (
+        registry.units(registry.positions(n)).tolist() for n in (names, knockout)
+    )
     kept = torch.tensor(~np.isin(np.arange(registry.num_units), closed))
 
     def ours():
@@ -243,7 +245,7 @@ def test_every_path_equals_the_definition(seed):
         nudge = x.new_zeros(samples, registry.num_units, requires_grad=True)
         run = defined_stack if spec.layout == "layered" else defined_steady
         out, state = run(model, act, x, factors, kept, nudge)
-        return out, state[:, taps], nudge, taps
+        return out, state[:, reported_units], nudge, reported_units
 
     expected = derivatives(defined, leaves)
     torch.testing.assert_close(derivatives(ours, leaves), expected, rtol=1e-6, atol=1e-7)

@@ -125,8 +125,8 @@ def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
 @pytest.mark.parametrize("options", [{}, {"act": nn.Softsign()}, {"norm": "batch"}])
 def test_a_prior_that_outgrows_the_cache(monkeypatch, options, threads):
     threads(2)
-    monkeypatch.setattr("kpnn2_pyg.kernels.cpu.backend._HUGE", 1)
-    monkeypatch.setattr("kpnn2_pyg.kernels.cpu.blocks._UNCACHED", 1)
+    monkeypatch.setattr("kpnn2_pyg.kernels.thresholds.HUGE_BYTES", 1)
+    monkeypatch.setattr("kpnn2_pyg.kernels.thresholds.BLOCKS_FROM_INPUTS", 1)
     pairs = [(f"g{i}", f"P{i % 97}") for i in range(70_001)]
     pairs += [(f"P{i}", f"Q{i % 5}") for i in range(97)] + [("g3", "Q1"), ("Q1", "Y"), ("P2", "Y")]
     edges = pd.DataFrame(pairs, columns=["source", "target"])
@@ -138,8 +138,7 @@ def test_a_prior_that_outgrows_the_cache(monkeypatch, options, threads):
         torch.testing.assert_close(found, expected)
 
 
-def test_a_large_gathered_input_may_be_changed_in_place(monkeypatch):
-    monkeypatch.setattr("kpnn2_pyg.kernels.cpu.backend._HUGE", 1)
+def test_a_large_gathered_input_may_be_changed_in_place():
     hop = small_spec().hops[1]
     saved = {layer: torch.randn(2**14, 2, requires_grad=True) for layer in (0, 1)}
     expected = torch.cat([saved[0][:, 1:], saved[1]], dim=1).relu()
@@ -149,8 +148,8 @@ def test_a_large_gathered_input_may_be_changed_in_place(monkeypatch):
 @pytest.mark.parametrize("seed", range(4))
 def test_blocks_of_inputs_change_nothing(monkeypatch, seed, threads):
     threads(3)
-    for name in ("_UNCACHED", "_WIDE", "_LEAST_WIDTH"):
-        monkeypatch.setattr(f"kpnn2_pyg.kernels.cpu.blocks.{name}", 1)
+    monkeypatch.setattr("kpnn2_pyg.kernels.thresholds.BLOCKS_FROM_INPUTS", 1)
+    monkeypatch.setattr("kpnn2_pyg.kernels.cpu.blocks._LEAST_WIDTH", 1)
     stack = kp.HopStack(random_spec(seed, nodes=200, density=0.02), bias=seed > 0).double()
     x = torch.randn(len(stack.spec.input_nodes), 300, dtype=torch.double).T
     assert x.shape[1] > 16

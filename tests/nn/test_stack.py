@@ -65,7 +65,7 @@ def test_stack_equals_the_dense_reference(seed, fused):
 
 @pytest.mark.parametrize("seed", range(9))
 def test_the_kernels_for_one_sample(seed, monkeypatch):
-    monkeypatch.setattr("kpnn2_pyg.kernels.cpu.backend._SINGLE_FROM", 1)
+    monkeypatch.setattr("kpnn2_pyg.kernels.thresholds.SINGLE_FROM_EDGES", 1)
     act, function = ACTIVATIONS[seed]
     spec = random_spec(seed, nodes=100, density=(0.1, 0.5, 0.9)[seed // 3])
     stack = kp.HopStack(spec, act, bias=seed % 3 > 0).double()
@@ -91,7 +91,7 @@ def test_one_sample_through_a_crowded_hop(share, dtype):
 
 def test_a_plain_stack_is_one_autograd_node_until_someone_hooks_in():
     stack, x = kp.HopStack(random_spec(0)), torch.randn(3, len(random_spec(0).input_nodes))
-    assert stack(x).grad_fn.walk.deep
+    assert stack(x).grad_fn.plan.deep
     seen = []
     for module in (stack.hops[1], stack.acts[1]):
         with module.register_forward_hook(lambda module, *_: seen.append(module)):

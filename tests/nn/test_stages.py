@@ -1,4 +1,4 @@
-"""Norms and activations outside the whole walk give the numbers of calling every module."""
+"""Norms and activations outside the whole plan give the numbers of calling every module."""
 
 import copy
 from functools import partial

@@ -1,6 +1,6 @@
 """The loops of sparse attention. Each result has one writer, so threads never change a sum.
 
-Nothing here checks bounds or shapes; `kernels.attention` does.
+Nothing here checks bounds or shapes; `steps` does.
 """
 
 import math
@@ -14,12 +14,14 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from kpnn2_pyg.kernels.attention.segments import Csr
-from kpnn2_pyg.kernels.cpu.launch import Kernel, record
+from kpnn2_pyg.kernels.cpu.launch import Kernels, record
+from kpnn2_pyg.kernels.thresholds import NARROW_SOFTMAX_COLUMNS, SERIAL_ATTENTION_PRODUCTS
+from kpnn2_pyg.kernels.vectors.instructions import shuffle
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
     advance,
     compiled,
-    exp_minus,
+    exp,
     fma,
     if_at_most,
     inlined,
@@ -30,13 +32,10 @@ from kpnn2_pyg.kernels.vectors.lanes import (
 )
 
 _DOTS, _MIX, _SOFTMAX, _SOFTMAX_GRADIENT = range(4)
-_SERIAL_WORK = 65536
 # Samples walked together: few enough that their tokens stay in cache.
 _SAMPLES = 8
 # Channels per vector. Heads are often narrower than LANES.
 _RUN = 8
-# Up to this many columns, a softmax is quicker without vectors than padded to one.
-_NARROW = 4
 _JOB, _pack_job = record("""
     step parts rows ptr ends others order samples heads channels
     a a_row a_sample b b_row b_sample out out_row out_sample
@@ -78,7 +77,7 @@ def _launch_by_column(step: int, csr: Csr, *tensors: Tensor) -> Tensor:
     shape = tensors[0].shape
     flat = [tensor.flatten(1).contiguous() for tensor in tensors]
     width = flat[0].shape[1]
-    padded = not 0 < width <= _NARROW and width < LANES
+    padded = not 0 < width <= NARROW_SOFTMAX_COLUMNS and width < LANES
     if padded:
         flat = [torch.nn.functional.pad(tensor, (0, LANES - width)) for tensor in flat]
     sizes = 1, 1, flat[0].shape[1]
@@ -90,11 +89,11 @@ def _launch_by_column(step: int, csr: Csr, *tensors: Tensor) -> Tensor:
 def _launch(step: int, indices: Any, sizes: Any, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     rows, edges = indices[0].numel() - 1, indices[1].numel()
     work = (rows + edges) * sizes[0] * sizes[1] * sizes[2]
-    parts = 1 if work < _SERIAL_WORK else torch.get_num_threads()
+    parts = 1 if work < SERIAL_ATTENTION_PRODUCTS else torch.get_num_threads()
     job = [step, parts, rows, *[0 if i is None else i.data_ptr() for i in indices], *sizes]
     for tensor in (a, b, out):
         job += (tensor.data_ptr(), *tensor.stride()[:2])
-    _ATTEND.run(out.element_size(), parts, _pack_job(*job))
+    KERNELS.run(_attend, out.dtype, parts, _pack_job(*job))
     return out
 
 
@@ -104,18 +103,13 @@ def _load_run(context: Any, builder: Any, address: Any, dtype: Any) -> tuple[Any
     return address, builder.load(address, align=1)
 
 
-def _pick(builder: Any, vector: Any, picks: list[int]) -> Any:
-    mask = ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), picks)
-    return builder.shuffle_vector(vector, vector, mask)
-
-
 @intrinsic
 def _dot_run(_: Any, a: Any, b: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
         terms = builder.fmul(*(_load_run(context, builder, v, a.dtype)[1] for v in values))
         while (count := terms.type.count) > 1:
             halves = range(count // 2), range(count // 2, count)
-            terms = builder.fadd(*(_pick(builder, terms, list(half)) for half in halves))
+            terms = builder.fadd(*(shuffle(builder, terms, terms, list(half)) for half in halves))
         return builder.extract_element(terms, ir.IntType(32)(0))
 
     return a.dtype(a, b), codegen
@@ -126,7 +120,7 @@ def _add_run(_: Any, out: Any, x: Any, factor: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
         (address, total), (_, run) = (_load_run(context, builder, v, x.dtype) for v in values[:2])
         first = builder.insert_element(run, values[2], ir.IntType(32)(0))
-        scaled = builder.fmul(run, _pick(builder, first, [0] * _RUN))
+        scaled = builder.fmul(run, shuffle(builder, first, first, [0] * _RUN))
         builder.store(builder.fadd(total, scaled), address, align=1)
 
     return types.void(out, x, x.dtype), codegen
@@ -235,7 +229,7 @@ def _normalise(scores: Any, out: Any, size: int, width: int, lowest: Any) -> Non
         score = load(advance(scores, at), 0)
         top = if_at_most(score, top, top, score)
     for at in range(0, size, width):
-        term = exp_minus(load(advance(scores, at), 0) - top, 0)
+        term = exp(load(advance(scores, at), 0) - top)
         store(advance(out, at), 0, term)
         total = total + term
     scale = if_at_most(total, 0, 0, 1 / total)
@@ -300,10 +294,10 @@ def _attend(job: Any, part: int, zero: Any) -> None:
         _mix_one_sample(job, first, end, zero)
     elif job.step == _MIX:
         _mix(job, first, end, zero)
-    elif job.channels <= _NARROW:
+    elif job.channels <= NARROW_SOFTMAX_COLUMNS:
         _narrow_softmax(job, first, end, zero, lowest)
     else:
         _softmax(job, first, end, zero, lowest)
 
 
-_ATTEND = Kernel(_attend, _JOB)
+KERNELS = Kernels(_JOB, _attend)

@@ -1,4 +1,4 @@
-"""The functions of `attention_cpu`, on float32 CUDA tensors."""
+"""The functions of `attention.cpu`, on float32 CUDA tensors."""
 
 from typing import Any
 

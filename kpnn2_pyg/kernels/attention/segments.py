@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch_geometric.utils import segment
 
-from kpnn2_pyg.kernels.autograd import has_kernel, is_plain
+from kpnn2_pyg.kernels.support import is_cpu_float, is_plain
 
 # These two keep the gradient of a mask within float32.
 _SMALLEST_FACTOR = 1e-18
@@ -84,7 +84,9 @@ def _row_max(scores: Tensor, csr: Csr) -> Tensor:
 
 def _suits_segment(x: Tensor) -> bool:
     """Neither backend of PyG's `segment` serves other devices, ``torch.func`` or forward mode."""
-    return not is_compiling() and (x.is_cpu or x.is_cuda) and has_kernel(_ORDINARY) and is_plain(x)
+    return (
+        not is_compiling() and (x.is_cpu or x.is_cuda) and is_cpu_float(_ORDINARY) and is_plain(x)
+    )
 
 
 class _SegmentSum(torch.autograd.Function):

@@ -5,6 +5,7 @@ the order of a `Csr`. The gradient of each step is made of the others, so no ker
 holds a token per edge. Where no kernel applies, a step falls back to plain PyTorch.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,16 +15,21 @@ from torch.compiler import is_compiling
 from kpnn2_pyg.kernels.attention import cpu as attention_cpu
 from kpnn2_pyg.kernels.attention import cuda as attention_cuda
 from kpnn2_pyg.kernels.attention.segments import Csr, pair_dots, segment_softmax, segment_sum
-from kpnn2_pyg.kernels.autograd import direct_apply, has_walk_kernel, is_plain
+from kpnn2_pyg.kernels.autograd import direct_apply
+from kpnn2_pyg.kernels.support import has_kernel, is_cpu_float, is_plain
 
 
 def has_attention_kernel(x: Tensor, *others: Tensor) -> bool:
-    if is_compiling() or not has_walk_kernel(x):
+    if is_compiling() or not (_has_cpu_kernel(x) if x.is_cpu else has_kernel(x)):
         return False
     for other in others:
         if other.dtype != x.dtype or other.device != x.device or not is_plain(other):
             return False
     return True
+
+
+def _has_cpu_kernel(x: Tensor) -> bool:
+    return is_cpu_float(x) and attention_cpu.KERNELS.work(x.dtype)
 
 
 def edge_dots(query: Tensor, key: Tensor, csr: Csr) -> Tensor:
@@ -56,7 +62,7 @@ def edge_mix(weight: Tensor, x: Tensor, csr: Csr, reverse: bool = False) -> Tens
     return (_apply_mix if torch.is_grad_enabled() else _kernels(x).mix)(weight, x, csr, reverse)
 
 
-def _kernels(x: Tensor) -> Any:
+def _kernels(x: Tensor) -> ModuleType:
     return attention_cpu if x.is_cpu else attention_cuda
 
 

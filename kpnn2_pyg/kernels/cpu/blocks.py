@@ -1,4 +1,4 @@
-"""The edges of a wide `Walk` by blocks of inputs, so that each block is used while in cache."""
+"""The edges of a wide `Plan` by blocks of inputs, so that each block is used while in cache."""
 
 from typing import Any, NamedTuple
 
@@ -6,18 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.kernels.cpu import pool, reorder
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels import thresholds
+from kpnn2_pyg.kernels.cpu import pool
+from kpnn2_pyg.kernels.cpu.launch import Kernels, record
+from kpnn2_pyg.kernels.plan import Plan
 from kpnn2_pyg.kernels.resident import derived
-from kpnn2_pyg.kernels.vectors.lanes import LANES, advance, inlined, pointer
+from kpnn2_pyg.kernels.vectors.lanes import LANES, advance, compiled, inlined, pointer
 
 # Narrow blocks are fetched while the one before is in use, but many make reordering slow.
 _LEAST_WIDTH, _MOST_BLOCKS = 128, 256
-# From _UNCACHED inputs, both passes use blocks. From _WIDE inputs the backward pass does, given
-# enough samples per thread to make up for reordering.
-_UNCACHED, _WIDE, _LEAST_SAMPLES = 2**17, 2**13, 128
-# Going forward, each edge of a longer run into one row would wait for the one before.
-_LONGEST_RUN = 4
+# With no copies to collect, the job spreads.
+_JOB, _pack_job = record("places blocked plain count parts copies length")
 
 
 class Blocks(NamedTuple):
@@ -25,7 +24,7 @@ class Blocks(NamedTuple):
 
     ``table`` has the sources (inputs counted within their block) and the targets, ``length`` of
     each, then every block's start and end, then where the last block has each row's edges. Blocks
-    start at whole vectors. ``places`` says where each of the walk's parameters went.
+    start at whole vectors. ``places`` says where each of the plan's parameters went.
     """
 
     table: Tensor
@@ -37,34 +36,33 @@ class Blocks(NamedTuple):
     def spread(self, weight: Tensor, parts: int) -> Tensor:
         """Contiguous weights in the order of the blocks, valid until this thread's next call."""
         blocked = pool.scratch(self.length * weight.element_size(), "parameters")
-        reorder.spread(weight, self.places, blocked, parts)
+        self._move(blocked, weight, parts, 0)
         return blocked
 
     def collect(self, blocked: Tensor, plain: Tensor, parts: int) -> None:
-        """Sum one gradient per part into the walk's order."""
-        reorder.collect(blocked, self.places, plain, parts, parts, self.length)
+        """Sum one gradient per part into the plan's order."""
+        self._move(blocked, plain, parts, parts)
+
+    def _move(self, blocked: Tensor, plain: Tensor, parts: int, copies: int) -> None:
+        addresses = self.places.data_ptr(), blocked.data_ptr(), plain.data_ptr()
+        job = _pack_job(*addresses, plain.numel(), parts, copies, self.length)
+        _REORDER.run(_reorder, plain.dtype, parts, job)
 
 
-def forward_blocks(walk: Walk) -> Blocks | None:
-    """None where the walk's own order is faster, or inputs are tapped: blocks keep none."""
-    if walk.inputs < _UNCACHED or walk.edges > _LONGEST_RUN * walk.rows * _MOST_BLOCKS:
+def blocks_of(plan: Plan, dtype: torch.dtype, is_forward: bool) -> Blocks | None:
+    """None where the plan's own order is faster, or inputs are reported: blocks keep none."""
+    if plan.inputs < thresholds.BLOCKS_FROM_INPUTS or not _REORDER.work(dtype):
         return None
-    return None if (walk.taps < walk.inputs).any() else _blocks(walk)
+    has_long_runs = plan.edges > thresholds.LONGEST_RUN_IN_BLOCK * plan.rows * _MOST_BLOCKS
+    if is_forward and (has_long_runs or (plan.reported_units < plan.inputs).any()):
+        return None
+    return derived(plan.table, Blocks, lambda: _build(plan))
 
 
-def backward_blocks(walk: Walk, samples_per_part: int) -> Blocks | None:
-    least = _WIDE if samples_per_part >= _LEAST_SAMPLES else _UNCACHED
-    return _blocks(walk) if walk.inputs >= least else None
-
-
-def _blocks(walk: Walk) -> Blocks:
-    return derived(walk.table, Blocks, lambda: _build(walk))
-
-
-def _build(walk: Walk) -> Blocks:
-    sources, targets = walk.ends().numpy()
-    width = max(_LEAST_WIDTH, -(-walk.inputs // (_MOST_BLOCKS * LANES)) * LANES)
-    count, is_input = -(-walk.inputs // width), sources < walk.inputs
+def _build(plan: Plan) -> Blocks:
+    sources, targets = plan.ends().numpy()
+    width = max(_LEAST_WIDTH, -(-plan.inputs // (_MOST_BLOCKS * LANES)) * LANES)
+    count, is_input = -(-plan.inputs // width), sources < plan.inputs
     numbers = np.where(is_input, sources // width, count).astype(np.uint16)
     sizes = np.bincount(numbers, minlength=count + 1)
     padding = -sizes % LANES
@@ -73,10 +71,10 @@ def _build(walk: Walk) -> Blocks:
     places = np.empty(len(sources), np.int32)
     places[np.argsort(numbers, kind="stable")] = np.arange(len(sources), dtype=np.int32)
     places += (np.cumsum(padding) - padding).astype(np.int32)[numbers]
-    table = np.zeros(2 * (length + count + 1) + walk.rows + 1, np.int32)
+    table = np.zeros(2 * (length + count + 1) + plan.rows + 1, np.int32)
     table[:length][places] = np.where(is_input, sources % width, sources)
     table[length:][places] = targets
-    inner = targets[: walk.edges][~is_input[: walk.edges]].searchsorted(np.arange(walk.rows + 1))
+    inner = targets[: plan.edges][~is_input[: plan.edges]].searchsorted(np.arange(plan.rows + 1))
     table[2 * length :] = np.r_[np.column_stack([starts, starts + sizes]).flat, starts[-1] + inner]
     return Blocks(torch.from_numpy(table), torch.from_numpy(places), count, width, length)
 
@@ -87,3 +85,19 @@ def block_sections(job: Any) -> Any:
     sources = pointer(job.blocks, np.uint32(0))
     bounds = advance(sources, 2 * job.length)
     return sources, advance(sources, job.length), bounds, advance(bounds, 2 * job.n_blocks + 2)
+
+
+@compiled
+def _reorder(job: Any, part: int, zero: Any) -> None:
+    places, plain = pointer(job.places, np.uint32(0)), pointer(job.plain, zero)
+    blocked, copies, length = pointer(job.blocked, zero), job.copies, job.length
+    entries = range(job.count * part // job.parts, job.count * (part + 1) // job.parts)
+    if not copies:
+        for entry in entries:
+            blocked[places[entry]] = plain[entry]
+    for copy in range(copies):
+        for entry in entries:
+            plain[entry] = blocked[copy * length + places[entry]] + (plain[entry] if copy else zero)
+
+
+_REORDER = Kernels(_JOB, _reorder)

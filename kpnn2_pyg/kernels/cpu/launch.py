@@ -6,27 +6,24 @@ one setting, ``torch.set_num_threads``.
 
 import ctypes
 import hashlib
+import os
 import struct
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, ClassVar
 
 import numba
 import numpy as np
 import torch
 from numba.core import cgutils, types
+from numba.core.ccallback import CFunc
+from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
-
-from kpnn2_pyg.collector import collector_paused
-
-_torch = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
-# Part of PyTorch's stable C interface. ctypes releases the GIL around the call.
-_parallel_for = _torch.torch_parallel_for
-_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
 
 _SIGNATURE = numba.void(numba.int64, numba.int64, types.voidptr)
 
@@ -47,33 +44,64 @@ def behind(_: Any, job: Any) -> Any:
     return types.voidptr(job), codegen
 
 
-class Kernel:
-    """A compiled ``function(job, part, zero)``, where ``zero`` has the type of the tensors."""
+class Kernels:
+    """Functions ``(job, part, zero)`` that are used together. ``zero`` has the tensors' type."""
 
-    def __init__(self, function: Any, job: np.dtype) -> None:
-        self.function, self.job = function, job
-        self.compiled: dict[int, Any] = {}
+    has_failed: ClassVar[bool] = False
 
-    def run(self, itemsize: int, parts: int, job: bytes) -> None:
-        compiled = self.compiled.get(itemsize) or self._compile(itemsize)
-        if _parallel_for(0, parts, 1, compiled.address, job):
+    def __init__(self, job: np.dtype, *functions: Dispatcher) -> None:
+        self.job, self.functions = job, functions
+        self.compiled: dict[torch.dtype, dict[Dispatcher, CFunc]] = {}
+
+    def work(self, dtype: torch.dtype) -> bool:
+        """Compile them if that is still to do. The first failure is told, and ends all tries."""
+        if dtype not in self.compiled and not Kernels.has_failed:
+            try:
+                _parallel_for()
+                self.compiled[dtype] = {f: _compile(f, self.job, dtype) for f in self.functions}
+            except Exception as error:
+                Kernels.has_failed = True
+                warnings.warn(
+                    "The CPU kernels cannot be compiled or started here, so the layers use plain "
+                    f"PyTorch, which is slower. {type(error).__name__}: {str(error)[:500]}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return dtype in self.compiled
+
+    def run(self, function: Dispatcher, dtype: torch.dtype, parts: int, job: bytes) -> None:
+        """Only if they `work`."""
+        if not self.work(dtype) or _parallel_for()(
+            0, parts, 1, self.compiled[dtype][function].address, job
+        ):
             raise RuntimeError("PyTorch's thread pool failed to run a kernel.")
 
-    @collector_paused()
-    def _compile(self, itemsize: int) -> Any:
-        """Cached on disk. A cache that is unwritable or damaged only costs the time to compile."""
-        entry = _entry_point(self.function, self.job, np.dtype(f"f{itemsize}").type(0))
-        try:
-            compiled = numba.cfunc(_SIGNATURE, cache=True)(entry)
-        except Exception:  # A fault of the kernel itself is raised again here.
-            compiled = numba.cfunc(_SIGNATURE)(entry)
-        return self.compiled.setdefault(itemsize, compiled)
+
+@cache
+def _parallel_for() -> Callable[[int, int, int, int, bytes], int]:
+    """Part of PyTorch's stable C interface. ctypes releases the GIL around the call."""
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    function = library.torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
+    # GNU OpenMP hangs in a forked child unless its threads are released first; they restart on use.
+    if hasattr(os, "register_at_fork") and hasattr(library, "omp_pause_resource_all"):
+        os.register_at_fork(before=lambda: library.omp_pause_resource_all(1))
+    return function
 
 
-def _entry_point(function: Any, job: np.dtype, zero: np.floating) -> FunctionType:
+def _compile(function: Dispatcher, job: np.dtype, dtype: torch.dtype) -> CFunc:
+    """Cached on disk. A cache that is unwritable or damaged only costs the time to compile."""
+    entry = _entry_point(function, job, np.dtype(f"f{dtype.itemsize}").type(0))
+    try:
+        return numba.cfunc(_SIGNATURE, cache=True)(entry)
+    except Exception:  # A fault of the kernel itself is raised again here.
+        return numba.cfunc(_SIGNATURE)(entry)
+
+
+def _entry_point(function: Dispatcher, job: np.dtype, zero: np.floating) -> FunctionType:
     """Numba's cache finds a function by its name and closure, so ``function`` is a global."""
 
-    def run_parts(first: int, end: int, address: Any) -> None:
+    def run_parts(first: int, end: int, address: int) -> None:
         for part in range(first, end):
             run(numba.carray(address, 1, job)[0], part, zero)  # type: ignore[name-defined]  # noqa: F821
 

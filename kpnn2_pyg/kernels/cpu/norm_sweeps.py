@@ -1,4 +1,4 @@
-"""The CPU kernels for a `Walk` with batch norm, whose rows wait for the whole batch.
+"""The CPU kernels for a `Plan` with batch norm, whose rows wait for the whole batch.
 
 Layer ``i`` takes two *steps*. Step ``2 * i`` completes its sums, and threads split the samples.
 Step ``2 * i + 1`` normalises and activates them, and threads split the rows. Backward takes the
@@ -11,10 +11,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from kpnn2_pyg.kernels.activations import SILU, activate, recall
+from kpnn2_pyg.kernels.activations import SILU, activate, backpropagate, gated, recall
 from kpnn2_pyg.kernels.cpu.launch import behind, record
 from kpnn2_pyg.kernels.cpu.stages import pull_rows, push_rows
-from kpnn2_pyg.kernels.cpu.sweeps import gated, pass_back
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
     compiled,
@@ -37,9 +36,9 @@ from kpnn2_pyg.kernels.vectors.tiles import (
 )
 
 _FIELDS = """
-    table emit inputs rows edges n_emit activation batch depth
+    table output_rows inputs rows edges n_outputs activation batch depth
     weight sums values gates statistics for_sums for_values for_affine
-    gate gate_stride gate_step  emitted emitted_stride emitted_step
+    gate gate_stride gate_step  outputs outputs_stride outputs_step
     first_step end_step parts
 """
 JOB, pack_job = record(_FIELDS, reals="slope")
@@ -126,8 +125,10 @@ def forward(job: Any, part: int, zero: Any) -> None:
                 gates = _at(job.gates, first, job, zero)
                 read_tile(gate, job.gate_stride, job.gate_step, count, job.rows, gates)
             if step // 2 == job.depth - 1:
-                emitted = rows_from(job.emitted, first, job.n_emit, zero)
-                write_tile(sums, pointer(job.emit, np.uint32(0)), job.n_emit, emitted, count)
+                outputs = rows_from(job.outputs, first, job.n_outputs, zero)
+                write_tile(
+                    sums, pointer(job.output_rows, np.uint32(0)), job.n_outputs, outputs, count
+                )
 
 
 @compiled
@@ -149,7 +150,7 @@ def _normalise_back(job: Any, norm: Any, part: int, zero: Any) -> None:
             if code < SILU:
                 sent = load(_at(job.values, first, job, zero), row)
                 kept = activate(code, slope, kept) if has_gate else sent
-            passed = keep(pass_back(code, slope, recall(code, kept)[1], after), batch - first)
+            passed = keep(backpropagate(code, slope, recall(code, kept)[1], after), batch - first)
             store(for_values, row, passed)
             total, weighted = total + passed, fma(passed, centred, weighted)
         for_shift, for_scale = lane_sum(total), lane_sum(weighted) * inverse
@@ -165,7 +166,7 @@ def _normalise_back(job: Any, norm: Any, part: int, zero: Any) -> None:
 
 @compiled
 def backward(job: Any, part: int, zero: Any) -> None:
-    """``emitted`` now holds a gradient."""
+    """``outputs`` now holds a gradient."""
     norms = numba.carray(behind(job), job.depth, NORM)
     for step in range(job.end_step - 1, job.first_step - 1, -1):
         norm, is_top = norms[step // 2], step // 2 == job.depth - 1
@@ -179,12 +180,14 @@ def backward(job: Any, part: int, zero: Any) -> None:
             for_values = _at(job.for_values, first, job, zero)
             if is_top:
                 count = min(LANES, job.batch - first)
-                given = rows_from(job.emitted, first, job.emitted_stride, zero)
+                given = rows_from(job.outputs, first, job.outputs_stride, zero)
                 read_tile(
-                    given, job.emitted_stride, job.emitted_step, count, job.n_emit, for_values
+                    given, job.outputs_stride, job.outputs_step, count, job.n_outputs, for_values
                 )
                 fill_tile(for_sums, job.rows, splat(zero))
-                add_to_units(for_values, job.n_emit, for_sums, pointer(job.emit, np.uint32(0)))
+                add_to_units(
+                    for_values, job.n_outputs, for_sums, pointer(job.output_rows, np.uint32(0))
+                )
                 fill_tile(for_values, job.rows, splat(zero))
             if step:
                 push_rows(job, for_values, for_sums, norm.low, norm.high, zero)

@@ -1,23 +1,23 @@
-"""A `Walk` with batch norm before each activation, as one differentiable operation on CPU."""
+"""A `Plan` with batch norm before each activation, as one differentiable operation on CPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from numba.core.dispatcher import Dispatcher
 from torch import Tensor
 
-from kpnn2_pyg.kernels.autograd import differentiate, direct_apply, is_plain, split_gradients
+from kpnn2_pyg.kernels.autograd import differentiate, direct_apply, split_gradients
 from kpnn2_pyg.kernels.cpu import backend as cpu
 from kpnn2_pyg.kernels.cpu import norm_sweeps
 from kpnn2_pyg.kernels.cpu.backend import address
-from kpnn2_pyg.kernels.cpu.launch import Kernel
+from kpnn2_pyg.kernels.cpu.launch import Kernels
 from kpnn2_pyg.kernels.cpu.stages import Stage
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.plan import Plan
+from kpnn2_pyg.kernels.support import is_plain
+from kpnn2_pyg.kernels.thresholds import EDGES_PER_NORMED_ROW
 
-_FORWARD = Kernel(norm_sweeps.forward, norm_sweeps.JOB)
-_BACKWARD = Kernel(norm_sweeps.backward, norm_sweeps.JOB)
-# Normalising and activating a row costs as much as this many edges.
-_ROW_WORK = 8
+KERNELS = Kernels(norm_sweeps.JOB, norm_sweeps.forward, norm_sweeps.backward)
 
 
 class Norm(NamedTuple):
@@ -37,13 +37,13 @@ class Norm(NamedTuple):
 class Normed(NamedTuple):
     """Second derivatives are those of ``definition(norms, x, weight, bias, gate, *affine)``."""
 
-    walk: Walk
+    plan: Plan
     stages: Sequence[Stage]
     norms: Sequence[Norm]
     definition: Callable[..., Tensor]
 
     def run(self, x: Tensor, weight: Tensor, bias: Any, gate: Any, affine: Sequence[Any]) -> Tensor:
-        """The emitted sums. ``affine`` has the scale and shift of each layer but the top one.
+        """The outputs sums. ``affine`` has the scale and shift of each layer but the top one.
 
         The gate gets no gradient.
         """
@@ -55,22 +55,24 @@ class Normed(NamedTuple):
 def _forward(
     normed: Normed, x: Tensor, weight: Tensor, bias: Any, gate: Any, affine: Sequence[Any]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    walk = normed.walk
-    tiles = cpu.new_tiles(x, 2 if gate is None else 3, walk.rows)
-    statistics = x.new_empty(2 * walk.rows)
-    emitted = cpu.forward(walk, x, weight, bias, None, False, tiles.data_ptr())[0]
-    _launch(_FORWARD, normed, weight, affine, tiles, statistics, (0, 0, 0), gate, emitted)
-    return emitted, tiles, statistics
+    plan = normed.plan
+    tiles = cpu.new_tiles(x, 2 if gate is None else 3, plan.rows)
+    statistics = x.new_empty(2 * plan.rows)
+    outputs = cpu.forward(plan, x, weight, bias, None, False, tiles.data_ptr())[0]
+    _launch(
+        norm_sweeps.forward, normed, weight, affine, tiles, statistics, (0, 0, 0), gate, outputs
+    )
+    return outputs, tiles, statistics
 
 
 class _Normed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, normed: Normed, *operands: Any) -> Tensor:
         x, weight, bias, gate, *affine = operands
-        emitted, tiles, statistics = _forward(normed, x, weight, bias, gate, affine)
+        outputs, tiles, statistics = _forward(normed, x, weight, bias, gate, affine)
         ctx.save_for_backward(tiles, statistics, *operands)
         ctx.normed = normed
-        return emitted
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -80,19 +82,21 @@ class _Normed(torch.autograd.Function):
             return None, *differentiate(
                 lambda *views: [normed.definition(normed.norms, *views)], operands, needed, [given]
             )
-        walk, (x, weight, _, _, *affine) = normed.walk, operands
-        for_tiles, for_affine = cpu.new_tiles(x, 2, walk.rows), x.new_empty(2 * walk.rows)
+        plan, (x, weight, _, _, *affine) = normed.plan, operands
+        for_tiles, for_affine = cpu.new_tiles(x, 2, plan.rows), x.new_empty(2 * plan.rows)
         for_sums, tiles = for_tiles.data_ptr(), tiles.contiguous()
         results = for_sums, for_sums + for_tiles.nbytes // 2, for_affine.data_ptr()
-        _launch(_BACKWARD, normed, weight, affine, tiles, statistics, results, None, given)
+        _launch(
+            norm_sweeps.backward, normed, weight, affine, tiles, statistics, results, None, given
+        )
         wanted = needed[0], needed[1] or needed[2], False
-        found = cpu.backward(walk, x, weight, None, tiles[1], None, None, wanted, for_sums)
+        found = cpu.backward(plan, x, weight, None, tiles[1], None, None, wanted, for_sums)
         stages = normed.stages
         widths = [stage.high - stage.middle for stage in stages]
         pieces = for_affine.split_with_sizes(2 * widths)
         return (
             None,
-            *split_gradients(walk, found, needed),
+            *split_gradients(plan, found, needed),
             *(
                 pieces[i // 2 + i % 2 * len(widths)] if need and stages[i // 2].is_read else None
                 for i, need in enumerate(needed[4:])
@@ -104,7 +108,7 @@ _apply_normed = direct_apply(_Normed)
 
 
 def _launch(
-    kernel: Kernel,
+    kernel: Dispatcher,
     normed: Normed,
     weight: Tensor,
     affine: Sequence[Any],
@@ -112,16 +116,16 @@ def _launch(
     statistics: Tensor,
     gradients: tuple[int, int, int],
     gate: Tensor | None,
-    emitted: Tensor,
+    outputs: Tensor,
 ) -> None:
-    walk, stages, norms, _ = normed
-    batch, planes, sums = emitted.shape[0], tiles.shape[0], tiles.data_ptr()
+    plan, stages, norms, _ = normed
+    batch, planes, sums = outputs.shape[0], tiles.shape[0], tiles.data_ptr()
     plane = tiles.nbytes // planes
     fields = (
-        walk.slope, walk.table.data_ptr(), walk.emit.data_ptr(), walk.inputs, walk.rows,
-        walk.edges, walk.emit.numel(), walk.activation, batch, len(stages), weight.data_ptr(),
-        sums, sums + plane, sums + 2 * plane if planes > 2 else 0, statistics.data_ptr(),
-        *gradients, *cpu.matrix(gate), *cpu.matrix(emitted),
+        plan.slope, plan.table.data_ptr(), plan.output_rows.data_ptr(), plan.inputs, plan.rows,
+        plan.edges, plan.output_rows.numel(), plan.activation, batch, len(stages),
+        weight.data_ptr(), sums, sums + plane, sums + 2 * plane if planes > 2 else 0,
+        statistics.data_ptr(), *gradients, *cpu.matrix(gate), *cpu.matrix(outputs),
     )  # fmt: skip
     vectors = [*map(address, affine), 0, 0]
     layers = b"".join(
@@ -132,14 +136,14 @@ def _launch(
         for i, (stage, (eps, momentum, mean, variance, count, uses_batch))
         in enumerate(zip(stages, norms, strict=True))
     )  # fmt: skip
-    itemsize, runs = tiles.element_size(), _runs(stages, batch)
-    for run in runs if kernel is _FORWARD else reversed(runs):
-        kernel.run(itemsize, run[2], norm_sweeps.pack_job(*fields, *run) + layers)
+    runs = _runs(stages, batch)
+    for run in runs if kernel is norm_sweeps.forward else reversed(runs):
+        KERNELS.run(kernel, tiles.dtype, run[2], norm_sweeps.pack_job(*fields, *run) + layers)
 
 
 def _runs(stages: Sequence[Stage], batch: int) -> list[list[int]]:
     """First step, end step and parts of each call. Small steps share a call on one thread."""
-    work = [w for s in stages for w in (s.work, (s.high - s.middle) * _ROW_WORK)]
+    work = [w for s in stages for w in (s.work, (s.high - s.middle) * EDGES_PER_NORMED_ROW)]
     work[-2] += stages[-1].high
     runs: list[list[int]] = []
     for step, size in enumerate(work):

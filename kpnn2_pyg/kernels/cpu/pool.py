@@ -8,8 +8,9 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from kpnn2_pyg.kernels import thresholds
+
 _CACHE_LINE = 64
-_KEPT_SIZES = range(2**20, 2**27)
 _unused: deque[np.ndarray] = deque(maxlen=3)
 _local = threading.local()
 
@@ -30,7 +31,7 @@ def huge_bytes(size: int) -> torch.Tensor:
     Unlike PyTorch, NumPy asks for huge pages. And a block that no tensor uses any more serves the
     next call, where the allocator might have handed it back to the system.
     """
-    is_kept = size in _KEPT_SIZES
+    is_kept = size in thresholds.REUSED_BYTES
     memory = _take_unused(size + _CACHE_LINE) if is_kept else None
     if memory is None:
         memory = np.empty(size + _CACHE_LINE, np.uint8)

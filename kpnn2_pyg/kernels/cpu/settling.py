@@ -9,18 +9,18 @@ from torch import Tensor
 from kpnn2_pyg.kernels.activations import activate
 from kpnn2_pyg.kernels.cpu import pool
 from kpnn2_pyg.kernels.cpu.backend import count_parts
-from kpnn2_pyg.kernels.cpu.launch import Kernel, record
-from kpnn2_pyg.kernels.cpu.sweeps import sections
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.cpu.launch import Kernels, record
+from kpnn2_pyg.kernels.cpu.sweeps import pull, sections
+from kpnn2_pyg.kernels.plan import Plan
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
     advance,
     compiled,
-    copysign,
     fma,
     if_at_most,
     inlined,
     load,
+    magnitude,
     pointer,
     splat,
     store,
@@ -32,12 +32,12 @@ _FIELDS = """
     weight bias offset scale scale_stride values outcomes
 """
 _JOB, _pack_job = record(_FIELDS, reals="slope tol")
-# Per thread: four vectors for each unit, and one to read single lanes from.
-_BUFFERS = 4
+# Per thread: five vectors for each unit, and one to read single lanes from.
+_BUFFERS = 5
 
 
 def settle(
-    walk: Walk,
+    plan: Plan,
     weight: Tensor,
     bias: Tensor | None,
     offset: Tensor,
@@ -47,31 +47,31 @@ def settle(
 ) -> tuple[Tensor, int, float]:
     """Repeat ``values = act(linear(offset + scale * values))`` from 0, at least twice.
 
-    ``walk`` is one square layer, ``offset`` is ``[batch, rows]`` and ``scale`` broadcasts to it.
+    ``plan`` is one square layer, ``offset`` is ``[batch, rows]`` and ``scale`` broadcasts to it.
     Returns the values, the sweeps taken, and the last change relative to its sample's largest
     value: at most ``tol`` unless the sweeps ran out, and NaN if a value was not finite.
     """
-    batch, rows = len(offset), walk.rows
-    weight, bias, offset, scale = laid_out(walk, weight, bias, offset, scale)
-    values, parts = torch.empty_like(offset), count_parts(walk, batch)
+    batch, rows = len(offset), plan.rows
+    weight, bias, offset, scale = laid_out(plan, weight, bias, offset, scale)
+    values, parts = torch.empty_like(offset), count_parts(plan, batch)
     outcomes = np.zeros((parts, 2))
     scratch = pool.scratch(parts * (_BUFFERS * rows + 1) * LANES * offset.element_size())
     job = _pack_job(
-        walk.slope, tol, walk.table.data_ptr(), rows, walk.edges, walk.activation, sweeps,
+        plan.slope, tol, plan.table.data_ptr(), rows, plan.edges, plan.activation, sweeps,
         batch, parts, scratch.data_ptr(), weight.data_ptr(), bias.data_ptr(), offset.data_ptr(),
         scale.data_ptr(), scale.stride(0), values.data_ptr(), outcomes.ctypes.data,
     )  # fmt: skip
-    _SETTLE.run(offset.element_size(), parts, job)
+    KERNELS.run(_settle_part, offset.dtype, parts, job)
     taken, residual = outcomes.max(axis=0).tolist()
     return values, int(taken), residual
 
 
 def laid_out(
-    walk: Walk, weight: Tensor, bias: Tensor | None, offset: Tensor, scale: Tensor
+    plan: Plan, weight: Tensor, bias: Tensor | None, offset: Tensor, scale: Tensor
 ) -> tuple[Tensor, ...]:
     """The operands as a kernel reads them from raw memory. The conversions also check each size."""
-    rows = walk.rows
-    weight, offset = weight.to(offset).view(walk.edges).contiguous(), offset.contiguous()
+    rows = plan.rows
+    weight, offset = weight.to(offset).view(plan.edges).contiguous(), offset.contiguous()
     bias = offset.new_zeros(rows) if bias is None else bias.to(offset).view(rows).contiguous()
     scale = scale.to(offset).expand(*scale.shape[:-1], rows).contiguous().expand_as(offset)
     return weight, bias, offset, scale
@@ -79,7 +79,7 @@ def laid_out(
 
 @inlined
 def _larger(largest: Any, value: Any) -> Any:
-    size = copysign(value, 1.0)
+    size = magnitude(value)
     return if_at_most(size, largest, largest, size)
 
 
@@ -92,7 +92,9 @@ def _settle_part(job: Any, part: int, zero: Any) -> None:
     scale = advance(offset, rows * LANES)
     values = advance(scale, rows * LANES)
     state = advance(values, rows * LANES)
-    residuals = advance(state, rows * LANES)
+    sums = advance(state, rows * LANES)
+    residuals = advance(sums, rows * LANES)
+    edges = sources, weight, starts, advance(starts, 1)
     outcome = rows_from(job.outcomes, part, 2, 0.0)
     for tile in tiles_of(job, part):
         first = tile * LANES
@@ -105,11 +107,11 @@ def _settle_part(job: Any, part: int, zero: Any) -> None:
         while taken < job.sweeps and (taken < 2 or residual > job.tol):
             for row in range(rows):
                 store(state, row, fma(load(scale, row), load(values, row), load(offset, row)))
+                store(sums, row, splat(bias[row]))
+            pull(state, sums, edges, np.int64(0), rows, rows, np.bool_(False))
             change = size = unless_finite = splat(zero)
             for row in range(rows):
-                total = splat(bias[row])
-                for edge in range(np.int64(starts[row]), np.int64(starts[row + 1])):
-                    total = fma(load(state, sources[edge]), weight[edge], total)
+                total = load(sums, row)
                 value = activate(code, slope, total)
                 change, size = _larger(change, value - load(values, row)), _larger(size, value)
                 unless_finite = fma(total, 0.0, unless_finite)
@@ -122,4 +124,4 @@ def _settle_part(job: Any, part: int, zero: Any) -> None:
         outcome[0], outcome[1] = max(outcome[0], taken), np.maximum(outcome[1], residual)
 
 
-_SETTLE = Kernel(_settle_part, _JOB)
+KERNELS = Kernels(_JOB, _settle_part)

@@ -9,27 +9,19 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from kpnn2_pyg.kernels.activations import SILU, activate, recall
-from kpnn2_pyg.kernels.cpu.sweeps import gated, pass_back, sections
+from kpnn2_pyg.kernels.activations import SILU, activate, backpropagate, gated, recall
+from kpnn2_pyg.kernels.cpu.sweeps import sections
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
     advance,
     compiled,
     first_lane,
-    fma,
     inlined,
-    lane_sum,
     load,
     pointer,
     splat,
     store,
 )
-from kpnn2_pyg.kernels.vectors.shuffles import load_nearby, nearby
-
-
-@inlined
-def _are_nearby(state: Any, sources: Any, edge: int, end: int) -> bool:
-    return edge + LANES <= end and sources[edge + LANES - 1] - sources[edge] < nearby(state)
 
 
 @inlined
@@ -52,13 +44,6 @@ def _pull(state: Any, sums: Any, job: Any, low: int, zero: Any) -> int:
         if edge < end and sources[end - 1] >= known:
             return row
         a, b, c, d = bias[row] if has_bias else zero, zero, zero, zero
-        if _are_nearby(state, sources, edge, end):
-            total = splat(zero)
-            while _are_nearby(state, sources, edge, end):
-                values = load_nearby(state, advance(sources, edge))
-                total = fma(values, load(advance(weight, edge), 0), total)
-                edge += LANES
-            b = lane_sum(total)
         while edge + 3 < end:
             a += state[sources[edge]] * weight[edge]
             b += state[sources[edge + 1]] * weight[edge + 1]
@@ -90,12 +75,15 @@ def forward(job: Any, _: int, zero: Any) -> None:
             factor = gate[row * job.gate_step]
             values[row] = values[row] * factor if factor != 0 else zero
         done = ready
-    emit, emitted = pointer(job.emit, np.uint32(0)), pointer(job.emitted, zero)
-    for column in range(job.n_emit):
-        emitted[column] = sums[emit[column]]
-    taps, tapped = pointer(job.taps, np.uint32(0)), pointer(job.tapped, zero)
-    for column in range(job.n_taps):
-        tapped[column] = state[taps[column]]
+    output_rows, outputs = pointer(job.output_rows, np.uint32(0)), pointer(job.outputs, zero)
+    for column in range(job.n_outputs):
+        outputs[column] = sums[output_rows[column]]
+    reported_units, reported = (
+        pointer(job.reported_units, np.uint32(0)),
+        pointer(job.reported, zero),
+    )
+    for column in range(job.n_reported):
+        reported[column] = state[reported_units[column]]
 
 
 @inlined
@@ -106,7 +94,7 @@ def _add_given(given: int, step: int, units: int, count: int, found: Any, zero: 
 
 @compiled
 def backward(job: Any, _: int, zero: Any) -> None:
-    """``emitted`` and ``tapped`` now hold gradients."""
+    """``outputs`` and ``reported`` now hold gradients."""
     inputs, rows, code, wants_x = job.inputs, job.rows, job.activation, job.x_gradient != 0
     length, sources, _, starts, inner_starts, _ = sections(job)
     state, weight = _read_sample(job, zero), pointer(job.weight, zero)
@@ -115,8 +103,8 @@ def backward(job: Any, _: int, zero: Any) -> None:
     sums = advance(gradient, inputs + rows)
     for unit in range(inputs + 2 * rows):
         gradient[unit] = zero
-    _add_given(job.emitted, job.emitted_step, job.emit, job.n_emit, sums, zero)
-    _add_given(job.tapped, job.tapped_step, job.taps, job.n_taps, gradient, zero)
+    _add_given(job.outputs, job.outputs_step, job.output_rows, job.n_outputs, sums, zero)
+    _add_given(job.reported, job.reported_step, job.reported_units, job.n_reported, gradient, zero)
     pushed = starts if wants_x else inner_starts
     for row in range(rows - 1, -1, -1):
         if job.saved:
@@ -128,7 +116,7 @@ def backward(job: Any, _: int, zero: Any) -> None:
                 factor = splat(gate[row * job.gate_step])
                 value, after = gated(value, factor), gated(after, factor)
             state[inputs + row] = first_lane(value)
-            sums[row] += first_lane(pass_back(code, job.slope, recalled, after))
+            sums[row] += first_lane(backpropagate(code, job.slope, recalled, after))
         total = sums[row]
         for edge in range(np.int64(pushed[row]), np.int64(starts[row + 1])):
             gradient[sources[edge]] += weight[edge] * total

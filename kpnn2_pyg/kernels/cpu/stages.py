@@ -1,4 +1,4 @@
-"""A `Walk` on CPU, one layer at a time, for steps between the layers that no kernel has.
+"""A `Plan` on CPU, one layer at a time, for steps between the layers that no kernel has.
 
 The first stage adds the inputs into the sums of all rows. Each later one takes a layer's values
 and completes the sums of the next. They share a *carry*, two buffers of tiles. Going forward,
@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba.core.dispatcher import Dispatcher
 from torch import Tensor
 
-from kpnn2_pyg.kernels.autograd import differentiate, direct_apply, is_plain, split_gradients
+from kpnn2_pyg.kernels.autograd import differentiate, direct_apply, split_gradients
 from kpnn2_pyg.kernels.cpu import backend as cpu
-from kpnn2_pyg.kernels.cpu.launch import Kernel, record
+from kpnn2_pyg.kernels.cpu.launch import Kernels, record
 from kpnn2_pyg.kernels.cpu.sweeps import pull, push, sections
-from kpnn2_pyg.kernels.plan import Walk, index_tensor
+from kpnn2_pyg.kernels.plan import Plan, index_tensor
+from kpnn2_pyg.kernels.support import is_plain
 from kpnn2_pyg.kernels.vectors.lanes import LANES, advance, compiled, inlined, load, pointer, splat
 from kpnn2_pyg.kernels.vectors.tiles import fill_tile, read_tile, rows_from, tiles_of, write_tile
 
@@ -32,11 +34,11 @@ _JOB, _pack_job = record(_FIELDS)
 class Stage(NamedTuple):
     """From the values of rows ``low`` to ``middle``, the sums of rows ``middle`` to ``high``.
 
-    ``walk`` emits the first layer. ``work`` counts the rows and the edges from rows. ``is_read``
-    says whether any of the new rows has an edge to a later one.
+    ``plan`` outputs the first layer. ``work`` counts the rows and the edges from
+    rows. ``is_read`` says whether any of the new rows has an edge to a later one.
     """
 
-    walk: Walk
+    plan: Plan
     number: int
     low: int
     middle: int
@@ -45,27 +47,19 @@ class Stage(NamedTuple):
     is_read: bool
 
 
-def make_stages(walk: Walk, widths: Sequence[int]) -> list[Stage]:
+def make_stages(plan: Plan, widths: Sequence[int]) -> list[Stage]:
     """For layers of these widths, which hold the rows in order."""
     bounds = np.cumsum([0, 0, *widths]).tolist()
-    sources, targets = walk.ends()[:, : walk.edges].numpy()
-    is_inner = sources >= walk.inputs
+    sources, targets = plan.ends()[:, : plan.edges].numpy()
+    is_inner = sources >= plan.inputs
     edges = np.diff(targets[is_inner].searchsorted(bounds[1:])).tolist()
     read = set(
-        np.unique(np.searchsorted(bounds, sources[is_inner] - walk.inputs, "right")).tolist()
+        np.unique(np.searchsorted(bounds, sources[is_inner] - plan.inputs, "right")).tolist()
     )
-    first = walk._replace(emit=index_tensor(np.arange(widths[0])))
+    first = plan._replace(output_rows=index_tensor(np.arange(widths[0])))
     return [
-        Stage(
-            first,
-            i,
-            bounds[i],
-            bounds[i + 1],
-            bounds[i + 2],
-            edges[i] + bounds[i + 2] - bounds[i],
-            i + 2 in read,
-        )
-        for i in range(len(widths))
+        Stage(first, i, low, middle, high, edges[i] + high - low, i + 2 in read)
+        for i, (low, middle, high) in enumerate(zip(bounds, bounds[1:], bounds[2:], strict=False))
     ]
 
 
@@ -89,13 +83,12 @@ def run_stage(
 
 def _advance(stage: Stage, carry: Any, weight: Tensor, bias: Any, values: Tensor) -> Any:
     if carry is None:
-        carry = cpu.new_tiles(values, 2, stage.walk.rows)
-        return carry, cpu.forward(stage.walk, values, weight, bias, None, False, carry.data_ptr())[
-            0
-        ]
+        carry = cpu.new_tiles(values, 2, stage.plan.rows)
+        sums, _, _ = cpu.forward(stage.plan, values, weight, bias, None, False, carry.data_ptr())
+        return carry, sums
     sums = values.new_empty(values.shape[0], stage.high - stage.middle)
-    _launch(_FORWARD, stage, weight, carry, False, values, None, sums)
-    return carry if stage.high < stage.walk.rows else None, sums
+    _launch(_forward, stage, weight, carry, False, values, None, sums)
+    return carry if stage.high < stage.plan.rows else None, sums
 
 
 class _Stage(torch.autograd.Function):
@@ -132,25 +125,25 @@ def _retreat(
     stage: Stage, carry: Any, weight: Tensor, values: Tensor, given: Any, needed: Sequence[bool]
 ) -> tuple[Any, ...]:
     """The gradients of the carry, weights, biases and values."""
-    walk, fresh = stage.walk, carry is None
+    plan, fresh = stage.plan, carry is None
     if fresh:
-        carry = cpu.new_tiles(values, 2, walk.rows)
+        carry = cpu.new_tiles(values, 2, plan.rows)
     if stage.number:
         found = values.new_empty(values.shape) if needed[2] else None
-        _launch(_BACKWARD, stage, weight, carry, fresh, values, given, found)
+        _launch(_backward, stage, weight, carry, fresh, values, given, found)
         return carry, None, None, found
     if fresh:
         carry.zero_()
     wanted = needed[2], needed[0] or needed[1], False
     results = cpu.backward(
-        walk, values, weight, None, carry[1], given, None, wanted, carry.data_ptr()
+        plan, values, weight, None, carry[1], given, None, wanted, carry.data_ptr()
     )
-    for_x, for_weight, for_bias, _ = split_gradients(walk, results, (needed[2], *needed[:2], False))
+    for_x, for_weight, for_bias, _ = split_gradients(plan, results, (needed[2], *needed[:2], False))
     return None, for_weight, for_bias, for_x
 
 
 def _launch(
-    kernel: Kernel,
+    kernel: Dispatcher,
     stage: Stage,
     weight: Tensor,
     carry: Tensor,
@@ -159,15 +152,15 @@ def _launch(
     given: Tensor | None,
     found: Tensor | None,
 ) -> None:
-    walk, _, low, middle, high, work, _ = stage
+    plan, _, low, middle, high, work, _ = stage
     batch, first = values.shape[0], carry.data_ptr()
-    parts = cpu.share_tiles(work + fresh * walk.rows, batch)
+    parts = cpu.share_tiles(work + fresh * plan.rows, batch)
     job = _pack_job(
-        walk.table.data_ptr(), walk.inputs, walk.rows, walk.edges, low, middle, high, batch, parts,
+        plan.table.data_ptr(), plan.inputs, plan.rows, plan.edges, low, middle, high, batch, parts,
         weight.data_ptr(), first, first + carry.nbytes // 2, fresh,
         *cpu.matrix(values), *cpu.matrix(given), cpu.address(found),
     )  # fmt: skip
-    kernel.run(values.element_size(), parts, job)
+    KERNELS.run(kernel, values.dtype, parts, job)
 
 
 @compiled
@@ -231,4 +224,4 @@ def _backward(job: Any, part: int, zero: Any) -> None:
         _read_values(job, first, count, second, zero)
 
 
-_FORWARD, _BACKWARD = Kernel(_forward, _JOB), Kernel(_backward, _JOB)
+KERNELS = Kernels(_JOB, _forward, _backward)

@@ -1,4 +1,4 @@
-"""The CPU kernels: one sweep over the rows of a `Walk` for every 16 samples.
+"""The CPU kernels: one sweep over the rows of a `Plan` for every 16 samples.
 
 The *state* holds the inputs, then the rows, then one constant unit, the source of all biases.
 
@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from kpnn2_pyg.kernels.activations import SILU, activate, backpropagate, recall
+from kpnn2_pyg.kernels.activations import SILU, activate, backpropagate, gated, recall
 from kpnn2_pyg.kernels.cpu.blocks import block_sections
 from kpnn2_pyg.kernels.cpu.launch import record
+from kpnn2_pyg.kernels.thresholds import PREFETCH_FROM_UNITS
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
     advance,
     compiled,
-    copysign,
     fma,
-    if_at_most,
     inlined,
     keep,
     load,
@@ -41,22 +40,22 @@ from kpnn2_pyg.kernels.vectors.tiles import (
 
 # Tensors are passed as addresses, 0 if absent. Those that are read come with two strides.
 _FIELDS = """
-    table emit taps inputs rows edges n_emit n_taps activation sends
+    table output_rows reported_units inputs rows edges n_outputs n_reported activation sends
     weight bias saved sums batch parts scratch scratch_size
     blocks n_blocks width length blocked_weight
     x x_stride x_step  gate gate_stride gate_step
-    emitted emitted_stride emitted_step  tapped tapped_stride tapped_step
+    outputs outputs_stride outputs_step  reported reported_stride reported_step
     x_gradient gate_gradient gradients
 """
 JOB, pack_job = record(_FIELDS, reals="slope")
 
-# A state of this many units outgrows the cache, so sources are fetched this many edges ahead.
-_UNCACHED, _AHEAD = 2**16, 48
+# How many edges ahead the sources of a large state are fetched.
+_AHEAD = 48
 
 
-def scratch_units(inputs: int, rows: int, n_emit: int, n_taps: int) -> int:
+def scratch_units(inputs: int, rows: int, n_outputs: int, n_reported: int) -> int:
     """The vectors that one thread works in."""
-    return 2 * (inputs + rows + 1) + 2 * rows + max(n_emit, n_taps)
+    return 2 * (inputs + rows + 1) + 2 * rows + max(n_outputs, n_reported)
 
 
 @inlined
@@ -71,25 +70,13 @@ def _scratch(job: Any, part: int, zero: Any) -> Any:
 
 @inlined
 def sections(job: Any) -> Any:
-    """The sections of `Walk.table`."""
+    """The sections of `Plan.table`."""
     length = (job.edges + job.rows + LANES - 1) // LANES * LANES
     sources = pointer(job.table, np.uint32(0))
     targets = advance(sources, length)
     starts = advance(targets, length)
     inner_starts = advance(starts, job.rows + 1)
     return length, sources, targets, starts, inner_starts, advance(inner_starts, job.rows)
-
-
-@inlined
-def gated(value: Any, gate: Any) -> Any:
-    """``value * gate``, but a closed gate gives 0 whatever the value."""
-    return if_at_most(copysign(gate, 1.0), 0.0, 0.0, value * gate)
-
-
-@inlined
-def pass_back(code: int, slope: float, recalled: Any, after: Any) -> Any:
-    """The gradient before an activation. A value that nothing used passes none, even if NaN."""
-    return if_at_most(copysign(after, 1.0), 0.0, 0.0, backpropagate(code, slope, recalled, after))
 
 
 @compiled
@@ -173,22 +160,26 @@ def forward(job: Any, part: int, zero: Any) -> None:
             read_tile(gate, job.gate_stride, job.gate_step, count, rows, gates)
         done = np.int64(0)
         while done < rows:
-            ready = pull(state, sums, edges, done, rows, inputs + done, inputs + rows >= _UNCACHED)
+            ready = pull(
+                state, sums, edges, done, rows, inputs + done, inputs + rows >= PREFETCH_FROM_UNITS
+            )
             for row in range(done, ready if job.sends else done):
                 value = activate(code, slope, load(sums, row))
                 if saves:
                     store(saved, row, load(sums, row) if code >= SILU else value)
                 store(state, inputs + row, gated(value, load(gates, row)) if has_gate else value)
             done = ready
-        emitted = rows_from(job.emitted, first, job.n_emit, zero)
-        write_tile(sums, pointer(job.emit, np.uint32(0)), job.n_emit, emitted, count)
-        tapped = rows_from(job.tapped, first, job.n_taps, zero)
-        write_tile(state, pointer(job.taps, np.uint32(0)), job.n_taps, tapped, count)
+        outputs = rows_from(job.outputs, first, job.n_outputs, zero)
+        write_tile(sums, pointer(job.output_rows, np.uint32(0)), job.n_outputs, outputs, count)
+        reported = rows_from(job.reported, first, job.n_reported, zero)
+        write_tile(
+            state, pointer(job.reported_units, np.uint32(0)), job.n_reported, reported, count
+        )
 
 
 @compiled
 def backward(job: Any, part: int, zero: Any) -> None:
-    """``emitted`` and ``tapped`` now hold gradients. Each part sums its own ``gradients``."""
+    """``outputs`` and ``reported`` now hold gradients. Each part sums its own ``gradients``."""
     inputs, rows, code, slope = job.inputs, job.rows, job.activation, job.slope
     has_gate, saves, wants_x = job.gate != 0, job.saved != 0, job.x_gradient != 0
     _, sources, _, starts, inner_starts, counting = sections(job)
@@ -199,7 +190,7 @@ def backward(job: Any, part: int, zero: Any) -> None:
     if job.gradients and len(tiles) == 0:
         fill_tile(gradients, job.length // LANES, splat(zero))
     store(state, inputs + rows, splat(zero) + 1.0)
-    fetches, activates = inputs + rows >= _UNCACHED, saves and not job.sums
+    fetches, activates = inputs + rows >= PREFETCH_FROM_UNITS, saves and not job.sums
     skipped = 0 if wants_x else inputs
     pushed = starts if wants_x else inner_starts
     ends = inner_starts if job.sums else advance(starts, 1)
@@ -214,14 +205,18 @@ def backward(job: Any, part: int, zero: Any) -> None:
         else:
             fill_tile(advance(gradient, inputs * LANES), rows, splat(zero))
             fill_tile(sums, rows, splat(zero))
-        if job.emitted:
-            given = rows_from(job.emitted, first, job.emitted_stride, zero)
-            read_tile(given, job.emitted_stride, job.emitted_step, count, job.n_emit, incoming)
-            add_to_units(incoming, job.n_emit, sums, pointer(job.emit, np.uint32(0)))
-        if job.tapped:
-            given = rows_from(job.tapped, first, job.tapped_stride, zero)
-            read_tile(given, job.tapped_stride, job.tapped_step, count, job.n_taps, incoming)
-            add_to_units(incoming, job.n_taps, gradient, pointer(job.taps, np.uint32(0)))
+        if job.outputs:
+            given = rows_from(job.outputs, first, job.outputs_stride, zero)
+            read_tile(given, job.outputs_stride, job.outputs_step, count, job.n_outputs, incoming)
+            add_to_units(incoming, job.n_outputs, sums, pointer(job.output_rows, np.uint32(0)))
+        if job.reported:
+            given = rows_from(job.reported, first, job.reported_stride, zero)
+            read_tile(
+                given, job.reported_stride, job.reported_step, count, job.n_reported, incoming
+            )
+            add_to_units(
+                incoming, job.n_reported, gradient, pointer(job.reported_units, np.uint32(0))
+            )
         if has_gate:
             gate = rows_from(job.gate, first, job.gate_stride, zero)
             read_tile(gate, job.gate_stride, job.gate_step, count, rows, gates)
@@ -243,7 +238,7 @@ def backward(job: Any, part: int, zero: Any) -> None:
                     store(gates, row, after * value)
                     value, after = gated(value, gate_value), gated(after, gate_value)
                 store(state, inputs + row, value)
-                total = total + pass_back(code, slope, recalled, after)
+                total = total + backpropagate(code, slope, recalled, after)
                 store(sums, row, total)
             push(gradient, sources, weight, total, pushed[row], ends[row])
 
@@ -273,7 +268,7 @@ def _add_gradients(
             start, end = np.int64(bounds[2 * block]), np.int64(bounds[2 * block + 1])
         # Targets start over with the biases, and in the padding.
         ascending = end if block < job.n_blocks else 0 if job.blocks else job.edges
-        fetches = block == job.n_blocks and job.inputs + job.rows >= _UNCACHED
+        fetches = block == job.n_blocks and job.inputs + job.rows >= PREFETCH_FROM_UNITS
         if block * job.width < job.inputs:
             _read_inputs(job, first, count, block, state, zero)
         for edge in range(start, end, LANES):

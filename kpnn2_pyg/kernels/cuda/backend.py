@@ -1,6 +1,6 @@
-"""Run a `Walk` forward and backward on float32 CUDA tensors, with the functions of `cpu`.
+"""Run a `Plan` forward and backward on float32 CUDA tensors, with the functions of `cpu`.
 
-After the first call with a walk, `forward` and `backward` never wait for the device.
+After the first call with a plan, `forward` and `backward` never wait for the device.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kpnn2_pyg.kernels.cpu.settling import laid_out
 from kpnn2_pyg.kernels.cuda.schedule import Level, Lists, schedule
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.plan import Plan
 from kpnn2_pyg.kernels.resident import is_capturing, recent, resident
 
 # Triton 3.9 warns unless this is stated.
@@ -31,70 +31,81 @@ _SETTLING = 2048, 16
 
 
 def forward(
-    walk: Walk, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool
+    plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool
 ) -> tuple[Tensor, Any, Any]:
-    """The emitted sums, the tapped values if any, and what `backward` needs if ``save``."""
+    """The outputs sums, the reported values if any, and what `backward` needs if ``save``."""
     batch, inputs = x.shape
     if batch == 0:
-        return allocate(walk, x, save)
-    incoming, saved = schedule(walk, x.device).incoming, _new_saved(walk, x)
-    state, sums = saved[: -walk.rows], saved[-walk.rows :]
-    sent = state[inputs:] if _sends(walk) else None
+        return allocate(plan, x, save)
+    incoming, saved = schedule(plan, x.device).incoming, _new_saved(plan, x)
+    state, sums = saved[: -plan.rows], saved[-plan.rows :]
+    sent = state[inputs:] if _sends(plan) else None
     bias = None if bias is None else bias.contiguous()
     with torch.cuda.device_of(x):
         _to_units(x, state)
         _sweep(
             triton_kernels("sweeps").forward_rows,
             (incoming, incoming.levels, weight.contiguous(), state),
-            (bias, sums, sent, *_row_options(walk, gate, sums)),
+            (bias, sums, sent, *_row_options(plan, gate, sums)),
         )
-        emitted, tapped = _to_samples(sums, batch, resident(walk.emit, x.device)), None
-        if walk.taps.numel():
-            tapped = _to_samples(state, batch, recent(walk.taps, x.device))
-    return emitted, tapped, saved if save else None
+        outputs, reported = _to_samples(sums, batch, resident(plan.output_rows, x.device)), None
+        if plan.reported_units.numel():
+            reported = _to_samples(state, batch, recent(plan.reported_units, x.device))
+    return outputs, reported, saved if save else None
 
 
-def allocate(walk: Walk, x: Tensor, save: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    batch, n_taps = x.shape[0], walk.taps.numel()
-    tapped = x.new_empty(batch, n_taps) if n_taps else None
-    return x.new_empty(batch, walk.emit.numel()), tapped, _new_saved(walk, x) if save else None
+def allocate(plan: Plan, x: Tensor, save: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    batch, n_reported = x.shape[0], plan.reported_units.numel()
+    reported = x.new_empty(batch, n_reported) if n_reported else None
+    return (
+        x.new_empty(batch, plan.output_rows.numel()),
+        reported,
+        _new_saved(plan, x) if save else None,
+    )
 
 
 def backward(
-    walk: Walk,
+    plan: Plan,
     x: Tensor,
     weight: Tensor,
     gate: Tensor | None,
     saved: Any,
-    emitted: Tensor | None,
-    tapped: Tensor | None,
+    outputs: Tensor | None,
+    reported: Tensor | None,
     wanted: tuple[bool, bool, bool],
 ) -> tuple[Tensor | None, ...]:
     """From gradients of the results, those ``wanted`` of x, weights and biases, and the gate."""
-    (batch, inputs), rows = x.shape, walk.rows
+    (batch, inputs), rows = x.shape, plan.rows
     if batch == 0:
-        shapes = zip([x.shape, (walk.parameters,), (batch, rows)], wanted, strict=True)
+        shapes = zip([x.shape, (plan.parameters,), (batch, rows)], wanted, strict=True)
         return tuple(x.new_zeros(shape) if want else None for shape, want in shapes)
 
-    plan, kernels, saved = schedule(walk, x.device), triton_kernels("sweeps"), saved.contiguous()
-    outgoing, stride = plan.outgoing, saved.shape[1]
+    scheduled, kernels, saved = (
+        schedule(plan, x.device),
+        triton_kernels("sweeps"),
+        saved.contiguous(),
+    )
+    outgoing, stride = scheduled.outgoing, saved.shape[1]
     for_x = for_parameters = for_gate = for_units = None
-    for_sums, weight = x.new_zeros(rows, stride), weight.index_select(0, plan.order)
+    for_sums, weight = x.new_zeros(rows, stride), weight.index_select(0, scheduled.order)
     with torch.cuda.device_of(x):
-        if emitted is not None:
-            _to_units(emitted, for_sums, resident(walk.emit, x.device))
-        if tapped is not None and walk.taps.numel():
-            for_units, taps = x.new_zeros(inputs + rows, stride), recent(walk.taps, x.device)
-            if np.bincount(walk.taps.numpy()).max() == 1:
-                _to_units(tapped, for_units, taps)
+        if outputs is not None:
+            _to_units(outputs, for_sums, resident(plan.output_rows, x.device))
+        if reported is not None and plan.reported_units.numel():
+            for_units, reported_units = (
+                x.new_zeros(inputs + rows, stride),
+                recent(plan.reported_units, x.device),
+            )
+            if np.bincount(plan.reported_units.numpy()).max() == 1:
+                _to_units(reported, for_units, reported_units)
             else:  # Unlike index_add_, this adds a repeated unit's columns in a fixed order.
-                for_units[:, :batch].index_put_((taps,), tapped.T, accumulate=True)
-        if _sends(walk) or wanted[2]:
+                for_units[:, :batch].index_put_((reported_units,), reported.T, accumulate=True)
+        if _sends(plan) or wanted[2]:
             by_row = torch.empty_like(for_sums) if wanted[2] else None
             _sweep(
                 kernels.backward_rows,
                 (outgoing, outgoing.levels[:0:-1], weight, for_sums),
-                (inputs, saved[-rows:], for_units, by_row, *_row_options(walk, gate, for_sums)),
+                (inputs, saved[-rows:], for_units, by_row, *_row_options(plan, gate, for_sums)),
             )
             for_gate = None if by_row is None else _to_samples(by_row, batch)
         if wanted[0]:
@@ -105,10 +116,10 @@ def backward(
                 by_input += for_units[:inputs]
             for_x = _to_samples(by_input, batch)
         if wanted[1]:
-            shares, count = blocks(batch, _SHARE), walk.parameters
+            shares, count = blocks(batch, _SHARE), plan.parameters
             by_share = x.new_empty(shares, count)
             kernels.edge_dots[(shares * blocks(count, _EDGES),)](
-                plan.sources, plan.targets, saved, for_sums, stride, by_share,
+                scheduled.sources, scheduled.targets, saved, for_sums, stride, by_share,
                 count, inputs + rows, batch, _SHARE, _EDGES, _SAMPLES, **WARP,
             )  # fmt: skip
             for_parameters = by_share.sum(0) if shares > 1 else by_share[0]
@@ -116,7 +127,7 @@ def backward(
 
 
 def settle(
-    walk: Walk,
+    plan: Plan,
     weight: Tensor,
     bias: Tensor | None,
     offset: Tensor,
@@ -128,14 +139,15 @@ def settle(
 
     While a CUDA graph is captured it cannot: the residual is None and unsettled samples are NaN.
     """
-    (batch, rows), plan = offset.shape, schedule(walk, offset.device)
-    weight, bias, offset, scale = laid_out(walk, weight, bias, offset, scale)
+    (batch, rows), scheduled = offset.shape, schedule(plan, offset.device)
+    weight, bias, offset, scale = laid_out(plan, weight, bias, offset, scale)
     values, outcomes = torch.zeros_like(offset), offset.new_empty(batch, 2)
     with torch.cuda.device_of(offset):
         triton_kernels("settling").settle[(batch,)](
-            plan.sources, plan.targets, weight, bias, offset, scale, scale.stride(0), values,
-            offset.new_zeros(batch, 2, rows), outcomes, rows, walk.edges, sweeps, float(tol),
-            float(walk.slope), walk.activation, _SETTLING[0], num_warps=_SETTLING[1], **_OPTIONS,
+            scheduled.sources, scheduled.targets, weight, bias, offset, scale, scale.stride(0),
+            values, offset.new_zeros(batch, 2, rows), outcomes, rows, plan.edges, sweeps,
+            float(tol), float(plan.slope), plan.activation, _SETTLING[0],
+            num_warps=_SETTLING[1], **_OPTIONS,
         )  # fmt: skip
     if is_capturing(offset.device):
         return values.where(outcomes[:, 1:] <= tol, torch.nan), sweeps, None
@@ -152,23 +164,23 @@ def blocks(size: int, block: int) -> int:
     return (size + block - 1) // block
 
 
-def _sends(walk: Walk) -> bool:
+def _sends(plan: Plan) -> bool:
     """Whether anything reads the rows' values."""
-    return walk.deep or walk.taps.numel() > 0
+    return plan.deep or plan.reported_units.numel() > 0
 
 
-def _new_saved(walk: Walk, x: Tensor) -> Tensor:
+def _new_saved(plan: Plan, x: Tensor) -> Tensor:
     """The inputs, the rows' values if anything reads them, and the rows' sums."""
-    height = walk.inputs + (2 if _sends(walk) else 1) * walk.rows
+    height = plan.inputs + (2 if _sends(plan) else 1) * plan.rows
     return x.new_empty(height, blocks(x.shape[0], _SAMPLES) * _SAMPLES)
 
 
-def _row_options(walk: Walk, gate: Tensor | None, sums: Tensor) -> tuple[Any, ...]:
+def _row_options(plan: Plan, gate: Tensor | None, sums: Tensor) -> tuple[Any, ...]:
     """The gate, laid out like ``sums`` so that a row's samples are adjacent, and the activation."""
     by_row = None
     if gate is not None:
         _to_units(gate, by_row := torch.empty_like(sums))
-    return by_row, float(walk.slope), walk.activation
+    return by_row, float(plan.slope), plan.activation
 
 
 def _sweep(

@@ -1,4 +1,4 @@
-"""A `Walk` as work for a GPU: lists of edges that are summed side by side, level by level."""
+"""A `Plan` as work for a GPU: lists of edges that are summed side by side, level by level."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kpnn2_pyg.kernels.plan import Walk, index_tensor
+from kpnn2_pyg.kernels.plan import Plan, index_tensor
 from kpnn2_pyg.kernels.resident import derived
 
 # The most edges that one program sums. A list's earlier edges are summed beforehand, in pieces.
@@ -51,13 +51,13 @@ class Schedule(NamedTuple):
     targets: Tensor
 
 
-def schedule(walk: Walk, device: torch.device) -> Schedule:
-    return derived(walk.table, (Schedule, device), lambda: _build(walk, device))
+def schedule(plan: Plan, device: torch.device) -> Schedule:
+    return derived(plan.table, (Schedule, device), lambda: _build(plan, device))
 
 
-def _build(walk: Walk, device: torch.device) -> Schedule:
-    inputs, rows, edges = walk.inputs, walk.rows, walk.edges
-    ends = walk.ends()
+def _build(plan: Plan, device: torch.device) -> Schedule:
+    inputs, rows, edges = plan.inputs, plan.rows, plan.edges
+    ends = plan.ends()
     sources, targets = ends[:, :edges].numpy()
     bounds = _level_bounds(sources - inputs, targets, rows)
     order = np.argsort(sources, kind="stable")

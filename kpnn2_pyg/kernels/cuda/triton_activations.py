@@ -1,23 +1,22 @@
-"""The activations of `activations`, in Triton's language and in float32."""
+"""The formulas of `activations`, compiled by Triton on top of its own float32 functions."""
+
+from types import FunctionType
 
 import triton
 import triton.language as tl
+from numba.core.dispatcher import Dispatcher
+from triton.language import tensor
 
 from kpnn2_pyg.kernels import activations
 
-TANH = tl.constexpr(activations.TANH)
-RELU = tl.constexpr(activations.RELU)
-SIGMOID = tl.constexpr(activations.SIGMOID)
-LEAKY_RELU = tl.constexpr(activations.LEAKY_RELU)
-ELU = tl.constexpr(activations.ELU)
-MICHAELIS_MENTEN = tl.constexpr(activations.MICHAELIS_MENTEN)
-SILU = tl.constexpr(activations.SILU)
-MISH = tl.constexpr(activations.MISH)
-GELU = tl.constexpr(activations.GELU)
+
+@triton.jit
+def _if_at_most(left: tensor, right: tensor, then: tensor, otherwise: tensor) -> tensor:
+    return tl.where(left <= right, then, otherwise)
 
 
 @triton.jit
-def _expm1(z: tl.tensor) -> tl.tensor:
+def _expm1(z: tensor) -> tensor:
     """For ``z`` of at most 0. Near 0, ``exp(z) - 1`` would lose its digits."""
     series = 1.0 + z * 0.125
     for term in tl.static_range(7, 1, -1):
@@ -26,62 +25,28 @@ def _expm1(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _share(code: tl.constexpr, z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """For an activation ``z * share(z)``: the share and its slope."""
-    small = tl.exp(-tl.abs(z))
-    up, down = tl.where(z <= 0.0, small, 1.0), tl.where(z <= 0.0, 1.0, small)
-    if code == GELU:
-        share, rise = 0.5 + 0.5 * tl.erf(z * 0.70710678), 0.39894228 * tl.exp(z * z * -0.5)
-    elif code == SILU:
-        share = up / (up + down)
-        rise = share * down / (up + down)
-    else:
-        above = up * (up + 2.0 * down)
-        whole = above + 2.0 * down * down
-        share, rise = above / whole, 4.0 * up * (up + down) * (down / whole) * (down / whole)
-    return share, rise
+def _exp(z: tensor) -> tensor:
+    return tl.exp(z)
 
 
 @triton.jit
-def activate(code: tl.constexpr, slope: tl.tensor, z: tl.tensor) -> tl.tensor:
-    value = z
-    if code == TANH:
-        t = _expm1(tl.abs(z) * -2.0)
-        value = tl.where(z < 0.0, t, -t) / (t + 2.0)
-    elif code == SIGMOID:
-        t = tl.exp(-tl.abs(z))
-        value = tl.where(z <= 0.0, t, 1.0) / (t + 1.0)
-    elif code == RELU:
-        value = tl.where(z <= 0.0, 0.0, z)
-    elif code == LEAKY_RELU:
-        value = tl.where(z <= 0.0, z * slope, z)
-    elif code == ELU:
-        value = tl.where(z <= 0.0, _expm1(-tl.abs(z)) * slope, z)
-    elif code == MICHAELIS_MENTEN:
-        value = tl.where(z <= 0.5, tl.where(z <= 0.0, z * slope, z), 1.0 - 0.25 / z)
-    elif code >= SILU:
-        share, _ = _share(code, z)
-        value = z * share
-    return value
+def _magnitude(z: tensor) -> tensor:
+    return tl.abs(z)
 
 
 @triton.jit
-def backpropagate(
-    code: tl.constexpr, slope: tl.tensor, z: tl.tensor, a: tl.tensor, after: tl.tensor
-) -> tl.tensor:
-    """The gradient before the activation that made ``a`` of ``z``."""
-    before = after
-    if code == TANH:
-        before = after * (1.0 - a * a)
-    elif code == SIGMOID:
-        before = after * a * (1.0 - a)
-    elif code == RELU:
-        before = tl.where(a <= 0.0, 0.0, after)
-    elif code == LEAKY_RELU:
-        before = tl.where(a <= 0.0, after * slope, after)
-    elif code == ELU:
-        before = tl.where(a <= 0.0, after * (a + slope), after)
-    elif code >= SILU:
-        share, rise = _share(code, z)
-        before = after * (share + z * rise)
-    return before
+def _normal_cdf(z: tensor) -> tuple[tensor, tensor]:
+    return 0.5 + 0.5 * tl.erf(z * 0.70710678), 0.39894228 * tl.exp(z * z * -0.5)
+
+
+# What each name in the formulas means to Triton.
+_scope = {"__name__": __name__, "tl": tl, "Lanes": tensor, "if_at_most": _if_at_most}
+_scope |= {"exp": _exp, "expm1": _expm1, "magnitude": _magnitude, "normal_cdf": _normal_cdf}
+for _name, _value in vars(activations).items():
+    if isinstance(_value, int):
+        _scope[_name] = tl.constexpr(_value)
+    elif isinstance(_value, Dispatcher) and _value.__module__ == activations.__name__:
+        _scope[_name] = triton.jit(FunctionType(_value.py_func.__code__, _scope))
+
+SILU, activate, backpropagate = _scope["SILU"], _scope["activate"], _scope["backpropagate"]
+recall, gated = _scope["recall"], _scope["gated"]

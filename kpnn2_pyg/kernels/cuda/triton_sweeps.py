@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from kpnn2_pyg.kernels.cuda.triton_activations import activate, backpropagate
+from kpnn2_pyg.kernels.cuda.triton_activations import SILU, activate, backpropagate, gated, recall
 
 _LISTS = ["weight", "first", "count"]
 
@@ -46,12 +46,6 @@ def _list_sum(
     return tl.sum(total, 0)
 
 
-@triton.jit
-def _gated(value: tensor, gate: tensor) -> tensor:
-    """``value * gate``, but a closed gate gives 0 whatever the value."""
-    return tl.where(gate == 0.0, 0.0, value * gate)
-
-
 @triton.jit(do_not_specialize=[*_LISTS, "skipped"])
 def sum_lists(
     spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
@@ -80,32 +74,33 @@ def forward_rows(
     if sent is not None:
         value = activate(ACTIVATION, slope, total)
         if gate is not None:
-            value = _gated(value, tl.load(gate + here))
+            value = gated(value, tl.load(gate + here))
         tl.store(sent + here, value)
 
 
 @triton.jit(do_not_specialize=[*_LISTS, "inputs"])
 def backward_rows(
     spans: tensor, reads: tensor, weight: tensor, values: tensor, pieces: tensor, stride: tensor,
-    first: tensor, count: tensor, inputs: tensor, sums: tensor, tapped: tensor,
+    first: tensor, count: tensor, inputs: tensor, sums: tensor, reported: tensor,
     for_gate: tensor, gate: tensor, slope: tensor,
     ACTIVATION: constexpr, EDGES: constexpr, SAMPLES: constexpr,
 ) -> None:  # fmt: skip
     """Add to the gradient of each row's sum, in ``values``, from those of the rows that read it."""
     unit, samples = _place(first, count, SAMPLES)
     after = _list_sum(spans, reads, weight, values, pieces, stride, unit, samples, EDGES, SAMPLES)
-    if tapped is not None:
-        after += tl.load(tapped + unit * stride + samples)
+    if reported is not None:
+        after += tl.load(reported + unit * stride + samples)
     row = unit - inputs
     here = row * stride + samples
-    total = tl.load(sums + here)
-    value = activate(ACTIVATION, slope, total)
+    kept = tl.load(sums + here)
+    if ACTIVATION < SILU:
+        kept = activate(ACTIVATION, slope, kept)
+    value, recalled = recall(ACTIVATION, kept)
     if for_gate is not None:
         tl.store(for_gate + here, after * value)
     if gate is not None:
-        after = _gated(after, tl.load(gate + here))
-    # A value that nothing used passes no gradient, even if it is NaN.
-    passed = tl.where(after == 0.0, 0.0, backpropagate(ACTIVATION, slope, total, value, after))
+        after = gated(after, tl.load(gate + here))
+    passed = backpropagate(ACTIVATION, slope, recalled, after)
     tl.store(values + here, tl.load(values + here) + passed)
 
 

@@ -14,7 +14,7 @@ import torch
 from kpnn2_pyg.kernels.activations import TANH
 from kpnn2_pyg.kernels.cuda import backend as cuda
 from kpnn2_pyg.kernels.cuda.schedule import PIECE
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.plan import Plan
 from kpnn2_pyg.kernels.resident import is_capturing
 
 
@@ -49,9 +49,9 @@ def _compare(device: torch.device) -> None:
     """A hub, and a row that reads it and two inputs, on more samples than one block has."""
     inputs, batch = PIECE + 20, 70
     sources, targets = np.r_[:inputs, 0, 1, inputs], np.repeat([0, 1], [inputs, 3])
-    walk = Walk.build(sources, targets, inputs, 2, emit=[1])._replace(activation=TANH)
+    plan = Plan.build(sources, targets, inputs, 2, output_rows=[1])._replace(activation=TANH)
     random = np.random.default_rng(0)
-    shapes = (batch, inputs), (walk.edges,), (2,), (batch, 1)
+    shapes = (batch, inputs), (plan.edges,), (2,), (batch, 1)
     arrays: list[Any] = [random.uniform(-0.3, 0.3, shape) for shape in shapes]
     x, weight, bias, given = arrays
 
@@ -62,10 +62,10 @@ def _compare(device: torch.device) -> None:
     expected = read @ weight[inputs:] + bias[1], np.hstack(for_parameters)[0]
 
     x, weight, bias, given = (torch.from_numpy(array).float().to(device) for array in arrays)
-    emitted, _, saved = cuda.forward(walk, x, weight, bias, None, True)
-    gradient: Any = cuda.backward(walk, x, weight, None, saved, given, None, (False, True, False))[
+    outputs, _, saved = cuda.forward(plan, x, weight, bias, None, True)
+    gradient: Any = cuda.backward(plan, x, weight, None, saved, given, None, (False, True, False))[
         1
     ]
-    for found, values in zip((emitted, gradient), expected, strict=True):
+    for found, values in zip((outputs, gradient), expected, strict=True):
         if not np.allclose(found.flatten()[: len(values)].tolist(), values, 1e-3, 1e-5):
             raise ArithmeticError("wrong results")

@@ -8,10 +8,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import njit
 from numba.core import types
 from numba.extending import intrinsic, models, overload, register_model
+from numpy.polynomial.chebyshev import cheb2poly, chebinterpolate
 
 from kpnn2_pyg.kernels.vectors.instructions import I32, I64, call, fetch_ahead, shuffle, vector_at
 
@@ -49,13 +51,13 @@ def _unit(builder: Any, tile: Any, unit: Any, vector: Any) -> Any:
     return vector_at(builder, tile, builder.mul(unit, I64(LANES)), vector)
 
 
-def _elementwise(emit: Callable[..., Any], *given: Any) -> Any:
+def _elementwise(build: Callable[..., Any], *given: Any) -> Any:
     """Signature and code of an operation on vectors; scalars are broadcast."""
     kind = next(k for k in given if isinstance(k, Lanes))
 
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
         pairs = zip(values, given, strict=True)
-        return emit(builder, *(_as_lanes(context, builder, v, k, kind) for v, k in pairs))
+        return build(builder, *(_as_lanes(context, builder, v, k, kind) for v, k in pairs))
 
     return kind(*given), codegen
 
@@ -84,18 +86,18 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def copysign(_: Any, size: Any, sign: Any) -> Any:
-    return _elementwise(lambda builder, *v: call(builder, "copysign", *v), size, sign)
+def magnitude(_: Any, value: Any) -> Any:
+    return _elementwise(lambda builder, v: call(builder, "fabs", v), value)
 
 
 @intrinsic
 def if_at_most(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """``then`` where ``left <= right``; ``otherwise`` elsewhere, NaN included."""
 
-    def emit(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+    def build(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<=", a, b), yes, no)
 
-    return _elementwise(emit, left, right, then, otherwise)
+    return _elementwise(build, left, right, then, otherwise)
 
 
 @intrinsic
@@ -128,13 +130,13 @@ def first_lane(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def exp_minus(_: Any, x: Any, offset: Any) -> Any:
+def _exp_minus(_: Any, x: Any, offset: Any) -> Any:
     """``exp(x) - offset`` for ``x <= 0``. An offset of 1 loses no precision near zero."""
     bits = x.dtype.bitwidth
     mantissa, bias, terms = (23, 127, 7) if bits == 32 else (52, 1023, 13)
     ln2_high, ln2_low = 0.693145751953125, 1.42860682030941723212e-6
 
-    def emit(builder: Any, x: Any, offset: Any) -> Any:
+    def build(builder: Any, x: Any, offset: Any) -> Any:
         integers = ir.VectorType(ir.IntType(bits), LANES)
 
         def constant(value: float, kind: Any = x.type) -> Any:
@@ -156,7 +158,40 @@ def exp_minus(_: Any, x: Any, offset: Any) -> Any:
         power = builder.bitcast(exponent, x.type)
         return call(builder, "fmuladd", power, builder.fmul(series, r), builder.fsub(power, offset))
 
-    return _elementwise(emit, x, offset)
+    return _elementwise(build, x, offset)
+
+
+@inlined
+def exp(x: Lanes) -> Lanes:
+    """For ``x <= 0``."""
+    return _exp_minus(x, 0.0)
+
+
+@inlined
+def expm1(x: Lanes) -> Lanes:
+    """For ``x <= 0``."""
+    return _exp_minus(x, 1.0)
+
+
+def _tail_ratio(t: float) -> float:
+    """The normal tail at ``z`` over ``exp(-z * z / 2)``, where ``t = (6 - 2 z) / (6 + z)``."""
+    z = 6 * (1 - t) / (2 + t)
+    return math.erfc(z / math.sqrt(2)) * math.exp(z * z / 2) / 2
+
+
+_TAIL = tuple(cheb2poly(chebinterpolate(np.vectorize(_tail_ratio), 17))[::-1].tolist())
+
+
+@inlined
+def normal_cdf(z: Lanes) -> tuple[Lanes, Lanes]:
+    """The normal distribution function and its slope."""
+    # Beyond 12 the tail is below 1e-32, and its shape no longer matters.
+    bell, near = exp(z * z * -0.5), if_at_most(magnitude(z), 12.0, magnitude(z), 12.0)
+    t = (6.0 - 2.0 * near) / (6.0 + near)
+    tail = t * 0.0
+    for coefficient in _TAIL:
+        tail = fma(tail, t, coefficient)
+    return if_at_most(z, 0.0, tail * bell, 1.0 - tail * bell), bell * (2 * math.pi) ** -0.5
 
 
 @intrinsic

@@ -13,7 +13,6 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from kpnn2_pyg.kernels.vectors.instructions import (
-    I32,
     I64,
     call,
     fetch_ahead,
@@ -36,46 +35,6 @@ def _joined(builder: Any, pieces: list[Any]) -> Any:
         left, right, *pieces = pieces
         pieces.append(shuffle(builder, left, right, list(range(2 * left.type.count))))
     return pieces[0]
-
-
-@intrinsic
-def nearby(_: Any, values: Any) -> Any:
-    """The number of consecutive values that must span the places of `load_nearby`."""
-    dtype = values.dtype
-    return types.int64(values), lambda context, *_: I64(LANES + _register(context, dtype).count)
-
-
-def _load_window(builder: Any, values: Any, places: Any, vector: Any) -> Any:
-    """A register's worth of listed values, which two registers span."""
-    size, integers = vector.count, ir.VectorType(I32, vector.count)
-    listed = load_at(builder, places, 0, integers)
-    start = builder.gep(values, [builder.zext(builder.load(places), I64)])
-    offsets = builder.sub(listed, shuffle(builder, listed, listed, [0] * size))
-    lanes, halves = builder.and_(offsets, integers([size - 1] * size)), []
-    # LLVM makes one permutation of each half, where the processor has such an instruction.
-    for first in (0, size):
-        window, picked = load_at(builder, start, first, vector), vector(None)
-        for i in map(I32, range(size)):
-            value = builder.extract_element(window, builder.extract_element(lanes, i))
-            picked = builder.insert_element(picked, value, i)
-        halves.append(picked)
-    return builder.select(builder.icmp_unsigned("==", offsets, lanes), *halves)
-
-
-@intrinsic
-def load_nearby(_: Any, values: Any, places: Any) -> Any:
-    """The values at 16 distinct, ascending 32-bit places. It reads up to 16 values past them."""
-    kind = Lanes(values.dtype)
-
-    def codegen(context: Any, builder: Any, _: Any, given: Any) -> Any:
-        vector = _register(context, kind.dtype)
-        pieces = [
-            _load_window(builder, given[0], builder.gep(given[1], [I64(first)]), vector)
-            for first in range(0, LANES, vector.count)
-        ]
-        return _joined(builder, pieces)
-
-    return kind(values, places), codegen
 
 
 def _transpose(builder: Any, square: list[Any]) -> list[Any]:

@@ -1,52 +1,42 @@
 """The four projections of an attention layer. They cost more than the attention itself.
 
-Plain projections skip the queries without a source, and share the gradient of a shared input. One
-that is hooked or replaced is called as a module, on every token.
+Plain projections skip the queries without a source. One that is hooked or replaced is called as a
+module, on every token.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from kpnn2_pyg.kernels.attention.projections import project_shared, take
+from kpnn2_pyg.kernels.columns import take
 from kpnn2_pyg.kernels.resident import resident
+from kpnn2_pyg.nn.attention.messages import AttentionMessages
 from kpnn2_pyg.pyg_private import is_every_module_hooked, is_hooked
 
 
-def any_parameter(layer: Any) -> Tensor:
+def any_parameter(layer: AttentionMessages) -> Tensor:
     """A tensor of the layer's dtype, on its device."""
     projection = layer._modules["out_proj"]
     weight = projection._parameters.get("weight")
     return next(projection.parameters()) if weight is None else weight
 
 
-def project_in(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+def project_in(layer: AttentionMessages, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """Scaled live queries, keys and values as ``[tokens, samples, heads, channels]``."""
-    parameter, live = any_parameter(layer), layer.live
-    q_proj, k_proj, v_proj = linears = [layer._modules[f"{x}_proj"] for x in "qkv"]
-    dtype = parameter.dtype
-    shared = key is value and key.is_cpu and layer.fuses(key, parameter)
-    shared = shared and all(map(_is_plain, linears))
-    if shared and query is key:
-        query, key, value = project_shared(key, linears, (live, None, None))
+    dtype, live = any_parameter(layer).dtype, layer.live
+    q_proj, k_proj, v_proj = (layer._modules[f"{x}_proj"] for x in "qkv")
+    if _is_plain(q_proj):
+        query = q_proj(take(query, 1, live).to(dtype))
     else:
-        if _is_plain(q_proj):
-            query = q_proj(take(query, 1, live).to(dtype))
-        else:
-            query = take(q_proj(query.to(dtype)), 1, live)
-        if shared:
-            key, value = project_shared(key, linears[1:], (None, None))
-        else:
-            key, value = k_proj(key.to(dtype)), v_proj(value.to(dtype))
+        query = take(q_proj(query.to(dtype)), 1, live)
+    key, value = k_proj(key.to(dtype)), v_proj(value.to(dtype))
     if dtype.itemsize < 4:
         query, key, value = query.float(), key.float(), value.float()
     heads, tokens = (layer.num_heads, layer.head_dim), (query * layer.head_dim**-0.5, key, value)
     return [torch.unflatten(x, 2, heads).transpose(0, 1) for x in tokens]
 
 
-def project_out(layer: Any, mixed: Tensor) -> Tensor:
+def project_out(layer: AttentionMessages, mixed: Tensor) -> Tensor:
     """From the heads of the live queries to ``[samples, queries, embed]``."""
     mixed = mixed.transpose(0, 1).flatten(2).to(any_parameter(layer).dtype)
     projection = layer._modules["out_proj"]

@@ -6,20 +6,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch_geometric.data import Data
+from torch_geometric.typing import OptTensor
 
 from kpnn2_pyg.arguments import is_integer, optional, positive_integer, probability, require
 from kpnn2_pyg.errors import AlignmentError, Kpnn2Error, brief
 from kpnn2_pyg.graph import edge_weight_of, locate_edges
-from kpnn2_pyg.kernels.attention.projections import take
+from kpnn2_pyg.kernels.columns import take
 from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.dropout import dropout_gate
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.attention import axes
 from kpnn2_pyg.nn.attention.heads import any_parameter, project_in, project_out
-from kpnn2_pyg.nn.attention.messages import Attending
+from kpnn2_pyg.nn.attention.messages import AttentionMessages
 from kpnn2_pyg.nn.base.guard import digest
 from kpnn2_pyg.nn.base.overrides import with_stock_methods
 from kpnn2_pyg.nn.base.version1 import saved_order
@@ -36,9 +38,12 @@ from kpnn2_pyg.registry import Indices
 if TYPE_CHECKING:
     import xarray as xr
 
+# The output, the sorted weights, and the batch axes.
+Attended = tuple[Tensor, Tensor, torch.Size]
+
 
 @with_stock_methods
-class PackedMultiheadAttention(WiredLayer, Attending):
+class PackedMultiheadAttention(WiredLayer, AttentionMessages):
     """``nn.MultiheadAttention`` over listed slots only. Targets are queries; sources are keys.
 
     Nothing is learned per edge, and signs do not apply. A query without a source returns the bias
@@ -71,8 +76,8 @@ class PackedMultiheadAttention(WiredLayer, Attending):
 
     def __init__(
         self,
-        source_index: Any,
-        target_index: Any,
+        source_index: ArrayLike,
+        target_index: ArrayLike,
         query_features: int,
         key_features: int,
         embed_dim: int,
@@ -176,7 +181,7 @@ class PackedMultiheadAttention(WiredLayer, Attending):
         attn_mask: None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor | None]:
         """``(query, key, value)`` gives ``(output, weights or None)``, with one weight per slot.
 
         ``(x, edge_index)`` and ``(data)`` give every node's row, paired only if ``need_weights``.
@@ -203,8 +208,10 @@ class PackedMultiheadAttention(WiredLayer, Attending):
             weights = weights.movedim(0, -2)
         return out, (weights.mean(-1) if average_attn_weights else weights).to(out.dtype)
 
-    def _on_tokens(self, query: Any, key: Any, value: Any, padded: Any) -> tuple[Any, ...]:
-        layout, shared = (self.embed_dim, self.batch_first), (query is key, value is key)
+    def _on_tokens(
+        self, query: Tensor, key: OptTensor, value: OptTensor, padded: OptTensor
+    ) -> Attended:
+        layout = self.embed_dim, self.batch_first
         query = axes.batch_major(query, "query", self.query_features, *layout)
         key = axes.batch_major(key, "key", self.key_features, *layout)
         value = axes.batch_major(value, "value", self.key_features, *layout)
@@ -221,13 +228,12 @@ class PackedMultiheadAttention(WiredLayer, Attending):
         q, k, v = query, key, value
         if len(batch) != 1:
             q, k, v = (x.reshape(samples, *x.shape[-2:]) for x in (q, k, v))
-        q, v = k if shared[0] else q, k if shared[1] else v
         out, alpha = self._attend(q, k, v, self.slot_mask(None, samples), padded, None)
         if len(batch) != 1:
             out = out.reshape(query.shape)
         return out if self.batch_first or not batch else out.transpose(0, 1), alpha, batch
 
-    def _on_graph(self, x: Any, edge_index: Any) -> tuple[Any, ...]:
+    def _on_graph(self, x: Any, edge_index: ArrayLike) -> tuple[Any, ...]:
         registry = self._named().spec.registry
         if self._rows is None:
             raise Kpnn2Error(
@@ -248,7 +254,13 @@ class PackedMultiheadAttention(WiredLayer, Attending):
         return out.reshape(shape), alpha, nodes.shape[:1]
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, padded: Any, watched: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: OptTensor,
+        padded: OptTensor,
+        watched: OptTensor,
     ) -> tuple[Tensor, Tensor]:
         """Tokens ``[samples, tokens, embed]`` to the output tokens and the sorted weights.
 

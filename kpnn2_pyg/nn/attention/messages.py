@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import EdgeIndex
 from torch_geometric.typing import OptTensor
 
-from kpnn2_pyg.kernels.attention.projections import take
 from kpnn2_pyg.kernels.attention.segments import Csr, pair_dots, segment_softmax, segment_sum
 from kpnn2_pyg.kernels.attention.steps import (
     edge_dots,
@@ -19,14 +18,14 @@ from kpnn2_pyg.kernels.attention.steps import (
     edge_softmax,
     has_attention_kernel,
 )
-from kpnn2_pyg.kernels.permutation import permuted
+from kpnn2_pyg.kernels.columns import permuted, take
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.base.overrides import has_own_fused_step, has_own_messages, has_own_steps
 from kpnn2_pyg.nn.base.wiring import Wiring
 from kpnn2_pyg.pyg_private import Explainable, is_forward_mode, is_transformed
 
 
-class Attending(Explainable):
+class AttentionMessages(Explainable):
     """Weighs and mixes tokens ``[nodes, samples, heads, channels]``.
 
     Edge values are ``[slots, samples, heads]``, sorted by target. Most nodes of a prior are inputs,

@@ -1,8 +1,15 @@
 """Whether a user has replaced a step of a layer, so that no fast path may stand in for it."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from kpnn2_pyg.pyg_private import are_messages_hooked, is_fused_step_hooked, is_propagate_changed
+from torch import nn
+
+from kpnn2_pyg.pyg_private import (
+    Explainable,
+    are_messages_hooked,
+    is_fused_step_hooked,
+    is_propagate_changed,
+)
 
 T = TypeVar("T", bound=type)
 
@@ -27,29 +34,30 @@ def with_stock_methods(kind: T) -> T:
     return kind
 
 
-def overrides(layer: Any, *names: str) -> bool:
+def overrides(layer: nn.Module, *names: str) -> bool:
     """Whether one of these methods was replaced: in a subclass, on the class or on the instance."""
     kind, own = type(layer), layer.__dict__
-    stock = kind.stock_methods
+    stock: dict[str, object] = kind.stock_methods  # type: ignore[assignment]
     for name in names:  # noqa: SIM110 (every call of a layer asks, and a generator is slower)
         if name in own or getattr(kind, name) is not stock[name]:
             return True
     return False
 
 
-def has_own_messages(layer: Any) -> bool:
+def has_own_messages(layer: Explainable) -> bool:
     """Whether the user's code acts on single messages, which no kernel forms."""
     return overrides(layer, "message", "aggregate") or are_messages_hooked(layer)
 
 
-def has_own_fused_step(layer: Any) -> bool:
+def has_own_fused_step(layer: Explainable) -> bool:
     return overrides(layer, "message_and_aggregate") or is_fused_step_hooked(layer)
 
 
-def has_own_steps(layer: Any) -> bool:
+def has_own_steps(layer: Explainable) -> bool:
     """Whether the user's code takes part anywhere in ``propagate``."""
     return (
         overrides(layer, "message", "aggregate", "message_and_aggregate", "update")
         or is_propagate_changed(layer)
-        or (layer.has_had_hooks and (are_messages_hooked(layer) or is_fused_step_hooked(layer)))
+        or are_messages_hooked(layer)
+        or is_fused_step_hooked(layer)
     )

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.utils import scatter
 
 from kpnn2_pyg.arguments import is_integer, is_ordered
 from kpnn2_pyg.errors import Kpnn2Error, preview
-from kpnn2_pyg.kernels.autograd import run_walk
-from kpnn2_pyg.kernels.dense import dense_places, is_dense_faster, partial_product, product
-from kpnn2_pyg.kernels.permutation import Permutation, permuted
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.autograd import run_plan
+from kpnn2_pyg.kernels.columns import Permutation, permuted
+from kpnn2_pyg.kernels.dense import confined_linear, edge_sums, is_dense_faster, linear
+from kpnn2_pyg.kernels.plan import Plan
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.base.guard import digest
 from kpnn2_pyg.prior.slots import MAX_SLOTS, Slots, slots_of_indices
@@ -23,10 +22,10 @@ _CPU = torch.device("cpu")
 
 
 class Wiring(Immutable):
-    """``sources`` and ``targets`` in slot order, and as a ``walk``, which is sorted by target.
+    """``sources`` and ``targets`` in slot order, and as a ``plan``, which is sorted by target.
 
-    ``sorting`` leads from the first order to the second. ``spread`` is for `partial_product`, if
-    that may ever be faster. Checkpoints, casts and ``to_empty`` cannot alter a wiring.
+    ``sorting`` leads from the first order to the second. Checkpoints, casts and ``to_empty``
+    cannot alter a wiring.
     """
 
     sources: Indices
@@ -34,9 +33,8 @@ class Wiring(Immutable):
     size: tuple[int, int]
     slots: Slots | None
     sorting: Permutation | None
-    spread: Tensor | None
     is_matrix: bool
-    walk: Walk
+    plan: Plan
 
     def __init__(
         self, sources: Indices, targets: Indices, size: tuple[int, int], slots: Slots | None
@@ -52,10 +50,9 @@ class Wiring(Immutable):
             size=size,
             slots=slots,
             sorting=Permutation.of(order),
-            spread=dense_places(sources, targets, size),
             # Whether the weights already are a matrix [sources, targets].
             is_matrix=is_full and bool((np.diff(sources * size[1] + targets) == 1).all()),
-            walk=Walk.build(sources[order], targets[order], *size, emit=np.arange(size[1])),
+            plan=Plan.build(sources[order], targets[order], *size, output_rows=np.arange(size[1])),
         )
 
     @classmethod
@@ -81,45 +78,51 @@ class Wiring(Immutable):
         return cls(sources, targets, size, None)
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The sums for ``x`` ``[samples, sources]``, if `has_walk_kernel`."""
+        """The sums for ``x`` ``[..., sources]``, if `has_kernel`."""
         size = self.size
+        if x.dim() != 2:
+            return self.apply(x.reshape(-1, size[0]), weight, bias).view(*x.shape[:-1], size[1])
         if self.is_matrix:
-            return product(x, weight.view(size), bias)
-        if is_dense_faster(self.walk.edges, size, x):
-            if self.spread is None:
-                return product(x, permuted(weight, self.sorting).view(size[1], size[0]).t(), bias)
-            out = partial_product(x, weight, bias, self.spread, size, self.transposed_sums)
-            if out is not None:
-                return out
-        return run_walk(self.walk, x, weight, bias, None, self._definition, self.sorting)[0]
+            return linear(x, weight.view(size).t(), bias)
+        if not is_dense_faster(self.plan.edges, size, x):
+            return run_plan(self.plan, x, weight, bias, None, self._definition, self.sorting)[0]
+        if self.plan.edges == size[0] * size[1]:
+            return linear(x, permuted(weight, self.sorting).view(size[1], size[0]), bias)
+        return confined_linear(
+            x, self._spread(weight), bias, lambda: self._spread(torch.ones_like(weight)) != 0
+        )
+
+    def _spread(self, weight: Tensor) -> Tensor:
+        """The weights as a matrix ``[targets, sources]``, with zeros for the absent edges."""
+        zeros = weight.new_zeros(self.size[0] * self.size[1])
+        return zeros.scatter_(0, self._places, weight.view(self._places.shape)).view(self.size).t()
+
+    @cached_property
+    def _places(self) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.from_numpy(self.sources * self.size[1] + self.targets)
 
     def edge_index(self, device: torch.device = _CPU) -> Tensor:
         """A new tensor ``[2, slots]``, in slot order."""
-        edges = self.walk.ends(device)[:, : self.walk.edges].long()
+        edges = self.plan.ends(device)[:, : self.plan.edges].long()
         return edges if self.sorting is None else edges[:, resident(self.sorting.places, device)]
 
-    def sum_messages(self, messages: Tensor, targets: Tensor, bias: Tensor | None) -> Tensor:
-        """From ``[..., slots]`` to ``[..., targets]``."""
-        sums = scatter(messages, targets, dim=-1, dim_size=self.size[1])
-        return sums if bias is None else sums + bias
-
-    def _definition(self, x: Tensor, weight: Tensor, bias: Any, gate: None) -> tuple[Tensor]:
+    def _definition(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: None
+    ) -> tuple[Tensor]:
         return (self.sums(x, weight, bias),)
 
     def sums(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """As `apply`, in plain PyTorch and for any leading axes."""
         sources, targets = self.edge_index(x.device)
-        return self.sum_messages(x[..., sources] * weight, targets, bias)
-
-    def transposed_sums(self, values: Tensor, weight: Tensor) -> Tensor:
-        sources, targets = self.edge_index(values.device)
-        return scatter(values[:, targets] * weight, sources, dim=-1, dim_size=self.size[0])
+        sums = edge_sums(x, weight, sources, targets, self.size[1])
+        return sums if bias is None else sums + bias
 
     def transpose(self) -> "Wiring":
         slots = None if self.slots is None else self.slots.transpose()
         return Wiring(self.targets, self.sources, (self.size[1], self.size[0]), slots)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Wiring, (self.sources, self.targets, self.size, self.slots)
 
     @cached_property

@@ -9,8 +9,9 @@ from torch.compiler import is_compiling
 
 from kpnn2_pyg.arguments import require
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.kernels.autograd import has_kernel
-from kpnn2_pyg.kernels.dense import masked_product, pick
+from kpnn2_pyg.kernels.dense import confined_linear, edge_sums, linear
+from kpnn2_pyg.kernels.support import has_kernel, is_cpu_float
+from kpnn2_pyg.kernels.thresholds import SPARSE_MASK_FROM_ENTRIES, SPARSE_MASK_SHARE
 from kpnn2_pyg.nn.base.guard import digest
 from kpnn2_pyg.nn.base.overrides import overrides, with_stock_methods
 from kpnn2_pyg.nn.base.version1 import mask_digest
@@ -19,9 +20,6 @@ from kpnn2_pyg.nn.linear.sparse import SparseLinear, check_input
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
 from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.slots import refuse_lost_signs, slots_of_mask
-
-# A mask of this many entries, with at most this share of ones, goes through the sparse kernels.
-_LARGE, _SPARSE_SHARE = 2**15, 0.25
 
 
 @with_stock_methods
@@ -118,16 +116,21 @@ class MaskedLinear(SparseLinear):
         check_input(x, self.in_features, "MaskedLinear")
         self.check_wiring()
         size = self.in_features * self.out_features
-        if size >= _LARGE and (out := self._sparse_product(x)) is not None:
+        if size >= SPARSE_MASK_FROM_ENTRIES and (out := self._sparse_product(x)) is not None:
             return out
         weight, bias = self.effective_weight(), self.effective_bias()
         if x.dtype != weight.dtype:
             x = x.to(weight.dtype)
-        out = masked_product(x, weight, bias, self.mask)
+        if (ones := self.mask).requires_grad:
+            out = linear(x, weight, bias)
+        else:  # An overridden `effective_weight` may have weights outside of the mask.
+            out = confined_linear(
+                x, weight, bias, lambda: (ones != 0) | (weight.nan_to_num(0) != 0)
+            )
         if self.prior_mask is not None and (mask := self.mask_for(x, None)) is not None:
             sources, targets = (torch.from_numpy(c).to(x.device) for c in self.slot_columns())
-            withheld = x.index_select(-1, sources) * self.slot_values(weight) * (1 - mask.to(x))
-            out = out.index_add(-1, targets, -withheld)
+            withheld = self.slot_values(weight) * (1 - mask.to(x))
+            out = out - edge_sums(x, withheld, sources, targets, self.out_features)
         return out
 
     def _sparse_product(self, x: Tensor) -> Tensor | None:
@@ -135,20 +138,18 @@ class MaskedLinear(SparseLinear):
         if is_compiling() or self.is_masked() or overrides(self, "effective_weight"):
             return None
         mask = self.mask
-        is_plain = has_kernel(x) and has_kernel(mask) and not mask.requires_grad
+        is_plain = is_cpu_float(mask) and not mask.requires_grad and x.is_cpu and has_kernel(x)
         if not is_plain or x.dtype != self.weight.dtype or mask.shape != self.weight.shape:
             return None
         if (ones := self._sparse_ones()) is None:
             return None
-        live = pick(super().effective_weight(), ones[1])
-        out = ones[0].apply(x.reshape(-1, self.in_features), live, self.effective_bias())
-        return out.view(*x.shape[:-1], self.out_features)
+        return ones[0].apply(x, super().effective_weight().take(ones[1]), self.effective_bias())
 
     def _sparse_ones(self) -> tuple[Wiring, Tensor] | None:
         """None unless the mask is a few ones among zeros. No counter shows each change to it."""
         values, known = self.mask.numpy().ravel(), self._ones
         count = np.count_nonzero(values.view(f"i{values.itemsize}"))  # Far quicker than floats.
-        if not 0 < count <= _SPARSE_SHARE * len(values):
+        if not 0 < count <= SPARSE_MASK_SHARE * len(values):
             return None
         if known and count == len(known[1]) and (values[known[1].numpy()] == 1).all():
             return known
@@ -168,7 +169,7 @@ class MaskedLinear(SparseLinear):
         return slots is not None and saved == mask_digest(self.slot_columns(), shape, slots)
 
 
-def _check_mask(mask: Any) -> Tensor:
+def _check_mask(mask: Tensor) -> Tensor:
     require(mask, Tensor, "mask")
     if mask.dim() != 2 or mask.is_complex() or mask.layout != torch.strided:
         raise Kpnn2Error(

@@ -5,12 +5,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch_geometric.typing import OptTensor
+from torch_geometric.utils import scatter
 
 from kpnn2_pyg.arguments import optional, positive_integer, require
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.kernels.autograd import has_walk_kernel
+from kpnn2_pyg.kernels.support import has_kernel
 from kpnn2_pyg.nn.base import version1
 from kpnn2_pyg.nn.base.constraints import describe
 from kpnn2_pyg.nn.base.overrides import (
@@ -59,8 +61,8 @@ class PackedLinear(SparseLinear, WiredLayer, Explainable):
 
     def __init__(
         self,
-        source_index: Any,
-        target_index: Any,
+        source_index: ArrayLike,
+        target_index: ArrayLike,
         out_features: int,
         in_features: int,
         bias: bool = True,
@@ -79,7 +81,9 @@ class PackedLinear(SparseLinear, WiredLayer, Explainable):
         self._build(wiring, bias, identity, constraint)
         self.reset_parameters(generator)
 
-    def _build(self, wiring: Wiring, bias: Any, identity: Any, constraint: Any) -> None:
+    def _build(
+        self, wiring: Wiring, bias: bool, identity: str | None, constraint: nn.Module | None
+    ) -> None:
         super().__init__(aggr=None, node_dim=-1)  # `aggregate` sums.
         slots, signs = wiring.slots, None
         if slots is not None and np.count_nonzero(slots.signs):
@@ -180,8 +184,8 @@ class PackedLinear(SparseLinear, WiredLayer, Explainable):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The map with other effective weights: ``[slots]``, or ``[..., slots]`` like ``x``."""
         is_stock, wiring = not has_own_steps(self), self.wiring
-        if is_stock and self.fuse and weight.dim() == 1 and has_walk_kernel(x):
-            return self._in_kernel(x, weight, bias)
+        if is_stock and self.fuse and weight.dim() == 1 and has_kernel(x):
+            return self.wiring.apply(x, weight, bias)
         edge_index = wiring.edge_index(x.device)
         if not is_stock and self.fuse and has_own_fused_step(self) and not has_own_messages(self):
             return propagate_fused(self, edge_index, wiring.size, x=x, weight=weight, bias=bias)
@@ -192,20 +196,15 @@ class PackedLinear(SparseLinear, WiredLayer, Explainable):
         return x_j * weight
 
     def aggregate(self, inputs: Tensor, index: Tensor, bias: OptTensor) -> Tensor:
-        return self.wiring.sum_messages(inputs, index, bias)
+        sums = scatter(inputs, index, dim=-1, dim_size=self.out_features)
+        return sums if bias is None else sums + bias
 
     def message_and_aggregate(
         self, edge_index: OptTensor, x: Tensor, weight: Tensor, bias: OptTensor
     ) -> Tensor:
-        if weight.dim() == 1 and has_walk_kernel(x):
-            return self._in_kernel(x, weight, bias)
-        return self.wiring.sums(x, weight, bias)
-
-    def _in_kernel(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if x.dim() == 2:
+        if weight.dim() == 1 and has_kernel(x):
             return self.wiring.apply(x, weight, bias)
-        out = self.wiring.apply(x.reshape(-1, self.in_features), weight, bias)
-        return out.view(*x.shape[:-1], self.out_features)
+        return self.wiring.sums(x, weight, bias)
 
     def edges_digest(self) -> str:
         return self.wiring.digest

@@ -48,7 +48,7 @@ class SparseLinear(NamedLayer):
         return values
 
     def _create_parameters(
-        self, shape: tuple[int, ...], bias: Any, identity: Any, constraint: Any
+        self, shape: tuple[int, ...], bias: bool, identity: str | None, constraint: nn.Module | None
     ) -> None:
         self._set_identity(identity)
         self.register_parameter("weight", nn.Parameter(torch.zeros(shape)))
@@ -176,7 +176,7 @@ class SparseLinear(NamedLayer):
         )
 
 
-def unless_dense_float(x: Any) -> str | None:
+def unless_dense_float(x: object) -> str | None:
     """What ``x`` is, for a message, unless it is a dense floating-point tensor."""
     if not isinstance(x, Tensor):
         return type(x).__name__
@@ -185,7 +185,7 @@ def unless_dense_float(x: Any) -> str | None:
     return f"a {x.layout} tensor of {x.dtype}"
 
 
-def check_input(x: Any, width: int, layer: str) -> None:
+def check_input(x: Tensor, width: int, layer: str) -> None:
     if found := unless_dense_float(x):
         raise Kpnn2Error(
             f"{layer} takes a dense floating-point tensor, not {found}. Take batches of a "

@@ -14,15 +14,13 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import is_integer, name_list, positive_integer, repeated
 from kpnn2_pyg.errors import AlignmentError, CheckpointError, Kpnn2Error, preview
 from kpnn2_pyg.graph import locate_edges
-from kpnn2_pyg.kernels.autograd import has_walk_kernel
+from kpnn2_pyg.kernels.support import has_kernel
+from kpnn2_pyg.kernels.thresholds import MIX_KERNEL_FROM_VALUES
 from kpnn2_pyg.nn.base.guard import Guarded, tensor_text
 from kpnn2_pyg.nn.base.wiring import Wiring
 from kpnn2_pyg.nn.base.wrapped import assign, current
 from kpnn2_pyg.nn.rows import input_rows, node_rows
 from kpnn2_pyg.registry import NameRegistry
-
-# From this many values, the kernel pays for its call.
-_LARGE = 2**15
 
 
 def make_mix(registry: NameRegistry, channels: Any) -> "ChannelMix | None":
@@ -61,7 +59,7 @@ class ChannelMix(Guarded):
         values = current(self, "weight").detach().cpu().double().numpy()
         return pd.DataFrame(values, nodes, list(self.channels), copy=True)
 
-    def check_channels(self, x: Any) -> None:
+    def check_channels(self, x: Tensor | Data) -> None:
         """Refuse a graph whose channels have other names, or another order."""
         given = getattr(x, "channels", None) if isinstance(x, Data) else None
         if self.named and given and not is_compiling():
@@ -74,7 +72,7 @@ class ChannelMix(Guarded):
                         found,
                     )
 
-    def features(self, x: Any, edge_index: Any) -> tuple[Tensor, Any]:
+    def features(self, x: Tensor | Data, edge_index: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """``[samples, inputs, channels]`` from a graph, and its checked ``edge_index``."""
         self.check_channels(x)
         rows, edge_index, graphs = node_rows(x, edge_index, self.registry)
@@ -91,9 +89,8 @@ class ChannelMix(Guarded):
                 f"[..., {len(self.weight)}, {len(self.channels)}], not {found}. Give it a batch "
                 "of a PriorDataset with one table for each."
             )
-        if x.dtype == self.weight.dtype and x.numel() >= _LARGE and has_walk_kernel(x):
-            flat = x.reshape(-1, self.weight.numel())
-            return self._wiring.apply(flat, self.weight.flatten(), None).view(x.shape[:-1])
+        if x.dtype == self.weight.dtype and x.numel() >= MIX_KERNEL_FROM_VALUES and has_kernel(x):
+            return self._wiring.apply(x.flatten(-2), self.weight.flatten(), None)
         # Several times faster than a sum over so short a last axis.
         first, *others = (x.to(self.weight.dtype) * self.weight).unbind(-1)
         return sum(others, first)

@@ -1,26 +1,25 @@
 """All hops of a layered prior as one module."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch_geometric.data import Data
+from torch_geometric.typing import OptTensor
 
 from kpnn2_pyg.arguments import probability, require
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.graph import edge_weight_of
-from kpnn2_pyg.kernels.activations import WITHOUT_SETTINGS, fused_form
-from kpnn2_pyg.kernels.autograd import Nudge, check_operands, has_walk_kernel, run_walk
-from kpnn2_pyg.kernels.cpu.norms import Normed
-from kpnn2_pyg.kernels.dense import is_dense_faster, is_tiny
+from kpnn2_pyg.kernels.activations import Formula
+from kpnn2_pyg.kernels.autograd import Nudge, check_operands, run_plan
+from kpnn2_pyg.kernels.columns import permuted, unpermuted
+from kpnn2_pyg.kernels.cpu.norms import Norm, Normed
 from kpnn2_pyg.kernels.dropout import dropout_gate
-from kpnn2_pyg.kernels.permutation import Permutation, permuted, unpermuted
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.plan import Plan
 from kpnn2_pyg.kernels.resident import recent
 from kpnn2_pyg.nn.activation import (
     Activation,
@@ -39,23 +38,19 @@ from kpnn2_pyg.nn.returned import Origin, is_differentiated, returned
 from kpnn2_pyg.nn.routing import gather
 from kpnn2_pyg.nn.rows import NodeRows, input_matrix
 from kpnn2_pyg.nn.selection import Selections, silence
-from kpnn2_pyg.nn.stack.fusing import (
-    are_hops_plain,
-    dense_hop,
-    joined_parameters,
-    walk_order,
-    whole_walk,
-)
+from kpnn2_pyg.nn.stack.fusing import JoinedHops, joined_parameters
 from kpnn2_pyg.nn.stack.mixing import make_mix
-from kpnn2_pyg.nn.stack.norms import fused_norms, make_norms, norm_functions
+from kpnn2_pyg.nn.stack.norms import make_norms, norm_functions
+from kpnn2_pyg.nn.stack.paths import Call, Path, choose_path
 from kpnn2_pyg.nn.stack.stages import Stages
+from kpnn2_pyg.prior.hop import Hop
 from kpnn2_pyg.prior.layered import LayeredSpec
-from kpnn2_pyg.pyg_private import has_edge_mask, is_hooked
+from kpnn2_pyg.pyg_private import children, has_edge_mask, is_hooked
 
 # (i, the values of layers 0 to i) -> the sums of layer i + 1
 NextSums = Callable[[int, dict[int, Tensor]], Tensor]
 # The outputs, any activations, and where the gradient at those is taken.
-Result = tuple[Tensor, Any, Origin | None]
+Result = tuple[Tensor, Tensor | None, Origin | None]
 
 
 class HopStack(nn.Module):
@@ -99,7 +94,7 @@ class HopStack(nn.Module):
         dropout: float = 0.0,
         norm: str | Callable[[int], nn.Module] | None = None,
         bias: bool = True,
-        constraint: nn.Module | Callable[[Any], nn.Module] | None = None,
+        constraint: nn.Module | Callable[[Hop], nn.Module] | None = None,
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
@@ -114,11 +109,7 @@ class HopStack(nn.Module):
         )
         self.norms = None if norm is None else make_norms(norm, spec.layer_dims[1:])
         self.acts = nn.ModuleList(make_activations(act, len(spec.hops)))
-        self._walk = whole_walk(spec)
-        self._sorting = Permutation.of(walk_order(spec))
-        self._wirings: list[Any] = [hop.wiring for hop in self.hops]
-        self._dense_hop = dense_hop(self._wirings)
-        self._is_tiny = all(is_tiny(wiring.size) for wiring in self._wirings)
+        self._joined = JoinedHops(spec, children(self, "hops"))
         self._output_layers = frozenset(route.layer for route in spec.output_routes)
         self._selections = Selections(spec.registry)
         self.rows = NodeRows(spec.registry)
@@ -152,7 +143,69 @@ class HopStack(nn.Module):
             Node names, or True for every node in ``spec.registry.names``. A node's activation is
             the value it sends on: one column per unit. The gradient there includes later hops.
         """
-        walk = self._walk
+        plan = self._joined.plan
+        x, edge_index, edge_weight = self._inputs(x, edge_index, edge_weight)
+        leading = x.shape[:-1]
+        if len(leading) != 1:
+            x = x.reshape(-1, plan.inputs)
+        reported = self._selections.reported_units(return_activations)
+        closed = self._selections.closed(knockout)
+        if edge_index is not None and is_hooked(self.rows):
+            every = self._selections.reported_units(True)
+            out, values, origin = self._run(x, edge_index, edge_weight, every, closed)
+            self.rows.show(values)
+            activations = values.index_select(1, recent(reported, x.device))
+        else:
+            out, activations, origin = self._run(x, edge_index, edge_weight, reported, closed)
+        if closed is not None:
+            out = out.masked_fill(recent(closed[plan.inputs :][plan.output_rows], out.device), 0)
+        if len(leading) != 1:
+            out = out.view(*leading, out.shape[-1])
+        if return_activations is False:
+            return out
+        if activations is None:
+            activations = out.new_empty(*leading, 0)
+        elif len(leading) != 1:
+            activations = activations.view(*leading, activations.shape[-1])
+        return out, returned(activations, origin, reported)
+
+    def path(
+        self,
+        x: Tensor | Data,
+        edge_index: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+        *,
+        return_activations: bool | Iterable[Any] = False,
+    ) -> Path:
+        """Which way a call with these arguments would take, and why. All give the same results.
+
+        Parameters
+        ----------
+        x, edge_index, edge_weight, return_activations
+            As for `forward`.
+
+        Returns
+        -------
+        Path
+            Its ``name`` is ``"fused"``, ``"staged"`` or ``"modules"``, from fastest to slowest.
+            Its ``reason`` is a sentence that says what rules out a faster one.
+
+        Examples
+        --------
+        >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+        >>> kp.HopStack(spec, act="softsign").path(torch.ones(8, 2)).name
+        'staged'
+        """
+        x, _, edge_weight = self._inputs(x, edge_index, edge_weight)
+        x, dtype = self._cast(x.reshape(-1, x.shape[-1]), self.hops[0])
+        needs_values = self._selections.reported_units(return_activations).numel() > 0
+        call = Call(x, x.dtype != dtype, edge_weight is not None, False, needs_values)
+        return choose_path(self, self._joined, call)[0]
+
+    def _inputs(
+        self, x: Tensor | Data, edge_index: OptTensor, edge_weight: OptTensor
+    ) -> tuple[Tensor, OptTensor, OptTensor]:
+        """``[..., inputs]`` and the graph's edges and their weights, however they were passed."""
         is_graph = edge_index is not None or isinstance(x, Data)
         if is_graph:
             edge_weight = edge_weight_of(x, edge_weight)
@@ -163,132 +216,95 @@ class HopStack(nn.Module):
             x = mix(x)
         elif is_graph:
             x, edge_index = input_matrix(x, edge_index, self.spec.registry)
-        check_input(x, walk.inputs, "HopStack")
-        leading = x.shape[:-1]
-        if len(leading) != 1:
-            x = x.reshape(-1, walk.inputs)
-        taps = self._selections.taps(return_activations)
-        closed = self._selections.closed(knockout)
-        if edge_index is not None and is_hooked(self.rows):
-            every = self._selections.taps(True)
-            out, values, origin = self._run(x, edge_index, edge_weight, every, closed)
-            self.rows.show(values)
-            activations = values.index_select(1, recent(taps, x.device))
-        else:
-            out, activations, origin = self._run(x, edge_index, edge_weight, taps, closed)
-        if closed is not None:
-            out = out.masked_fill(recent(closed[walk.inputs :][walk.emit], out.device), 0)
-        if len(leading) != 1:
-            out = out.view(*leading, out.shape[-1])
-        if return_activations is False:
-            return out
-        if activations is None:
-            activations = out.new_empty(*leading, 0)
-        elif len(leading) != 1:
-            activations = activations.view(*leading, activations.shape[-1])
-        return out, returned(activations, origin, taps)
+        check_input(x, self._joined.plan.inputs, "HopStack")
+        return x, edge_index, edge_weight
 
-    def _run(
-        self, x: Tensor, edge_index: Any, edge_weight: Any, taps: Tensor, closed: Tensor | None
-    ) -> Result:
-        """By the fastest way that the hops, activations and norms allow."""
-        hops: Any = list(self._modules["hops"]._modules.values())  # type: ignore[union-attr]
-        weight = hops[0]._parameters.get("weight")
-        dtype = (hops[0].weight if weight is None else weight).dtype
+    def _cast(self, x: Tensor, first: PackedLinear) -> tuple[Tensor, torch.dtype]:
+        """``x`` as the kernels take it, with half precision widened, and the weights' dtype."""
+        weight = first._parameters.get("weight")
+        dtype = (first.weight if weight is None else weight).dtype
         if x.dtype != dtype:
             x = x.to(dtype)
-        wide = x.float() if dtype.itemsize < 4 else x
-        gate, probe = self._gate(wide)
-        is_direct = edge_weight is None and self._may_bypass(hops, wide)
-        form = self._fused_form() if is_direct and probe is None else None
-        if form is not None and self._modules.get("norms") is None:
-            return self._in_one_walk(hops, form, *silence(wide, gate, closed), taps)
-        x, gate = silence(x, None if gate is None else gate.to(dtype), closed)
-        if is_direct and x.is_cpu and wide.dtype == dtype and not is_compiling():
-            return self._in_stages(hops, form, x, gate, taps, probe)
-        if edge_weight is not None:
-            hops = [partial(h, edge_index=edge_index, edge_weight=edge_weight) for h in hops]
-        elif edge_index is not None:
-            hops = [partial(h, edge_index=edge_index) if has_edge_mask(h) else h for h in hops]
-        return self._layer_by_layer(self._puller(hops), x, gate, taps, probe)
+        return x.float() if dtype.itemsize < 4 else x, dtype
+
+    def _run(
+        self,
+        x: Tensor,
+        edge_index: OptTensor,
+        edge_weight: OptTensor,
+        reported: Tensor,
+        closed: OptTensor,
+    ) -> Result:
+        hops = children(self, "hops")
+        x, dtype = self._cast(x, hops[0])
+        gate, probe = self._gate(x)
+        x, gate = silence(x, gate, closed)
+        needs_values = reported.numel() > 0 or (gate is not None and gate.requires_grad)
+        call = Call(x, x.dtype != dtype, edge_weight is not None, probe is not None, needs_values)
+        path, formula, norms = choose_path(self, self._joined, call)
+        if formula is not None and norms is None:
+            return self._fused(hops, formula, x, gate, reported)
+        if path.name == "modules":
+            if edge_weight is not None:
+                hops = [partial(h, edge_index=edge_index, edge_weight=edge_weight) for h in hops]
+            elif edge_index is not None:
+                hops = [partial(h, edge_index=edge_index) if has_edge_mask(h) else h for h in hops]
+            x, gate = x.to(dtype), None if gate is None else gate.to(dtype)
+            return self._layer_by_layer(self._calling(hops), x, gate, reported, probe)
+        weight, bias = joined_parameters(hops)
+        plan, weight = self._joined.plan, permuted(weight, self._joined.sorting)
+        check_operands(plan, x, weight, bias, gate)
+        if formula is None or norms is None:
+            return self._layer_by_layer(
+                self._stages.start(hops, weight, bias), x, gate, reported, probe
+            )
+        normed = Normed(Plan(*plan[:7], *formula), self._stages.stages, norms[0], self._normed)
+        return depending_on(normed.run(x, weight, bias, gate, norms[1]), self.norms), None, None
 
     def _gate(self, x: Tensor) -> tuple[Tensor | None, Probe | None]:
         """The factor on each row from dropout and the probe; and the probe, if it does more."""
-        walk, probe, gate = self._walk, self.probe, None
+        plan, probe, gate = self._joined.plan, self.probe, None
         if self.training and self.dropout > 0:
-            gate = dropout_gate(x, walk.rows, self.dropout)
-        factor = None if probe is None else probe.gate(np.arange(walk.rows) + walk.inputs)
+            gate = dropout_gate(x, plan.rows, self.dropout)
+        factor = None if probe is None else probe.gate(np.arange(plan.rows) + plan.inputs)
         if factor is None:
             return gate, probe
         factor = factor.to(x).expand(x.shape[0], -1)
         return factor if gate is None else gate * factor, None
 
-    def _may_bypass(self, hops: Any, x: Tensor) -> bool:
-        """Whether the kernels may take the hops' weights, and are faster than calling the hops."""
-        if not (has_walk_kernel(x) and are_hops_plain(hops, self._wirings)):
-            return False
-        return not (self._dense_hop and is_dense_faster(*self._dense_hop, x))
-
-    def _in_one_walk(
-        self, hops: Any, form: Any, x: Tensor, gate: Tensor | None, taps: Tensor
+    def _fused(
+        self,
+        hops: Sequence[PackedLinear],
+        formula: Formula,
+        x: Tensor,
+        gate: Tensor | None,
+        reported: Tensor,
     ) -> Result:
         """``x`` is float32 if the weights are narrower."""
         weight, bias = joined_parameters(hops)
-        walk, dtype = self._walk, weight.dtype
+        plan, dtype = self._joined.plan, weight.dtype
         if x.dtype != dtype:
             weight, bias = weight.float(), None if bias is None else bias.float()
-        walk = Walk(walk.table, walk.emit, taps, *walk[3:7], *form)
+        plan = Plan(plan.table, plan.output_rows, reported, *plan[3:7], *formula)
         nudge, operands = None, (x, weight, bias, gate)
         if (
-            taps.numel()
+            reported.numel()
             and is_differentiated(x)
             and (weight.requires_grad or _any_trained(operands))
         ):
-            nudge = Nudge(x, walk.inputs + walk.rows)
-        out, values = run_walk(
-            walk, *operands, partial(self._definition, taps), self._sorting, nudge
+            nudge = Nudge(x, plan.inputs + plan.rows)
+        out, values = run_plan(
+            plan, *operands, partial(self._definition, reported), self._joined.sorting, nudge
         )
         if x.dtype != dtype:
             out, values = out.to(dtype), None if values is None else values.to(dtype)
         return out, values, nudge
 
-    def _in_stages(
-        self, hops: Any, form: Any, x: Tensor, gate: Tensor | None, taps: Tensor, probe: Any
-    ) -> Result:
-        """On CPU, with norms or activations that the whole walk lacks."""
-        norms: Any = self.norms
-        is_simple = form and not taps.numel() and (gate is None or not gate.requires_grad)
-        fused = fused_norms(norms, self.spec.layer_dims[1:], x) if is_simple else None
-        if self._is_tiny and not fused:
-            maps = [_bound(hop, hop.effective_weight(), hop.effective_bias()) for hop in hops]
-            return self._layer_by_layer(self._puller(maps), x, gate, taps, probe)
-        walk, stages, (weight, bias) = self._walk, self._stages, joined_parameters(hops)
-        weight = permuted(weight, self._sorting)
-        check_operands(walk, x, weight, bias, gate)
-        if not fused:
-            return self._layer_by_layer(stages.start(hops, weight, bias), x, gate, taps, probe)
-        normed = Normed(Walk(*walk[:7], *form), stages.stages, fused[0], self._normed)
-        return depending_on(normed.run(x, weight, bias, gate, fused[1]), norms), None, None
-
     @cached_property
     def _stages(self) -> Stages:
-        return Stages(self.spec, self._walk)
+        return Stages(self.spec, self._joined.plan)
 
-    def _fused_form(self) -> tuple[int, float] | None:
-        """The activation for one fused call, or None if some module has to be called itself."""
-        acts: Any = list(self._modules["acts"]._modules.values())  # type: ignore[union-attr]
-        form, kind = fused_form(acts[0]), type(acts[0])
-        has_settings = kind not in WITHOUT_SETTINGS
-        for act in acts if form else ():
-            if (
-                type(act) is not kind
-                or is_hooked(act)
-                or (has_settings and fused_form(act) != form)
-            ):
-                return None
-        return form
-
-    def _puller(self, hops: list[Any]) -> NextSums:
+    def _calling(self, hops: Sequence[Callable[[Tensor], Tensor]]) -> NextSums:
         return lambda i, values: hops[i](gather(values, self.spec.hops[i].routes))
 
     def _layer_by_layer(
@@ -296,31 +312,30 @@ class HopStack(nn.Module):
         next_sums: NextSums,
         x: Tensor,
         gate: Tensor | None,
-        taps: Tensor,
+        reported: Tensor,
         probe: Probe | None,
-        norms: Any = None,
+        norms: Sequence[Callable[[Tensor], Tensor]] | None = None,
         nudge: Tensor | None = None,
     ) -> Result:
         spec, acts, own_norms = self.spec, self.acts, self.norms
         nudges = None if nudge is None else nudge.split(list(spec.layer_dims), dim=1)
-        is_linked = bool(taps.shape[0] and nudge is None and is_differentiated(x))
+        is_linked = bool(reported.shape[0] and nudge is None and is_differentiated(x))
         is_linked = is_linked and _any_trained([x, gate, *self.parameters()])
 
         def sent(value: Tensor, layer: int) -> Tensor:
             """A tensor that only later hops and the returned activations read."""
             if nudges is not None:
                 return value + nudges[layer]
-            if not is_linked or not (layer or int(taps.min()) < x.shape[1]):
+            if not is_linked or not (layer or int(reported.min()) < x.shape[1]):
                 return value
-            return (value if value.requires_grad else value.detach().requires_grad_()).view_as(
-                value
-            )
+            leaf = value if value.requires_grad else value.detach().requires_grad_()
+            return leaf.view_as(value)
 
         gates = None if gate is None else gate.split(list(spec.layer_dims[1:]), dim=1)
         sums, values = {}, {0: sent(x, 0)}
         if norms is None and own_norms is not None:
             norms = list(own_norms)
-        unread = len(acts) - 1 if probe is None and taps.shape[0] == 0 else None
+        unread = len(acts) - 1 if probe is None and reported.shape[0] == 0 else None
         for i, act in enumerate(acts):
             value = sums[i + 1] = next_sums(i, values)
             is_output = i + 1 in self._output_layers
@@ -337,35 +352,46 @@ class HopStack(nn.Module):
                 value = probe(value, spec.hops[i].slots.target_axis)
             values[i + 1] = sent(value if gates is None else gated(value, gates[i]), i + 1)
         out = depending_on(gather(sums, spec.output_routes), own_norms, acts)
-        if taps.shape[0] == 0:
+        if reported.shape[0] == 0:
             return out, None, None
         layers = list(values.values())
-        activations = torch.cat(layers, dim=1).index_select(1, recent(taps, x.device))
+        activations = torch.cat(layers, dim=1).index_select(1, recent(reported, x.device))
         return out, activations, layers if is_linked else None
 
     def _definition(
         self,
-        taps: Tensor,
+        reported: Tensor,
         x: Tensor,
         weight: Tensor,
-        bias: Any,
-        gate: Any,
-        nudge: Any = None,
-        norms: Any = None,
-    ) -> tuple[Tensor, Any]:
+        bias: OptTensor,
+        gate: OptTensor,
+        nudge: OptTensor = None,
+        norms: Sequence[Callable[[Tensor], Tensor]] | None = None,
+    ) -> tuple[Tensor, OptTensor]:
         """What the kernels compute from these operands, hop by hop."""
-        layers: Any = self.hops
+        layers = children(self, "hops")
         weights = weight.split([layer.nnz for layer in layers])
         sizes = list(self.spec.layer_dims[1:])
         biases = [None] * len(sizes) if bias is None else bias.split(sizes)
         hops = list(map(_bound, layers, weights, biases))
-        return self._layer_by_layer(self._puller(hops), x, gate, taps, None, norms, nudge)[:2]
+        return self._layer_by_layer(self._calling(hops), x, gate, reported, None, norms, nudge)[:2]
 
     def _normed(
-        self, norms: Any, x: Tensor, weight: Tensor, bias: Any, gate: Any, *affine: Any
+        self,
+        norms: Sequence[Norm],
+        x: Tensor,
+        weight: Tensor,
+        bias: OptTensor,
+        gate: OptTensor,
+        *affine: OptTensor,
     ) -> Tensor:
-        taps, weight = self._selections.taps(False), unpermuted(weight, self._sorting)
-        return self._definition(taps, x, weight, bias, gate, None, norm_functions(norms, affine))[0]
+        reported, weight = (
+            self._selections.reported_units(False),
+            unpermuted(weight, self._joined.sorting),
+        )
+        return self._definition(
+            reported, x, weight, bias, gate, None, norm_functions(norms, affine)
+        )[0]
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         check_guards(self, state, prefix)
@@ -383,7 +409,7 @@ def _bound(hop: PackedLinear, weight: Tensor, bias: Tensor | None) -> Callable[[
     return partial(hop.linear, weight=weight, bias=bias)
 
 
-def _hop_constraint(constraint: Any, hop: Any) -> Any:
+def _hop_constraint(constraint: Any, hop: Hop) -> nn.Module | None:
     if isinstance(constraint, type):
         raise Kpnn2Error(f"`constraint` is a class; pass {constraint.__name__}() instead.")
     if isinstance(constraint, nn.Module) or not callable(constraint):

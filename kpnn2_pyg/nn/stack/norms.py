@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import Kpnn2Error, brief
-from kpnn2_pyg.kernels.autograd import PLAIN
-from kpnn2_pyg.kernels.cpu.norms import Norm
+from kpnn2_pyg.kernels.cpu.norms import KERNELS, Norm
+from kpnn2_pyg.kernels.support import PLAIN
 from kpnn2_pyg.pyg_private import is_hooked
+
+# Each layer's settings, and the scales and shifts below the top.
+FusedNorms = tuple[list[Norm], list[Tensor | None]]
 
 
 def make_norms(norm: Any, sizes: Iterable[int]) -> nn.ModuleList:
@@ -23,11 +26,9 @@ def make_norms(norm: Any, sizes: Iterable[int]) -> nn.ModuleList:
     return nn.ModuleList(make(size) for size in sizes)
 
 
-def fused_norms(
-    modules: Iterable[Any], widths: Sequence[int], x: Tensor
-) -> tuple[list[Norm], list[Tensor | None]] | None:
-    """The settings, and the scales and shifts below the top, or None if modules must be called."""
-    modules, norms, dtype = list(modules), [], x.dtype
+def fused_norms(modules: Sequence[Any], widths: Sequence[int], x: Tensor) -> FusedNorms | None:
+    """What the kernels need to stand in for the modules, or None if those must be called."""
+    norms, dtype = [], x.dtype
     affine: list[Tensor | None] = []
     if not len(modules) == len(set(map(id, modules))) == len(widths):
         return None
@@ -55,10 +56,10 @@ def fused_norms(
         count = count if momentum >= 0 else None
         norms.append(Norm(module.eps, momentum, mean, variance, count, uses_batch))
         affine += scale, shift
-    return norms, affine[:-2]
+    return (norms, affine[:-2]) if KERNELS.work(dtype) else None
 
 
-def _is_readable(tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+def _is_readable(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
     return (
         type(tensor) in PLAIN
         and tensor.dtype is dtype

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
 
 from torch import Tensor
 
-from kpnn2_pyg.kernels.autograd import is_plain
+from kpnn2_pyg.kernels.columns import unpermuted
 from kpnn2_pyg.kernels.cpu.stages import make_stages, run_stage
-from kpnn2_pyg.kernels.permutation import unpermuted
-from kpnn2_pyg.kernels.plan import Walk
+from kpnn2_pyg.kernels.plan import Plan
+from kpnn2_pyg.kernels.support import is_plain
+from kpnn2_pyg.nn.linear.packed import PackedLinear
 from kpnn2_pyg.nn.routing import gather
 from kpnn2_pyg.prior.layered import LayeredSpec
 
@@ -17,8 +17,8 @@ from kpnn2_pyg.prior.layered import LayeredSpec
 class Stages:
     """The stages of a spec, and each one's sums without them."""
 
-    def __init__(self, spec: LayeredSpec, walk: Walk) -> None:
-        self.stages = make_stages(walk, spec.layer_dims[1:])
+    def __init__(self, spec: LayeredSpec, plan: Plan) -> None:
+        self.stages = make_stages(plan, spec.layer_dims[1:])
         self.routes = [hop.routes for hop in spec.hops]
         self.reads = [
             [i, *(route.layer for route in routes if route.layer != i)]
@@ -27,7 +27,7 @@ class Stages:
         self.slots = [0, *accumulate(len(hop.slots.sources) for hop in spec.hops)]
 
     def start(
-        self, hops: Sequence[Any], weight: Tensor, bias: Tensor | None
+        self, hops: Sequence[PackedLinear], weight: Tensor, bias: Tensor | None
     ) -> Callable[[int, dict[int, Tensor]], Tensor]:
         """One pass: from a hop's number and the values up to its layer, the sums above."""
         carry, is_carried = None, True

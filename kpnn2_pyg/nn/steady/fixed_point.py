@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kpnn2_pyg.kernels.autograd import is_plain
+from kpnn2_pyg.kernels.support import is_plain
 from kpnn2_pyg.nn.activation import activate, gated
 from kpnn2_pyg.nn.base.constraints import uneven_like
 

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from kpnn2_pyg.kernels.activations import IDENTITY
-from kpnn2_pyg.kernels.autograd import has_walk_kernel
+from kpnn2_pyg.kernels.activations import IDENTITY, Formula
+from kpnn2_pyg.kernels.columns import permuted
 from kpnn2_pyg.kernels.cpu import settling
 from kpnn2_pyg.kernels.cuda import backend as cuda
-from kpnn2_pyg.kernels.permutation import permuted
+from kpnn2_pyg.kernels.support import has_kernel
 from kpnn2_pyg.nn.activation import activate
 from kpnn2_pyg.nn.base.overrides import has_own_steps, overrides
+from kpnn2_pyg.nn.base.wiring import Wiring
 from kpnn2_pyg.nn.linear.packed import PackedLinear
 from kpnn2_pyg.nn.steady.fixed_point import gradient_through, is_elementwise
-from kpnn2_pyg.pyg_private import has_edge_mask, is_call_watched, is_every_module_hooked
+from kpnn2_pyg.pyg_private import RECOMPUTING, has_edge_mask, is_every_module_hooked, is_hooked
 
 # (tol, sweeps) -> what `settle` returns.
 Kernel = Callable[[float, int], tuple[Tensor, int, float | None]]
@@ -27,7 +28,7 @@ def must_be_called(layer: nn.Module) -> bool:
     """Whether the user's code takes part in a call of ``layer``, outside of its ``linear``."""
     if not isinstance(layer, PackedLinear):
         return True
-    return overrides(layer, "forward") or is_call_watched(layer) or is_every_module_hooked()
+    return overrides(layer, "forward") or is_hooked(layer, RECOMPUTING) or is_every_module_hooked()
 
 
 class LinearStep:
@@ -37,7 +38,12 @@ class LinearStep:
     bias: Tensor | None = None
 
     def __init__(
-        self, layer: Any, is_called: bool, x: Tensor, edge_index: Any, edge_weight: Any
+        self,
+        layer: PackedLinear,
+        is_called: bool,
+        x: Tensor,
+        edge_index: Tensor | None,
+        edge_weight: Tensor | None,
     ) -> None:
         self.layer, self.is_stock = layer, False
         self.edges = {}
@@ -60,13 +66,11 @@ class LinearStep:
             return self.layer(state, **self.edges)
         return self.layer.linear(state, weight, bias)
 
-    def kernel(
-        self, form: tuple[int, float] | None, offset: Tensor, scale: Tensor
-    ) -> Kernel | None:
+    def kernel(self, formula: Formula | None, offset: Tensor, scale: Tensor) -> Kernel | None:
         """The whole iteration of ``act(linear(offset + scale * values))``, if a kernel has it."""
-        if form is None or not self._has_kernel(offset):
+        if formula is None or not self._has_kernel(offset):
             return None
-        return self._bound(self.layer.wiring, form, self.bias, offset, scale)
+        return self._bound(self.layer.wiring, formula, self.bias, offset, scale)
 
     def gradient_kernel(self, offset: Tensor, scale: Tensor) -> Kernel | None:
         """The same against the edges, without bias and activation."""
@@ -77,14 +81,18 @@ class LinearStep:
     def _has_kernel(self, x: Tensor) -> bool:
         weight: Any = self.weight
         is_plain = self.is_stock and self.layer.fuse and weight.dim() == 1
-        return is_plain and not is_compiling() and has_walk_kernel(x)
+        if not is_plain or is_compiling() or not has_kernel(x):
+            return False
+        return not x.is_cpu or settling.KERNELS.work(x.dtype)
 
-    def _bound(self, wiring: Any, form: Any, bias: Any, offset: Tensor, scale: Tensor) -> Kernel:
+    def _bound(
+        self, wiring: Wiring, formula: Formula, bias: Tensor | None, offset: Tensor, scale: Tensor
+    ) -> Kernel:
         assert self.weight is not None
-        walk = wiring.walk._replace(activation=form[0], slope=form[1])
+        plan = wiring.plan._replace(activation=formula[0], slope=formula[1])
         settle = settling.settle if offset.is_cpu else cuda.settle
         weight = permuted(self.weight.detach(), wiring.sorting)
-        return partial(settle, walk, weight, bias, offset, scale)
+        return partial(settle, plan, weight, bias, offset, scale)
 
     def tangent(self, act: nn.Module, state: Tensor, inputs: Tensor) -> Callable[[Tensor], Tensor]:
         """What a step with ``act`` makes of a small disturbance of ``state``; 0 at ``inputs``.

@@ -16,7 +16,7 @@ from torch_geometric.data import Data
 from kpnn2_pyg.arguments import positive_integer, probability, require
 from kpnn2_pyg.errors import ConvergenceError, Kpnn2Error, preview
 from kpnn2_pyg.graph import edge_weight_of
-from kpnn2_pyg.kernels.activations import MICHAELIS_MENTEN, fused_form
+from kpnn2_pyg.kernels.activations import MICHAELIS_MENTEN, Formula, formula_of
 from kpnn2_pyg.kernels.dense import autocast_off
 from kpnn2_pyg.kernels.resident import recent, resident
 from kpnn2_pyg.nn.activation import (
@@ -38,11 +38,7 @@ from kpnn2_pyg.nn.selection import Selections
 from kpnn2_pyg.nn.steady.fixed_point import LastStep, fixed_point, gradient_through
 from kpnn2_pyg.nn.steady.linear_step import Kernel, LinearStep, must_be_called
 from kpnn2_pyg.prior.adjacency import AdjacencySpec
-from kpnn2_pyg.pyg_private import (
-    in_precision,
-    is_every_module_hooked,
-    is_hooked,
-)
+from kpnn2_pyg.pyg_private import in_precision, is_every_module_hooked, is_hooked
 
 Step = Callable[[Tensor], Tensor]
 
@@ -160,9 +156,9 @@ class SteadyState(nn.Module):
         out = state.index_select(-1, resident(self._outputs, x.device))
         if return_activations is False:
             return out
-        taps = self._selections.taps(return_activations)
-        activations = state.index_select(-1, recent(taps, x.device))
-        return out, returned(activations, None if nudge is None else [nudge], taps)
+        reported_units = self._selections.reported_units(return_activations)
+        activations = state.index_select(-1, recent(reported_units, x.device))
+        return out, returned(activations, None if nudge is None else [nudge], reported_units)
 
     def _nudge(self, x: Tensor) -> Tensor | None:
         """Zeros to add to the state, at which each backward pass finds the whole gradient."""
@@ -221,7 +217,12 @@ class SteadyState(nn.Module):
         return log_gain.exp().view(leading)
 
     def _settle(
-        self, linear: LinearStep, acts: list[nn.Module], x: Tensor, closed: Any, nudge: Any
+        self,
+        linear: LinearStep,
+        acts: list[nn.Module],
+        x: Tensor,
+        closed: Tensor | None,
+        nudge: Tensor | None,
     ) -> Tensor:
         inputs, units = resident(self._inputs, x.device), np.arange(self.spec.state_dim)
         probe = self.probe
@@ -233,7 +234,9 @@ class SteadyState(nn.Module):
         gate = None if gate is None else gate.to(x)
         sending, mapping = (x, gate, nudge), (linear.weight, linear.bias)
 
-        def send(values: Tensor, x: Tensor, gate: Any, nudge: Any = None) -> Tensor:
+        def send(
+            values: Tensor, x: Tensor, gate: Tensor | None, nudge: Tensor | None = None
+        ) -> Tensor:
             """The state that follows from the activations."""
             state = values.index_copy(1, inputs, x)
             state = state if gate is None else gated(state, gate)
@@ -248,7 +251,7 @@ class SteadyState(nn.Module):
                 values = watched(activate(act, linear(send(values, *sending), *mapping)))
             return send(values, *sending)
 
-        act, form = acts[0], _kernel_form(acts[0])
+        act, formula = acts[0], _formula(acts[0])
         is_watched = torch.is_grad_enabled() and not is_unobserved(act)
         respond = partial(_as_if_trained, act) if is_watched else act
         with torch.no_grad():
@@ -259,10 +262,10 @@ class SteadyState(nn.Module):
                 lambda values: respond(linear(send(values, x, gate), *mapping)),
                 values,
                 "state",
-                linear.kernel(form, send(values, x, gate), sent),
+                linear.kernel(formula, send(values, x, gate), sent),
             )
         sums = linear(send(watched(settled), *sending), *mapping)
-        if not (sums.requires_grad or (torch.is_grad_enabled() and form is None)):
+        if not (sums.requires_grad or (torch.is_grad_enabled() and formula is None)):
             return send(watched(activate(act, sums)), *sending)
 
         def solve(step: Step, zeros: Tensor, offset: Any, scale: Any) -> tuple[Tensor, int]:
@@ -280,7 +283,7 @@ class SteadyState(nn.Module):
         state = send(settled, x, gate).detach().requires_grad_()
         held = sums.detach().requires_grad_()
         summed = linear(state, *(None if t is None else t.detach() for t in mapping))
-        tried = None if form is not None else gradient_through(act, held)
+        tried = None if formula is not None else gradient_through(act, held)
         last = LastStep(state, summed, held, activate(act, held), sent, tried, solve, unroll)
         return send(watched(fixed_point(last, sums, (*sending, *mapping))), *sending)
 
@@ -337,7 +340,7 @@ def _as_if_trained(act: nn.Module, sums: Tensor) -> Tensor:
     return activate(act, sums.detach().requires_grad_()).detach()
 
 
-def _kernel_form(act: nn.Module) -> tuple[int, float] | None:
+def _formula(act: nn.Module) -> Formula | None:
     if is_hooked(act) or is_every_module_hooked():
         return None
-    return (MICHAELIS_MENTEN, act.leak) if type(act) is MichaelisMenten else fused_form(act)
+    return (MICHAELIS_MENTEN, act.leak) if type(act) is MichaelisMenten else formula_of(act)
