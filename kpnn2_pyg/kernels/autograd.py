@@ -62,7 +62,9 @@ def run_plan(
     return _kernels(x).forward(plan, x, permuted(weight, sorting), bias, gate, False)[:2]
 
 
-def check_operands(plan: Plan, x: Tensor, weight: Tensor, bias: Any, gate: Any) -> None:
+def check_operands(
+    plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None
+) -> None:
     """The kernels read raw memory, so a mismatch must stop here."""
     batch, dtype, on_cpu = x.shape[0], x.dtype, x.is_cpu
     for tensor, shape in (
@@ -87,7 +89,13 @@ class _Sweep(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, gate: Any, zeros: Any, call: Any
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gate: Tensor | None,
+        zeros: Tensor | None,
+        call: Any,
     ) -> tuple[Tensor, Tensor]:
         ctx.plan, ctx.definition, ctx.sorting, ctx.nudge = call
         in_order = permuted(weight, ctx.sorting)
@@ -98,7 +106,9 @@ class _Sweep(torch.autograd.Function):
         return outputs, reported
 
     @staticmethod
-    def backward(ctx: Any, outputs: Tensor | None, reported: Tensor | None) -> Any:
+    def backward(
+        ctx: Any, outputs: Tensor | None, reported: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         x, weight, bias, gate, saved = ctx.saved_tensors
         needed, nudge = ctx.needs_input_grad, ctx.nudge
         is_nudged = nudge is not None and nudge.is_wanted
@@ -185,12 +195,16 @@ _PLAN = (
     schema=f"(Tensor x, Tensor weight, Tensor? bias, Tensor? gate, bool save, {_PLAN})"
     " -> (Tensor, Tensor, Tensor)",
 )
-def _forward_op(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *plan: Any) -> Any:
+def _forward_op(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool, *plan: Any
+) -> Any:
     return _as_tensors(x, _kernels(x).forward(Plan(*plan), x, weight, bias, gate, save))
 
 
 @_forward_op.register_fake
-def _(x: Tensor, weight: Tensor, bias: Any, gate: Any, save: bool, *plan: Any) -> Any:
+def _(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool, *plan: Any
+) -> Any:
     return _as_tensors(x, _kernels(x).allocate(Plan(*plan), x, save))
 
 

@@ -43,7 +43,7 @@ class _Take(torch.autograd.Function):
         return chosen.detach(), rows.view_as(rows)
 
     @staticmethod
-    def backward(ctx: Any, chosen: Tensor, passed: Tensor) -> Any:
+    def backward(ctx: Any, chosen: Tensor, passed: Tensor) -> tuple[Tensor | None, ...]:
         sources, chosen = ctx.sources, chosen.transpose(1, 2)
         first, count = int(sources[0]), len(sources)
         if not is_cpu_float(chosen) or not is_cpu_float(passed):
@@ -63,7 +63,7 @@ class _Put(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> Any:
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         passed = given[0].clone()
         passed[:, ctx.targets] = 0
         return passed, given[0][:, ctx.targets], None

@@ -27,6 +27,11 @@ class MichaelisMenten(nn.Module):
 
     ``leak * x`` below 0, ``x`` up to 0.5, and ``1 - 0.25 / x`` above.
 
+    Parameters
+    ----------
+    leak
+        The slope below 0.
+
     Examples
     --------
     >>> MichaelisMenten(leak=0.5)(torch.tensor([-1.0, 0.25, 1.0])).tolist()

@@ -83,7 +83,11 @@ class _Link:
 
 
 def _joined(
-    layout: Any, reported_units: Tensor, shape: Any, dtype: Any, found: Sequence[Any]
+    layout: list[tuple[int, bool]],
+    reported_units: Tensor,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    found: Sequence[Any],
 ) -> Any:
     """``layout`` has each layer's width, and whether ``found`` has an entry for it."""
     if (like := next((part for part in found if part is not None), None)) is None:
@@ -126,7 +130,7 @@ def _plain(activations: Tensor) -> Tensor:
         return activations.as_subclass(Tensor)
 
 
-def _link_of(tensor: Any) -> _Link | None:
+def _link_of(tensor: Tensor) -> _Link | None:
     """None for any other tensor, and once the activations were changed in place."""
     if not isinstance(tensor, Activations):
         return None

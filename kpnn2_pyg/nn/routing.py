@@ -12,22 +12,77 @@ from kpnn2_pyg.prior.layered import LayeredSpec
 
 
 def gather_hop_inputs(saved: Mapping[int, Tensor], hop: Hop) -> Tensor:
-    """A hop's input ``[..., hop.in_features]``, from ``saved[layer]`` ``[..., units]``.
+    """Collect what a hop reads from the layers beneath it, skip edges included.
 
-    If the hop reads one layer and all of it, that very tensor comes back.
+    Parameters
+    ----------
+    saved
+        From a layer's number to its values ``[..., units]``. Layer 0 is the input.
+    hop
+        One of ``spec.hops``.
+
+    Returns
+    -------
+    Tensor
+        ``[..., hop.in_features]``. If the hop reads one layer and all of it, that very tensor.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "H", "b"], "target": ["H", "Y", "Y"]})
+    >>> spec = kp.parse_layered(edges)
+    >>> saved = {0: torch.tensor([1.0, 2.0]), 1: torch.tensor([3.0])}
+    >>> kp.gather_hop_inputs(saved, spec.hops[1]).tolist()
+    [2.0, 3.0]
     """
     return gather(saved, require(hop, Hop, "hop").routes)
 
 
 def gather_outputs(saved: Mapping[int, Tensor], spec: LayeredSpec) -> Tensor:
-    """The units of ``spec.output_nodes``, whichever layers they are in."""
+    """The units of ``spec.output_nodes``, whichever layers they are in.
+
+    Parameters
+    ----------
+    saved
+        From a layer's number to its values ``[..., units]``. Layer 0 is the input.
+    spec
+        From `parse_layered`.
+
+    Returns
+    -------
+    Tensor
+        ``[..., output units]``, in the order of ``spec.output_nodes``.
+
+    Examples
+    --------
+    >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+    >>> kp.gather_outputs({0: torch.zeros(2), 1: torch.ones(1)}, spec).tolist()
+    [1.0]
+    """
     return gather(saved, require(spec, LayeredSpec, "spec").output_routes)
 
 
 def scatter_hop_outputs(tensor: Tensor, hop: Hop) -> dict[int, Tensor]:
-    """Cut ``[..., hop.in_features]`` into one tensor per source layer, at that layer's full width.
+    """Cut a tensor on a hop's source axis into one per source layer.
 
-    Units that the hop does not read are 0. A decoder adds the pieces that land on one layer.
+    Parameters
+    ----------
+    tensor
+        ``[..., hop.in_features]``, as the hop's transposed layer gives it.
+    hop
+        One of ``spec.hops``.
+
+    Returns
+    -------
+    dict
+        From a layer's number to a tensor of that layer's full width. Units that the hop does not
+        read are 0. A decoder adds the pieces that land on one layer.
+
+    Examples
+    --------
+    >>> edges = pd.DataFrame({"source": ["a", "H", "b"], "target": ["H", "Y", "Y"]})
+    >>> spec = kp.parse_layered(edges)
+    >>> kp.scatter_hop_outputs(torch.tensor([2.0, 3.0]), spec.hops[1])[0].tolist()
+    [0.0, 2.0]
     """
     routes = require(hop, Hop, "hop").routes
     if require(tensor, Tensor, "tensor").dim() == 0 or tensor.shape[-1] != hop.in_features:

@@ -1,7 +1,5 @@
 """Between PyG's form, one row per node and sample, and the layers' own."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,7 +13,9 @@ from kpnn2_pyg.pyg_private import Explainable
 from kpnn2_pyg.registry import NameRegistry
 
 
-def node_rows(x: Any, edge_index: Any, registry: NameRegistry) -> tuple[Tensor, Any, int]:
+def node_rows(
+    x: Tensor | Data, edge_index: Tensor | None, registry: NameRegistry
+) -> tuple[Tensor, Tensor | None, int]:
     """``[samples, nodes, channels]``, the ``edge_index``, and how many samples that spans."""
     if isinstance(x, Data):
         check_graph(x, registry)
@@ -36,7 +36,9 @@ def input_rows(rows: Tensor, registry: NameRegistry) -> Tensor:
     return rows.index_select(1, recent(torch.tensor(registry.inputs, device="cpu"), rows.device))
 
 
-def input_matrix(x: Any, edge_index: Any, registry: NameRegistry) -> tuple[Tensor, Any]:
+def input_matrix(
+    x: Tensor | Data, edge_index: Tensor | None, registry: NameRegistry
+) -> tuple[Tensor, Tensor | None]:
     """``[samples, inputs]`` from a graph with one channel, and its checked ``edge_index``."""
     rows, edge_index, graphs = node_rows(x, edge_index, registry)
     if rows.shape[2] != 1:

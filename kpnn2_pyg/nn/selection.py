@@ -1,7 +1,6 @@
 """The node names in a call, as unit positions."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ class Selections:
     """Remembers recent selections, since a training loop repeats them."""
 
     # A tuple cannot change, so the very same one need not be read again.
-    _latest: tuple[Any, Any] = (None, None)
+    _latest: tuple[object, Tensor] | None = None
 
     def __init__(self, registry: NameRegistry) -> None:
         self.registry, self.fingerprint = registry, registry.fingerprint
@@ -28,14 +27,14 @@ class Selections:
         self._none, self._all = index_tensor([]), index_tensor(np.arange(self.size))
         self._recent: dict[tuple[str, ...], Tensor] = {}
 
-    def reported_units(self, names: bool | Iterable[Any]) -> Tensor:
+    def reported_units(self, names: bool | Iterable[object]) -> Tensor:
         """The units for ``return_activations``."""
         if isinstance(names, bool):
             return self._all if names else self._none
         listed = type(names) in (list, tuple)
         return self._units(names if listed else name_list(names, "return_activations"))
 
-    def closed(self, names: Iterable[Any] | None) -> Tensor | None:
+    def closed(self, names: Iterable[object] | None) -> Tensor | None:
         """A flag per unit for ``knockout``."""
         if names is None:
             return None
@@ -44,12 +43,12 @@ class Selections:
         )
         return torch.zeros(self.size, dtype=torch.bool, device="cpu").index_fill(0, units.long(), 1)
 
-    def _units(self, names: Iterable[Any]) -> Tensor:
+    def _units(self, names: Iterable[object]) -> Tensor:
         if is_compiling():
             return torch.tensor(
                 _constant_units(self.fingerprint, *names), dtype=torch.int32, device="cpu"
             )
-        if names is self._latest[0]:
+        if self._latest is not None and names is self._latest[0]:
             return self._latest[1]
         key = tuple(map(str, names))
         units = self._recent.get(key)
@@ -64,13 +63,13 @@ class Selections:
 
 
 @torch.compiler.assume_constant_result
-def _constant_units(fingerprint: str, *names: Any) -> list[int]:
+def _constant_units(fingerprint: str, *names: object) -> list[int]:
     """By fingerprint, so that compiled code serves every model of one prior."""
     registry = NameRegistry.in_use(fingerprint)
     return registry.units(registry.positions(names)).tolist()
 
 
-def silence(x: Tensor, gate: Tensor | None, closed: Tensor | None) -> tuple[Tensor, Any]:
+def silence(x: Tensor, gate: Tensor | None, closed: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The inputs, and the gate on the units after them, with the closed units at 0."""
     if closed is None:
         return x, gate

@@ -4,19 +4,23 @@ Nothing here checks bounds or shapes; `steps` does.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba.core import types
+from numba.core.base import BaseContext
+from numba.core.types import CPointer, Record, Type
 from numba.extending import intrinsic
 from torch import Tensor
 
 from kpnn2_pyg.kernels.attention.segments import Csr
 from kpnn2_pyg.kernels.cpu.launch import Kernels, record
 from kpnn2_pyg.kernels.thresholds import NARROW_SOFTMAX_COLUMNS, SERIAL_ATTENTION_PRODUCTS
-from kpnn2_pyg.kernels.vectors.instructions import shuffle
+from kpnn2_pyg.kernels.vectors.instructions import Typed, Values, shuffle
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
     advance,
@@ -86,7 +90,9 @@ def _launch_by_column(step: int, csr: Csr, *tensors: Tensor) -> Tensor:
     return out[:, :width].reshape(shape).clone() if padded else out
 
 
-def _launch(step: int, indices: Any, sizes: Any, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+def _launch(
+    step: int, indices: Sequence[Any], sizes: Sequence[int], a: Tensor, b: Tensor, out: Tensor
+) -> Tensor:
     rows, edges = indices[0].numel() - 1, indices[1].numel()
     work = (rows + edges) * sizes[0] * sizes[1] * sizes[2]
     parts = 1 if work < SERIAL_ATTENTION_PRODUCTS else torch.get_num_threads()
@@ -97,15 +103,17 @@ def _launch(step: int, indices: Any, sizes: Any, a: Tensor, b: Tensor, out: Tens
     return out
 
 
-def _load_run(context: Any, builder: Any, address: Any, dtype: Any) -> tuple[Any, Any]:
+def _load_run(
+    context: BaseContext, builder: IRBuilder, address: Value, dtype: Type
+) -> tuple[Value, Value]:
     vector = ir.VectorType(context.get_value_type(dtype), _RUN)
     address = builder.bitcast(address, vector.as_pointer())
     return address, builder.load(address, align=1)
 
 
 @intrinsic
-def _dot_run(_: Any, a: Any, b: Any) -> Any:
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+def _dot_run(_: object, a: Type, b: Type) -> Typed:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> Value:
         terms = builder.fmul(*(_load_run(context, builder, v, a.dtype)[1] for v in values))
         while (count := terms.type.count) > 1:
             halves = range(count // 2), range(count // 2, count)
@@ -116,8 +124,8 @@ def _dot_run(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def _add_run(_: Any, out: Any, x: Any, factor: Any) -> Any:
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
+def _add_run(_: object, out: Type, x: Type, factor: Type) -> Typed:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> None:
         (address, total), (_, run) = (_load_run(context, builder, v, x.dtype) for v in values[:2])
         first = builder.insert_element(run, values[2], ir.IntType(32)(0))
         scaled = builder.fmul(run, shuffle(builder, first, first, [0] * _RUN))
@@ -127,12 +135,12 @@ def _add_run(_: Any, out: Any, x: Any, factor: Any) -> Any:
 
 
 @inlined
-def _integers(address: int) -> Any:
+def _integers(address: int) -> CPointer:
     return pointer(address, np.int64(0))
 
 
 @compiled
-def _first_row(job: Any, part: int) -> int:
+def _first_row(job: Record, part: int) -> int:
     """Where a part starts, so that each has as many rows plus edges."""
     ptr, low, high = _integers(job.ptr), 0, job.rows
     wanted = (ptr[high] + high) * part // job.parts
@@ -143,7 +151,7 @@ def _first_row(job: Any, part: int) -> int:
 
 
 @compiled
-def _dots(job: Any, first: int, end: int, zero: Any) -> None:
+def _dots(job: Record, first: int, end: int, zero: float) -> None:
     ptr, sources, targets = _integers(job.ptr), _integers(job.ends), _integers(job.others)
     samples, heads, channels = job.samples, job.heads, job.channels
     query_step, key_step, whole = job.a_sample, job.b_sample, channels // _RUN * _RUN
@@ -167,7 +175,7 @@ def _dots(job: Any, first: int, end: int, zero: Any) -> None:
 
 
 @compiled
-def _mix(job: Any, first: int, end: int, zero: Any) -> None:
+def _mix(job: Record, first: int, end: int, zero: float) -> None:
     ptr, ends, order = _integers(job.ptr), _integers(job.ends), _integers(job.order)
     samples, heads, channels = job.samples, job.heads, job.channels
     x_step, out_step, whole = job.b_sample, job.out_sample, channels // _RUN * _RUN
@@ -196,7 +204,7 @@ def _mix(job: Any, first: int, end: int, zero: Any) -> None:
 
 
 @compiled
-def _mix_one_sample(job: Any, first: int, end: int, zero: Any) -> None:
+def _mix_one_sample(job: Record, first: int, end: int, zero: float) -> None:
     """Sums stay in registers: a vector at a time, or in a narrow head a channel at a time."""
     ptr, ends, order = _integers(job.ptr), _integers(job.ends), _integers(job.order)
     heads, channels, x_row, in_order = job.heads, job.channels, job.b_row, job.order == 0
@@ -223,7 +231,7 @@ def _mix_one_sample(job: Any, first: int, end: int, zero: Any) -> None:
 
 
 @inlined
-def _normalise(scores: Any, out: Any, size: int, width: int, lowest: Any) -> None:
+def _normalise(scores: CPointer, out: CPointer, size: int, width: int, lowest: float) -> None:
     top, total = splat(lowest), splat(lowest - lowest)
     for at in range(0, size, width):
         score = load(advance(scores, at), 0)
@@ -238,7 +246,9 @@ def _normalise(scores: Any, out: Any, size: int, width: int, lowest: Any) -> Non
 
 
 @inlined
-def _centre(weights: Any, given: Any, out: Any, size: int, width: int, zero: Any) -> None:
+def _centre(
+    weights: CPointer, given: CPointer, out: CPointer, size: int, width: int, zero: float
+) -> None:
     mean = splat(zero)
     for at in range(0, size, width):
         mean = fma(load(advance(weights, at), 0), load(advance(given, at), 0), mean)
@@ -248,7 +258,7 @@ def _centre(weights: Any, given: Any, out: Any, size: int, width: int, zero: Any
 
 
 @compiled
-def _softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
+def _softmax(job: Record, first: int, end: int, zero: float, lowest: float) -> None:
     ptr, width = _integers(job.ptr), job.channels
     for row in range(first, end):
         size = (ptr[row + 1] - ptr[row]) * width
@@ -263,7 +273,7 @@ def _softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
 
 
 @compiled
-def _narrow_softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> None:
+def _narrow_softmax(job: Record, first: int, end: int, zero: float, lowest: float) -> None:
     ptr, width = _integers(job.ptr), job.channels
     a, b, out = pointer(job.a, zero), pointer(job.b, zero), pointer(job.out, zero)
     for row in range(first, end):
@@ -286,7 +296,7 @@ def _narrow_softmax(job: Any, first: int, end: int, zero: Any, lowest: Any) -> N
 
 
 @compiled
-def _attend(job: Any, part: int, zero: Any) -> None:
+def _attend(job: Record, part: int, zero: float) -> None:
     first, end, lowest = _first_row(job, part), _first_row(job, part + 1), np.finfo(zero).min
     if job.step == _DOTS:
         _dots(job, first, end, zero)

@@ -1,7 +1,5 @@
 """The functions of `attention.cpu`, on float32 CUDA tensors."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -23,7 +21,7 @@ def mix(weight: Tensor, x: Tensor, csr: Csr, reverse: bool) -> Tensor:
     rows, sizes = csr.size[0 if reverse else 1], _sizes(x)
     # Sample by sample in memory, as the projections on either side have it.
     out = x.new_empty(x.shape[1], rows, *x.shape[2:]).transpose(0, 1)
-    indices: tuple[Any, ...] = csr.ptr, rows, csr.sources, None
+    indices: tuple[object, ...] = csr.ptr, rows, csr.sources, None
     if reverse:
         indices = csr.source_ptr, rows, csr.targets, csr.by_source
     arguments = *indices, *sizes, weight.contiguous(), *_strided(x), out, *out.stride()[:2], *_MIX
@@ -43,7 +41,7 @@ def _sizes(x: Tensor) -> tuple[int, int, int]:
     return samples * heads, heads, channels
 
 
-def _strided(x: Tensor) -> tuple[Any, ...]:
+def _strided(x: Tensor) -> tuple[object, ...]:
     """``x`` with the heads and channels of each token adjacent, and its other strides."""
     x = x if x.stride()[2:] == (x.shape[3], 1) else x.contiguous()
     return x, *x.stride()[:2]
@@ -56,7 +54,7 @@ def _launch_by_group(name: str, csr: Csr, *tensors: Tensor) -> Tensor:
     return _launch(name, rows * cuda.blocks(groups, _SOFTMAX[1]), out, arguments)
 
 
-def _launch(name: str, programs: int, out: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+def _launch(name: str, programs: int, out: Tensor, arguments: tuple[object, ...]) -> Tensor:
     with torch.cuda.device_of(out):
         getattr(cuda.triton_kernels("attention"), name)[(programs,)](*arguments, **cuda.WARP)
     return out

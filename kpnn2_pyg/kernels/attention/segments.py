@@ -98,5 +98,5 @@ class _SegmentSum(torch.autograd.Function):
         return segment(values, ptr, reduce="sum")
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> Any:
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         return given[0].index_select(0, *ctx.saved_tensors), None, None

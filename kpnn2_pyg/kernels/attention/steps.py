@@ -83,7 +83,7 @@ class _Dots(torch.autograd.Function):
         return _kernels(query).dots(query, key, csr)
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> Any:
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         (query, key), needed = ctx.saved_tensors, ctx.needs_input_grad
         for_query = edge_mix(given[0], key, ctx.csr) if needed[0] else None
         for_key = edge_mix(given[0], query, ctx.csr, reverse=True) if needed[1] else None
@@ -99,7 +99,7 @@ class _Softmax(torch.autograd.Function):
         return weight
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> Any:
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         (weight,), (gradient,), csr = ctx.saved_tensors, given, ctx.csr
         if has_attention_kernel(weight, gradient) and not torch.is_grad_enabled():
             return _kernels(weight).softmax_gradient(weight, gradient, csr), None
@@ -115,7 +115,7 @@ class _Mix(torch.autograd.Function):
         return _kernels(x).mix(weight, x, csr, reverse)
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> Any:
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         (weight, x), (gradient,), needed = ctx.saved_tensors, given, ctx.needs_input_grad
         query, key = (x, gradient) if ctx.reverse else (gradient, x)
         for_weight = edge_dots(query, key, ctx.csr) if needed[0] else None

@@ -1,9 +1,10 @@
 """The edges of a wide `Plan` by blocks of inputs, so that each block is used while in cache."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numba.core.types import CPointer, Record
 from torch import Tensor
 
 from kpnn2_pyg.kernels import thresholds
@@ -80,7 +81,7 @@ def _build(plan: Plan) -> Blocks:
 
 
 @inlined
-def block_sections(job: Any) -> Any:
+def block_sections(job: Record) -> tuple[CPointer, ...]:
     """The sections of `Blocks.table`."""
     sources = pointer(job.blocks, np.uint32(0))
     bounds = advance(sources, 2 * job.length)
@@ -88,7 +89,7 @@ def block_sections(job: Any) -> Any:
 
 
 @compiled
-def _reorder(job: Any, part: int, zero: Any) -> None:
+def _reorder(job: Record, part: int, zero: float) -> None:
     places, plain = pointer(job.places, np.uint32(0)), pointer(job.plain, zero)
     blocked, copies, length = pointer(job.blocked, zero), job.copies, job.length
     entries = range(job.count * part // job.parts, job.count * (part + 1) // job.parts)

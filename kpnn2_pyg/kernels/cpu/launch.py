@@ -14,16 +14,20 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numba
 import numpy as np
 import torch
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
 from numba.core.ccallback import CFunc
 from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
+from numba.core.types import Type
 from numba.extending import intrinsic
+
+from kpnn2_pyg.kernels.vectors.instructions import Typed, Values
 
 _SIGNATURE = numba.void(numba.int64, numba.int64, types.voidptr)
 
@@ -35,10 +39,10 @@ def record(integers: str, reals: str = "") -> tuple[np.dtype, Callable[..., byte
 
 
 @intrinsic
-def behind(_: Any, job: Any) -> Any:
+def behind(_: object, job: Type) -> Typed:
     """The address of the bytes that follow a job's record, for ``numba.carray``."""
 
-    def codegen(_: Any, builder: Any, __: Any, values: Any) -> Any:
+    def codegen(_: object, builder: IRBuilder, __: object, values: Values) -> Value:
         return cgutils.pointer_add(builder, values[0], job.size, cgutils.voidptr_t)
 
     return types.voidptr(job), codegen

@@ -6,10 +6,9 @@ steps in reverse. ``sums``, ``values``, ``gates`` and the gradients of the first
 of tiles.
 """
 
-from typing import Any
-
 import numba
 import numpy as np
+from numba.core.types import CPointer, Record
 
 from kpnn2_pyg.kernels.activations import SILU, activate, backpropagate, gated, recall
 from kpnn2_pyg.kernels.cpu.launch import behind, record
@@ -47,25 +46,25 @@ NORM, pack_norm = record("low high scale shift mean variance count uses_batch", 
 
 
 @inlined
-def _rows_of(job: Any, norm: Any, part: int) -> Any:
+def _rows_of(job: Record, norm: Record, part: int) -> range:
     width = norm.high - norm.low
     return range(width * part // job.parts, width * (part + 1) // job.parts)
 
 
 @inlined
-def _at(buffer: int, first: int, job: Any, zero: Any) -> Any:
+def _at(buffer: int, first: int, job: Record, zero: float) -> CPointer:
     return rows_from(buffer, first, job.rows, zero)
 
 
 @inlined
-def _affine(norm: Any, unit: int, inverse: Any, zero: Any) -> Any:
+def _affine(norm: Record, unit: int, inverse: float, zero: float) -> tuple[float, float]:
     """What a unit's centred sum is multiplied by, and what is added."""
     factor = inverse * pointer(norm.scale, zero)[unit] if norm.scale else inverse
     return factor, pointer(norm.shift, zero)[unit] if norm.shift else zero
 
 
 @compiled
-def _measure(job: Any, norm: Any, part: int, zero: Any) -> None:
+def _measure(job: Record, norm: Record, part: int, zero: float) -> None:
     """Note each row's mean and inverse deviation, and move the running statistics."""
     batch, statistics = job.batch, pointer(job.statistics, zero)
     means, variances = pointer(norm.mean, zero), pointer(norm.variance, zero)
@@ -94,7 +93,7 @@ def _measure(job: Any, norm: Any, part: int, zero: Any) -> None:
 
 
 @compiled
-def _normalise(job: Any, norm: Any, part: int, zero: Any) -> None:
+def _normalise(job: Record, norm: Record, part: int, zero: float) -> None:
     statistics, code, slope = pointer(job.statistics, zero), job.activation, job.slope
     for first in range(0, job.batch, LANES):
         sums, values = _at(job.sums, first, job, zero), _at(job.values, first, job, zero)
@@ -107,7 +106,7 @@ def _normalise(job: Any, norm: Any, part: int, zero: Any) -> None:
 
 
 @compiled
-def forward(job: Any, part: int, zero: Any) -> None:
+def forward(job: Record, part: int, zero: float) -> None:
     norms = numba.carray(behind(job), job.depth, NORM)
     for step in range(job.first_step, job.end_step):
         norm = norms[step // 2]
@@ -132,7 +131,7 @@ def forward(job: Any, part: int, zero: Any) -> None:
 
 
 @compiled
-def _normalise_back(job: Any, norm: Any, part: int, zero: Any) -> None:
+def _normalise_back(job: Record, norm: Record, part: int, zero: float) -> None:
     batch, code, slope, has_gate = job.batch, job.activation, job.slope, job.gates != 0
     statistics, for_affine = pointer(job.statistics, zero), pointer(job.for_affine, zero)
     for unit in _rows_of(job, norm, part):
@@ -165,7 +164,7 @@ def _normalise_back(job: Any, norm: Any, part: int, zero: Any) -> None:
 
 
 @compiled
-def backward(job: Any, part: int, zero: Any) -> None:
+def backward(job: Record, part: int, zero: float) -> None:
     """``outputs`` now holds a gradient."""
     norms = numba.carray(behind(job), job.depth, NORM)
     for step in range(job.end_step - 1, job.first_step - 1, -1):

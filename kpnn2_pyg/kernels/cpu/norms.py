@@ -42,7 +42,14 @@ class Normed(NamedTuple):
     norms: Sequence[Norm]
     definition: Callable[..., Tensor]
 
-    def run(self, x: Tensor, weight: Tensor, bias: Any, gate: Any, affine: Sequence[Any]) -> Tensor:
+    def run(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gate: Tensor | None,
+        affine: Sequence[Any],
+    ) -> Tensor:
         """The outputs sums. ``affine`` has the scale and shift of each layer but the top one.
 
         The gate gets no gradient.
@@ -53,7 +60,12 @@ class Normed(NamedTuple):
 
 
 def _forward(
-    normed: Normed, x: Tensor, weight: Tensor, bias: Any, gate: Any, affine: Sequence[Any]
+    normed: Normed,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gate: Tensor | None,
+    affine: Sequence[Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
     plan = normed.plan
     tiles = cpu.new_tiles(x, 2 if gate is None else 3, plan.rows)
@@ -75,7 +87,7 @@ class _Normed(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         normed, (given,), needed = ctx.normed, gradients, ctx.needs_input_grad[1:]
         tiles, statistics, *operands = ctx.saved_tensors
         if torch.is_grad_enabled() or not is_plain(given):

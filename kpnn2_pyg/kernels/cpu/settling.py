@@ -1,9 +1,8 @@
 """The CPU kernel for a fixed point: 16 samples stay in cache while they are iterated."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numba.core.types import Record
 from torch import Tensor
 
 from kpnn2_pyg.kernels.activations import activate
@@ -14,6 +13,7 @@ from kpnn2_pyg.kernels.cpu.sweeps import pull, sections
 from kpnn2_pyg.kernels.plan import Plan
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
+    Lanes,
     advance,
     compiled,
     fma,
@@ -78,13 +78,13 @@ def laid_out(
 
 
 @inlined
-def _larger(largest: Any, value: Any) -> Any:
+def _larger(largest: Lanes, value: Lanes) -> Lanes:
     size = magnitude(value)
     return if_at_most(size, largest, largest, size)
 
 
 @compiled
-def _settle_part(job: Any, part: int, zero: Any) -> None:
+def _settle_part(job: Record, part: int, zero: float) -> None:
     rows, code, slope = job.rows, job.activation, job.slope
     _, sources, _, starts, _, counting = sections(job)
     weight, bias = pointer(job.weight, zero), pointer(job.bias, zero)

@@ -4,10 +4,9 @@ They take the job of `sweeps`. The state has one number per unit, and vectors ma
 end, for which the scratch memory has room to spare.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import njit
+from numba.core.types import CPointer, Record
 
 from kpnn2_pyg.kernels.activations import SILU, activate, backpropagate, gated, recall
 from kpnn2_pyg.kernels.cpu.sweeps import sections
@@ -25,7 +24,7 @@ from kpnn2_pyg.kernels.vectors.lanes import (
 
 
 @inlined
-def _read_sample(job: Any, zero: Any) -> Any:
+def _read_sample(job: Record, zero: float) -> CPointer:
     """The state, with the inputs in it."""
     state, x, step = pointer(job.scratch, zero), pointer(job.x, zero), job.x_step
     for unit in range(job.inputs):
@@ -34,7 +33,7 @@ def _read_sample(job: Any, zero: Any) -> Any:
 
 
 @njit(fastmath={"contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-def _pull(state: Any, sums: Any, job: Any, low: int, zero: Any) -> int:
+def _pull(state: CPointer, sums: CPointer, job: Record, low: int, zero: float) -> int:
     """The sums from row ``low`` up to the first row that reads one of them, which is returned."""
     _, sources, _, starts, _, _ = sections(job)
     weight, bias, has_bias = pointer(job.weight, zero), pointer(job.bias, zero), job.bias != 0
@@ -58,7 +57,7 @@ def _pull(state: Any, sums: Any, job: Any, low: int, zero: Any) -> int:
 
 
 @compiled
-def forward(job: Any, _: int, zero: Any) -> None:
+def forward(job: Record, _: int, zero: float) -> None:
     inputs, rows, code = job.inputs, job.rows, job.activation
     state, gate, saved = _read_sample(job, zero), pointer(job.gate, zero), pointer(job.saved, zero)
     values, sums = advance(state, inputs), advance(state, inputs + rows + LANES)
@@ -87,13 +86,13 @@ def forward(job: Any, _: int, zero: Any) -> None:
 
 
 @inlined
-def _add_given(given: int, step: int, units: int, count: int, found: Any, zero: Any) -> None:
+def _add_given(given: int, step: int, units: int, count: int, found: CPointer, zero: float) -> None:
     for column in range(count if given else 0):
         found[pointer(units, np.uint32(0))[column]] += pointer(given, zero)[column * step]
 
 
 @compiled
-def backward(job: Any, _: int, zero: Any) -> None:
+def backward(job: Record, _: int, zero: float) -> None:
     """``outputs`` and ``reported`` now hold gradients."""
     inputs, rows, code, wants_x = job.inputs, job.rows, job.activation, job.x_gradient != 0
     length, sources, _, starts, inner_starts, _ = sections(job)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numba.core.dispatcher import Dispatcher
+from numba.core.types import CPointer, Record
 from torch import Tensor
 
 from kpnn2_pyg.kernels.autograd import differentiate, direct_apply, split_gradients
@@ -21,7 +22,15 @@ from kpnn2_pyg.kernels.cpu.launch import Kernels, record
 from kpnn2_pyg.kernels.cpu.sweeps import pull, push, sections
 from kpnn2_pyg.kernels.plan import Plan, index_tensor
 from kpnn2_pyg.kernels.support import is_plain
-from kpnn2_pyg.kernels.vectors.lanes import LANES, advance, compiled, inlined, load, pointer, splat
+from kpnn2_pyg.kernels.vectors.lanes import (
+    LANES,
+    advance,
+    compiled,
+    inlined,
+    load,
+    pointer,
+    splat,
+)
 from kpnn2_pyg.kernels.vectors.tiles import fill_tile, read_tile, rows_from, tiles_of, write_tile
 
 _FIELDS = """
@@ -81,7 +90,9 @@ def run_stage(
     return _advance(stage, carry, weight, bias, layers[0])
 
 
-def _advance(stage: Stage, carry: Any, weight: Tensor, bias: Any, values: Tensor) -> Any:
+def _advance(
+    stage: Stage, carry: Tensor | None, weight: Tensor, bias: Tensor | None, values: Tensor
+) -> Any:
     if carry is None:
         carry = cpu.new_tiles(values, 2, stage.plan.rows)
         sums, _, _ = cpu.forward(stage.plan, values, weight, bias, None, False, carry.data_ptr())
@@ -93,14 +104,16 @@ def _advance(stage: Stage, carry: Any, weight: Tensor, bias: Any, values: Tensor
 
 class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stage: Stage, definition: Any, carry: Any, *operands: Any) -> Any:
+    def forward(
+        ctx: Any, stage: Stage, definition: Any, carry: Tensor | None, *operands: Any
+    ) -> Any:
         ctx.save_for_backward(*operands)
         ctx.stage, ctx.definition = stage, definition
         ctx.set_materialize_grads(False)
         return _advance(stage, carry, *operands[:3])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         stage, operands, needed = ctx.stage, ctx.saved_tensors, ctx.needs_input_grad[3:]
         carry, given = gradients
         found: list[Any] = [None] * len(operands)
@@ -122,11 +135,16 @@ _apply_stage = direct_apply(_Stage)
 
 
 def _retreat(
-    stage: Stage, carry: Any, weight: Tensor, values: Tensor, given: Any, needed: Sequence[bool]
+    stage: Stage,
+    carry: Tensor | None,
+    weight: Tensor,
+    values: Tensor,
+    given: Any,
+    needed: Sequence[bool],
 ) -> tuple[Any, ...]:
     """The gradients of the carry, weights, biases and values."""
     plan, fresh = stage.plan, carry is None
-    if fresh:
+    if carry is None:
         carry = cpu.new_tiles(values, 2, plan.rows)
     if stage.number:
         found = values.new_empty(values.shape) if needed[2] else None
@@ -164,7 +182,9 @@ def _launch(
 
 
 @compiled
-def pull_rows(job: Any, values: Any, sums: Any, low: int, high: int, zero: Any) -> None:
+def pull_rows(
+    job: Record, values: CPointer, sums: CPointer, low: int, high: int, zero: float
+) -> None:
     """Add to the sums of some rows what earlier rows send them, within one tile."""
     _, sources, _, starts, inner_starts, _ = sections(job)
     edges = sources, pointer(job.weight, zero), inner_starts, advance(starts, 1)
@@ -173,7 +193,9 @@ def pull_rows(job: Any, values: Any, sums: Any, low: int, high: int, zero: Any) 
 
 
 @compiled
-def push_rows(job: Any, for_values: Any, for_sums: Any, low: int, high: int, zero: Any) -> None:
+def push_rows(
+    job: Record, for_values: CPointer, for_sums: CPointer, low: int, high: int, zero: float
+) -> None:
     """The gradient of `pull_rows`."""
     _, sources, _, starts, inner_starts, _ = sections(job)
     gradient, weight = advance(for_values, -job.inputs * LANES), pointer(job.weight, zero)
@@ -182,7 +204,7 @@ def push_rows(job: Any, for_values: Any, for_sums: Any, low: int, high: int, zer
 
 
 @inlined
-def _read_values(job: Any, first: int, count: int, tile: Any, zero: Any) -> None:
+def _read_values(job: Record, first: int, count: int, tile: CPointer, zero: float) -> None:
     values, width = rows_from(job.values, first, job.values_stride, zero), job.middle - job.low
     read_tile(
         values, job.values_stride, job.values_step, count, width, advance(tile, job.low * LANES)
@@ -190,7 +212,7 @@ def _read_values(job: Any, first: int, count: int, tile: Any, zero: Any) -> None
 
 
 @compiled
-def _forward(job: Any, part: int, zero: Any) -> None:
+def _forward(job: Record, part: int, zero: float) -> None:
     units, width = advance(sections(job)[5], job.middle), job.high - job.middle
     for tile in tiles_of(job, part):
         first = tile * LANES
@@ -202,7 +224,7 @@ def _forward(job: Any, part: int, zero: Any) -> None:
 
 
 @compiled
-def _backward(job: Any, part: int, zero: Any) -> None:
+def _backward(job: Record, part: int, zero: float) -> None:
     low, middle, high = job.low, job.middle, job.high
     for tile in tiles_of(job, part):
         first = tile * LANES

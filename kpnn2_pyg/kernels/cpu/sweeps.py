@@ -7,9 +7,8 @@ fills it with the biases and weighted inputs. Backward finds the gradient of eve
 what the rows sent in ``job.saved``.
 """
 
-from typing import Any
-
 import numpy as np
+from numba.core.types import CPointer, Record
 
 from kpnn2_pyg.kernels.activations import SILU, activate, backpropagate, gated, recall
 from kpnn2_pyg.kernels.cpu.blocks import block_sections
@@ -17,6 +16,7 @@ from kpnn2_pyg.kernels.cpu.launch import record
 from kpnn2_pyg.kernels.thresholds import PREFETCH_FROM_UNITS
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
+    Lanes,
     advance,
     compiled,
     fma,
@@ -59,7 +59,7 @@ def scratch_units(inputs: int, rows: int, n_outputs: int, n_reported: int) -> in
 
 
 @inlined
-def _scratch(job: Any, part: int, zero: Any) -> Any:
+def _scratch(job: Record, part: int, zero: float) -> tuple[CPointer, ...]:
     units = (job.inputs + job.rows + 1) * LANES
     state = advance(pointer(job.scratch, zero), part * job.scratch_size)
     sums = advance(state, units)
@@ -69,7 +69,7 @@ def _scratch(job: Any, part: int, zero: Any) -> Any:
 
 
 @inlined
-def sections(job: Any) -> Any:
+def sections(job: Record) -> tuple[int, CPointer, CPointer, CPointer, CPointer, CPointer]:
     """The sections of `Plan.table`."""
     length = (job.edges + job.rows + LANES - 1) // LANES * LANES
     sources = pointer(job.table, np.uint32(0))
@@ -80,7 +80,15 @@ def sections(job: Any) -> Any:
 
 
 @compiled
-def pull(state: Any, sums: Any, edges: Any, low: Any, high: int, known: Any, fetches: Any) -> Any:
+def pull(
+    state: CPointer,
+    sums: CPointer,
+    edges: tuple[CPointer, ...],
+    low: int,
+    high: int,
+    known: int,
+    fetches: bool,
+) -> int:
     """Add weighted sources to rows' sums, up to the first row that reads more than ``known`` units.
 
     ``edges`` has the sources, the weights, and each row's first and end edge.
@@ -109,13 +117,17 @@ def pull(state: Any, sums: Any, edges: Any, low: Any, high: int, known: Any, fet
 
 
 @inlined
-def push(gradient: Any, sources: Any, weight: Any, value: Any, start: int, end: int) -> None:
+def push(
+    gradient: CPointer, sources: CPointer, weight: CPointer, value: Lanes, start: int, end: int
+) -> None:
     for edge in range(np.int64(start), np.int64(end)):
         store(gradient, sources[edge], fma(value, weight[edge], load(gradient, sources[edge])))
 
 
 @compiled
-def _read_inputs(job: Any, first: int, count: int, block: Any, state: Any, zero: Any) -> None:
+def _read_inputs(
+    job: Record, first: int, count: int, block: int, state: CPointer, zero: float
+) -> None:
     """Put a block of inputs at the start of the state. Without blocks, there is one of all."""
     column = block * job.width
     x = advance(rows_from(job.x, first, job.x_stride, zero), column * job.x_step)
@@ -123,7 +135,9 @@ def _read_inputs(job: Any, first: int, count: int, block: Any, state: Any, zero:
 
 
 @inlined
-def _push_inputs(job: Any, first: int, count: int, state: Any, sums: Any, zero: Any) -> Any:
+def _push_inputs(
+    job: Record, first: int, count: int, state: CPointer, sums: CPointer, zero: float
+) -> tuple[CPointer, ...]:
     """Add the inputs to the sums, block by block. Returns the edges that are left, for `pull`."""
     sources, targets, bounds, begins = block_sections(job)
     weight = pointer(job.blocked_weight, zero)
@@ -136,7 +150,7 @@ def _push_inputs(job: Any, first: int, count: int, state: Any, sums: Any, zero: 
 
 
 @compiled
-def forward(job: Any, part: int, zero: Any) -> None:
+def forward(job: Record, part: int, zero: float) -> None:
     inputs, rows, code, slope = job.inputs, job.rows, job.activation, job.slope
     has_bias, has_gate, saves = job.bias != 0, job.gate != 0, job.saved != 0
     _, sources, _, starts, inner_starts, _ = sections(job)
@@ -178,7 +192,7 @@ def forward(job: Any, part: int, zero: Any) -> None:
 
 
 @compiled
-def backward(job: Any, part: int, zero: Any) -> None:
+def backward(job: Record, part: int, zero: float) -> None:
     """``outputs`` and ``reported`` now hold gradients. Each part sums its own ``gradients``."""
     inputs, rows, code, slope = job.inputs, job.rows, job.activation, job.slope
     has_gate, saves, wants_x = job.gate != 0, job.saved != 0, job.x_gradient != 0
@@ -256,7 +270,14 @@ def backward(job: Any, part: int, zero: Any) -> None:
 
 @compiled
 def _add_gradients(
-    job: Any, first: int, count: int, state: Any, sums: Any, found: Any, fresh: bool, zero: Any
+    job: Record,
+    first: int,
+    count: int,
+    state: CPointer,
+    sums: CPointer,
+    found: CPointer,
+    fresh: bool,
+    zero: float,
 ) -> None:
     """Of all weights and biases, in the order of the blocks if there are any."""
     _, sources, targets, _, _, bounds = sections(job)

@@ -6,6 +6,7 @@ After the first call with a plan, `forward` and `backward` never wait for the de
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ _SETTLING = 2048, 16
 
 def forward(
     plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool
-) -> tuple[Tensor, Any, Any]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The outputs sums, the reported values if any, and what `backward` needs if ``save``."""
     batch, inputs = x.shape
     if batch == 0:
@@ -69,7 +70,7 @@ def backward(
     x: Tensor,
     weight: Tensor,
     gate: Tensor | None,
-    saved: Any,
+    saved: Tensor,
     outputs: Tensor | None,
     reported: Tensor | None,
     wanted: tuple[bool, bool, bool],
@@ -156,7 +157,7 @@ def settle(
 
 
 @cache
-def triton_kernels(family: str) -> Any:
+def triton_kernels(family: str) -> ModuleType:
     return import_module(f"kpnn2_pyg.kernels.cuda.triton_{family}")
 
 
@@ -175,7 +176,7 @@ def _new_saved(plan: Plan, x: Tensor) -> Tensor:
     return x.new_empty(height, blocks(x.shape[0], _SAMPLES) * _SAMPLES)
 
 
-def _row_options(plan: Plan, gate: Tensor | None, sums: Tensor) -> tuple[Any, ...]:
+def _row_options(plan: Plan, gate: Tensor | None, sums: Tensor) -> tuple[object, ...]:
     """The gate, laid out like ``sums`` so that a row's samples are adjacent, and the activation."""
     by_row = None
     if gate is not None:
@@ -184,7 +185,7 @@ def _row_options(plan: Plan, gate: Tensor | None, sums: Tensor) -> tuple[Any, ..
 
 
 def _sweep(
-    kernel: Any, work: tuple[Lists, Sequence[Level], Tensor, Tensor], rest: tuple[Any, ...]
+    kernel: Any, work: tuple[Lists, Sequence[Level], Tensor, Tensor], rest: tuple[object, ...]
 ) -> None:
     """One launch per level, after one for the pieces of its hubs if it has any."""
     lists, levels, weight, values = work

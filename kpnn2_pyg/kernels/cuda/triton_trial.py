@@ -63,9 +63,9 @@ def _compare(device: torch.device) -> None:
 
     x, weight, bias, given = (torch.from_numpy(array).float().to(device) for array in arrays)
     outputs, _, saved = cuda.forward(plan, x, weight, bias, None, True)
-    gradient: Any = cuda.backward(plan, x, weight, None, saved, given, None, (False, True, False))[
-        1
-    ]
+    gradient: Any
+    assert saved is not None
+    _, gradient, _ = cuda.backward(plan, x, weight, None, saved, given, None, (False, True, False))
     for found, values in zip((outputs, gradient), expected, strict=True):
         if not np.allclose(found.flatten()[: len(values)].tolist(), values, 1e-3, 1e-5):
             raise ArithmeticError("wrong results")

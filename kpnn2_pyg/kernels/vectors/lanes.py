@@ -6,16 +6,28 @@ A *tile* is a pointer to consecutive vectors, one per unit. Nothing here checks 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import njit
 from numba.core import types
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.types import Type
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.polynomial.chebyshev import cheb2poly, chebinterpolate
 
-from kpnn2_pyg.kernels.vectors.instructions import I32, I64, call, fetch_ahead, shuffle, vector_at
+from kpnn2_pyg.kernels.vectors.instructions import (
+    I32,
+    I64,
+    Typed,
+    Values,
+    call,
+    fetch_ahead,
+    shuffle,
+    vector_at,
+)
 
 LANES = 16
 
@@ -27,19 +39,21 @@ inlined = njit(
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: Type) -> None:
         self.dtype = dtype
         super().__init__(name=f"Lanes({dtype})")
 
 
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Lanes) -> None:
+    def __init__(self, manager: DataModelManager, kind: Lanes) -> None:
         element = manager.lookup(kind.dtype).get_value_type()
         super().__init__(manager, kind, ir.VectorType(element, LANES))
 
 
-def _as_lanes(context: Any, builder: Any, value: Any, given: Any, kind: Lanes) -> Any:
+def _as_lanes(
+    context: BaseContext, builder: IRBuilder, value: Value, given: Type, kind: Lanes
+) -> Value:
     if isinstance(given, Lanes):
         return value
     empty = ir.Constant(context.get_value_type(kind), ir.Undefined)
@@ -47,24 +61,24 @@ def _as_lanes(context: Any, builder: Any, value: Any, given: Any, kind: Lanes) -
     return shuffle(builder, first, empty, [0] * LANES)
 
 
-def _unit(builder: Any, tile: Any, unit: Any, vector: Any) -> Any:
+def _unit(builder: IRBuilder, tile: Value, unit: Value, vector: ir.VectorType) -> Value:
     return vector_at(builder, tile, builder.mul(unit, I64(LANES)), vector)
 
 
-def _elementwise(build: Callable[..., Any], *given: Any) -> Any:
+def _elementwise(build: Callable[..., Value], *given: Type) -> Typed:
     """Signature and code of an operation on vectors; scalars are broadcast."""
     kind = next(k for k in given if isinstance(k, Lanes))
 
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> Value:
         pairs = zip(values, given, strict=True)
         return build(builder, *(_as_lanes(context, builder, v, k, kind) for v, k in pairs))
 
     return kind(*given), codegen
 
 
-def _define_operator(function: Any, instruction: str) -> None:
+def _define_operator(function: Callable[..., object], instruction: str) -> None:
     @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
+    def apply(_: object, left: Type, right: Type) -> Typed:
         return _elementwise(lambda builder, a, b: getattr(builder, instruction)(a, b), left, right)
 
     @overload(function)
@@ -80,31 +94,31 @@ _define_operator(operator.truediv, "fdiv")
 
 
 @intrinsic
-def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+def fma(_: object, a: Type, b: Type, c: Type) -> Typed:
     """``a * b + c``."""
     return _elementwise(lambda builder, *v: call(builder, "fmuladd", *v), a, b, c)
 
 
 @intrinsic
-def magnitude(_: Any, value: Any) -> Any:
+def magnitude(_: object, value: Type) -> Typed:
     return _elementwise(lambda builder, v: call(builder, "fabs", v), value)
 
 
 @intrinsic
-def if_at_most(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+def if_at_most(_: object, left: Type, right: Type, then: Type, otherwise: Type) -> Typed:
     """``then`` where ``left <= right``; ``otherwise`` elsewhere, NaN included."""
 
-    def build(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+    def build(builder: IRBuilder, a: Value, b: Value, yes: Value, no: Value) -> Value:
         return builder.select(builder.fcmp_ordered("<=", a, b), yes, no)
 
     return _elementwise(build, left, right, then, otherwise)
 
 
 @intrinsic
-def keep(_: Any, value: Any, count: Any) -> Any:
+def keep(_: object, value: Type, count: Type) -> Typed:
     """The first ``count`` lanes, and 0 in the others."""
 
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> Value:
         limit = _as_lanes(context, builder, values[1], types.int64, Lanes(types.int32))
         kept = builder.icmp_signed("<", ir.Constant(limit.type, list(range(LANES))), limit)
         return builder.select(kept, values[0], values[0].type(None))
@@ -113,8 +127,8 @@ def keep(_: Any, value: Any, count: Any) -> Any:
 
 
 @intrinsic
-def lane_sum(_: Any, value: Any) -> Any:
-    def codegen(_: Any, builder: Any, __: Any, values: Any) -> Any:
+def lane_sum(_: object, value: Type) -> Typed:
+    def codegen(_: object, builder: IRBuilder, __: object, values: Values) -> Value:
         total = values[0]
         for step in (8, 4, 2, 1):
             swapped = shuffle(builder, total, total, [i ^ step for i in range(LANES)])
@@ -125,21 +139,21 @@ def lane_sum(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def first_lane(_: Any, value: Any) -> Any:
+def first_lane(_: object, value: Type) -> Typed:
     return value.dtype(value), lambda _, builder, __, v: builder.extract_element(v[0], I32(0))
 
 
 @intrinsic
-def _exp_minus(_: Any, x: Any, offset: Any) -> Any:
+def _exp_minus(_: object, x: Type, offset: Type) -> Typed:
     """``exp(x) - offset`` for ``x <= 0``. An offset of 1 loses no precision near zero."""
     bits = x.dtype.bitwidth
     mantissa, bias, terms = (23, 127, 7) if bits == 32 else (52, 1023, 13)
     ln2_high, ln2_low = 0.693145751953125, 1.42860682030941723212e-6
 
-    def build(builder: Any, x: Any, offset: Any) -> Any:
+    def build(builder: IRBuilder, x: Value, offset: Value) -> Value:
         integers = ir.VectorType(ir.IntType(bits), LANES)
 
-        def constant(value: float, kind: Any = x.type) -> Any:
+        def constant(value: float, kind: ir.VectorType = x.type) -> Value:
             return ir.Constant(kind, [value] * LANES)
 
         # At this floor the power of two below has an exponent field of zero, so is exactly 0.
@@ -195,7 +209,7 @@ def normal_cdf(z: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @intrinsic
-def pointer(_: Any, address: Any, like: Any) -> Any:
+def pointer(_: object, address: Type, like: Type) -> Typed:
     """An integer address as a pointer to values of the type of ``like``."""
     kind = types.CPointer(like)
     return kind(types.int64, like), lambda context, builder, _, values: builder.inttoptr(
@@ -204,13 +218,13 @@ def pointer(_: Any, address: Any, like: Any) -> Any:
 
 
 @intrinsic
-def advance(_: Any, start: Any, count: Any) -> Any:
+def advance(_: object, start: Type, count: Type) -> Typed:
     """A pointer ``count`` values further on."""
     return start(start, types.int64), lambda _, builder, __, v: builder.gep(v[0], [v[1]])
 
 
 @intrinsic
-def splat(_: Any, value: Any) -> Any:
+def splat(_: object, value: Type) -> Typed:
     kind = Lanes(value)
     return kind(value), lambda context, builder, _, v: _as_lanes(
         context, builder, v[0], value, kind
@@ -218,10 +232,10 @@ def splat(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, tile: Any, unit: Any) -> Any:
+def load(_: object, tile: Type, unit: Type) -> Typed:
     kind = Lanes(tile.dtype)
 
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> Value:
         return builder.load(
             _unit(builder, values[0], values[1], context.get_value_type(kind)), align=1
         )
@@ -230,8 +244,8 @@ def load(_: Any, tile: Any, unit: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, tile: Any, unit: Any) -> Any:
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+def prefetch(_: object, tile: Type, unit: Type) -> Typed:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> Value:
         vector = context.get_value_type(Lanes(tile.dtype))
         fetch_ahead(builder, _unit(builder, values[0], values[1], vector))
         return context.get_dummy_value()
@@ -240,8 +254,8 @@ def prefetch(_: Any, tile: Any, unit: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, tile: Any, unit: Any, value: Any) -> Any:
-    def codegen(_: Any, builder: Any, __: Any, values: Any) -> None:
+def store(_: object, tile: Type, unit: Type, value: Type) -> Typed:
+    def codegen(_: object, builder: IRBuilder, __: object, values: Values) -> None:
         tile, unit, value = values
         builder.store(value, _unit(builder, tile, unit, value.type), align=1)
 

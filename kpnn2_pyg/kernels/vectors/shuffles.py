@@ -6,14 +6,18 @@ They work on pieces of one register each, as LLVM would take wider ones through 
 from collections.abc import Iterable
 from functools import partial
 from itertools import product
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba.core import types
+from numba.core.base import BaseContext
+from numba.core.types import Type
 from numba.extending import intrinsic
 
 from kpnn2_pyg.kernels.vectors.instructions import (
     I64,
+    Typed,
+    Values,
     call,
     fetch_ahead,
     load_at,
@@ -26,18 +30,18 @@ from kpnn2_pyg.kernels.vectors.lanes import LANES, Lanes
 _PREFETCH_COLUMNS = 128
 
 
-def _register(context: Any, dtype: Any) -> Any:
+def _register(context: BaseContext, dtype: Type) -> ir.VectorType:
     return ir.VectorType(context.get_value_type(dtype), register_bits(context) // dtype.bitwidth)
 
 
-def _joined(builder: Any, pieces: list[Any]) -> Any:
+def _joined(builder: IRBuilder, pieces: list[Value]) -> Value:
     while len(pieces) > 1:
         left, right, *pieces = pieces
         pieces.append(shuffle(builder, left, right, list(range(2 * left.type.count))))
     return pieces[0]
 
 
-def _transpose(builder: Any, square: list[Any]) -> list[Any]:
+def _transpose(builder: IRBuilder, square: list[Value]) -> list[Value]:
     size, step = len(square), 1
     while step < size:
         # Swap the off-diagonal blocks of this size between two vectors.
@@ -50,13 +54,13 @@ def _transpose(builder: Any, square: list[Any]) -> list[Any]:
     return square
 
 
-def _listed_units(builder: Any, tile: Any, units: Any) -> list[Any]:
+def _listed_units(builder: IRBuilder, tile: Value, units: Value) -> list[Value]:
     """Pointers to 16 listed units."""
     listed = [builder.zext(builder.load(builder.gep(units, [I64(i)])), I64) for i in range(LANES)]
     return [builder.gep(tile, [builder.mul(unit, I64(LANES))]) for unit in listed]
 
 
-def _matrix_rows(builder: Any, block: Any, stride: Any, count: Any) -> list[Any]:
+def _matrix_rows(builder: IRBuilder, block: Value, stride: Value, count: Value) -> list[Value]:
     """Pointers to 16 rows, each fetched ahead. Those past ``count`` repeat the last one."""
     last, rows = builder.sub(count, I64(1)), []
     for i in map(I64, range(LANES)):
@@ -67,10 +71,10 @@ def _matrix_rows(builder: Any, block: Any, stride: Any, count: Any) -> list[Any]
 
 
 @intrinsic
-def read_block(_: Any, block: Any, stride: Any, count: Any, tile: Any) -> Any:
+def read_block(_: object, block: Type, stride: Type, count: Type, tile: Type) -> Typed:
     """Transpose 16 columns of ``count`` matrix rows into a tile. Spare lanes repeat the last."""
 
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> None:
         block, stride, count, tile = values
         vector, rows = _register(context, dtype), _matrix_rows(builder, block, stride, count)
         size = vector.count
@@ -85,10 +89,12 @@ def read_block(_: Any, block: Any, stride: Any, count: Any, tile: Any) -> Any:
 
 
 @intrinsic
-def write_block(_: Any, tile: Any, units: Any, block: Any, stride: Any, count: Any) -> Any:
+def write_block(
+    _: object, tile: Type, units: Type, block: Type, stride: Type, count: Type
+) -> Typed:
     """Transpose 16 listed units of a tile into 16 columns of ``count`` matrix rows."""
 
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> None:
         tile, units, block, stride, count = values
         vector, rows = _register(context, dtype), _matrix_rows(builder, block, stride, count)
         size, listed = vector.count, _listed_units(builder, tile, units)
@@ -102,7 +108,7 @@ def write_block(_: Any, tile: Any, units: Any, block: Any, stride: Any, count: A
     return types.void(tile, units, block, types.int64, types.int64), codegen
 
 
-def _lane_sums(builder: Any, square: list[Any]) -> Any:
+def _lane_sums(builder: IRBuilder, square: list[Value]) -> Value:
     """The sum of each vector, as one vector. Shuffles within 128 bits are the cheapest."""
     size, group = len(square), min(len(square), 4)
     singles = [i - i % group + i % group // 2 + i % 2 * size for i in range(size)]
@@ -118,11 +124,11 @@ def _lane_sums(builder: Any, square: list[Any]) -> Any:
     return square[0]
 
 
-def _pieces(builder: Any, unit: Any, vector: Any) -> list[Any]:
+def _pieces(builder: IRBuilder, unit: Value, vector: ir.VectorType) -> list[Value]:
     return [load_at(builder, unit, first, vector) for first in range(0, LANES, vector.count)]
 
 
-def _dots(builder: Any, lefts: Iterable[list[Any]], rights: Iterable[list[Any]]) -> Any:
+def _dots(builder: IRBuilder, lefts: Iterable[list[Value]], rights: Iterable[list[Value]]) -> Value:
     """From 16 pairs of vectors in pieces."""
     sums, square = [], []
     for left, right in zip(lefts, rights, strict=True):
@@ -137,10 +143,10 @@ def _dots(builder: Any, lefts: Iterable[list[Any]], rights: Iterable[list[Any]])
 
 
 @intrinsic
-def dots(_: Any, left: Any, left_units: Any, right: Any, right_units: Any) -> Any:
+def dots(_: object, left: Type, left_units: Type, right: Type, right_units: Type) -> Typed:
     """Sixteen dot products over the lanes, of listed units of two tiles, as one vector."""
 
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> Value:
         read = partial(_pieces, builder, vector=_register(context, kind.dtype))
         sides = [map(read, _listed_units(builder, values[i], values[i + 1])) for i in (0, 2)]
         return _dots(builder, *sides)
@@ -150,10 +156,10 @@ def dots(_: Any, left: Any, left_units: Any, right: Any, right_units: Any) -> An
 
 
 @intrinsic
-def dots_with(_: Any, left: Any, left_units: Any, right: Any) -> Any:
+def dots_with(_: object, left: Type, left_units: Type, right: Type) -> Typed:
     """As `dots`, with the first unit of the right tile in every product."""
 
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+    def codegen(context: BaseContext, builder: IRBuilder, _: object, values: Values) -> Value:
         read = partial(_pieces, builder, vector=_register(context, kind.dtype))
         lefts = map(read, _listed_units(builder, values[0], values[1]))
         return _dots(builder, lefts, [read(values[2])] * LANES)

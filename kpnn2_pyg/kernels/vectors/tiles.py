@@ -1,9 +1,10 @@
 """Moving 16 samples between a sample-major matrix and a unit-major tile."""
 
-from typing import Any
+from numba.core.types import CPointer, Record
 
 from kpnn2_pyg.kernels.vectors.lanes import (
     LANES,
+    Lanes,
     advance,
     compiled,
     inlined,
@@ -16,20 +17,22 @@ from kpnn2_pyg.kernels.vectors.shuffles import read_block, write_block
 
 
 @inlined
-def tiles_of(job: Any, part: int) -> Any:
+def tiles_of(job: Record, part: int) -> range:
     """The tiles that one thread works on."""
     tiles = (job.batch + LANES - 1) // LANES
     return range(tiles * part // job.parts, tiles * (part + 1) // job.parts)
 
 
 @inlined
-def rows_from(address: int, first: int, stride: int, zero: Any) -> Any:
+def rows_from(address: int, first: int, stride: int, zero: float) -> CPointer:
     """A pointer to row ``first`` of a matrix of ``zero``'s type."""
     return advance(pointer(address, zero), first * stride)
 
 
 @compiled
-def read_tile(rows: Any, stride: int, step: int, count: int, width: int, tile: Any) -> None:
+def read_tile(
+    rows: CPointer, stride: int, step: int, count: int, width: int, tile: CPointer
+) -> None:
     """Fill ``width`` units from ``count`` rows, ``stride`` apart, with columns ``step`` apart."""
     done = 0
     if step == 1:
@@ -51,7 +54,7 @@ def read_tile(rows: Any, stride: int, step: int, count: int, width: int, tile: A
 
 
 @compiled
-def write_tile(tile: Any, units: Any, width: int, rows: Any, count: int) -> None:
+def write_tile(tile: CPointer, units: CPointer, width: int, rows: CPointer, count: int) -> None:
     """Write ``width`` listed units to ``count`` contiguous rows."""
     done = width - width % LANES
     for column in range(0, done, LANES):
@@ -62,12 +65,12 @@ def write_tile(tile: Any, units: Any, width: int, rows: Any, count: int) -> None
 
 
 @compiled
-def fill_tile(tile: Any, width: int, value: Any) -> None:
+def fill_tile(tile: CPointer, width: int, value: Lanes) -> None:
     for unit in range(width):
         store(tile, unit, value)
 
 
 @compiled
-def add_to_units(values: Any, width: int, tile: Any, units: Any) -> None:
+def add_to_units(values: CPointer, width: int, tile: CPointer, units: CPointer) -> None:
     for column in range(width):
         store(tile, units[column], load(tile, units[column]) + load(values, column))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-def check_tokens(x: Any, argument: str, embed_dim: int) -> Tensor:
+def check_tokens(x: Tensor, argument: str, embed_dim: int) -> Tensor:
     if found := unless_dense_float(x):
         raise Kpnn2Error(
             f"`{argument}` must be a dense floating-point tensor, not {found}. Call "
@@ -31,7 +31,7 @@ def check_tokens(x: Any, argument: str, embed_dim: int) -> Tensor:
     return x
 
 
-def batch_major(x: Any, argument: str, tokens: int, embed_dim: int, batch_first: bool) -> Tensor:
+def batch_major(x: Tensor, argument: str, tokens: int, embed_dim: int, batch_first: bool) -> Tensor:
     """``x`` as ``[..., tokens, embed_dim]``."""
     given = x = check_tokens(x, argument, embed_dim)
     if not batch_first and x.dim() == 3:
@@ -45,7 +45,7 @@ def batch_major(x: Any, argument: str, tokens: int, embed_dim: int, batch_first:
     return x
 
 
-def check_padding(mask: Any, shape: tuple[int, ...]) -> Tensor:
+def check_padding(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != shape:
         found = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else brief(mask)
         raise Kpnn2Error(
@@ -55,7 +55,9 @@ def check_padding(mask: Any, shape: tuple[int, ...]) -> Tensor:
     return mask
 
 
-def weight_axes(weights: Tensor, dims: Any, batch_first: bool, sizes: dict[str, int]) -> list[str]:
+def weight_axes(
+    weights: Tensor, dims: Sequence[str] | None, batch_first: bool, sizes: dict[str, int]
+) -> list[str]:
     """The name of each axis: ``dims``, or else what `forward` returns for one batch axis."""
     count = weights.dim()
     if dims is None and 1 <= count <= 3:
@@ -67,7 +69,7 @@ def weight_axes(weights: Tensor, dims: Any, batch_first: bool, sizes: dict[str, 
                 f"Weights of shape {list(weights.shape)} may be {rival}, while {count} axes "
                 f"usually mean {dims}. Say which with `dims`."
             )
-    names = list(dims) if is_ordered(dims) else []
+    names = list(dims) if dims is not None and is_ordered(dims) else []
     texts = all(isinstance(name, str) for name in names)
     if len(names) != count or not texts or repeated(names) or "edge" not in names:
         raise Kpnn2Error(

@@ -55,6 +55,16 @@ class PackedMultiheadAttention(WiredLayer, AttentionMessages):
         The key and query token of each slot. `from_hop` and `from_adjacency` fill them in.
     query_features, key_features
         The number of query tokens, and of key and value tokens.
+    embed_dim, num_heads
+        The width of a token, and the number of heads that share it.
+    dropout
+        The probability of dropping an attention weight during training.
+    bias
+        Whether the four projections have biases.
+    kdim, vdim
+        None, or equal to ``embed_dim``.
+    batch_first
+        Whether tokens are ``[..., tokens, embed_dim]`` or ``[tokens, batch, embed_dim]``.
     add_self_loops
         Appends a slot ``(i, i)`` for each token that lacks one.
     identity, generator
@@ -129,7 +139,28 @@ class PackedMultiheadAttention(WiredLayer, AttentionMessages):
 
     @classmethod
     def from_hop(cls, hop: Hop, embed_dim: int, num_heads: int, **options: Any) -> Self:
-        """Queries are the hop's target layer; keys and values are its source axis."""
+        """Queries are the hop's target layer; keys and values are its source axis.
+
+        Parameters
+        ----------
+        hop
+            One of ``spec.hops``.
+        embed_dim, num_heads
+            The width of a token, and the number of heads that share it.
+        **options
+            The constructor's keyword arguments.
+
+        Returns
+        -------
+        PackedMultiheadAttention
+            A layer whose slots have names.
+
+        Examples
+        --------
+        >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+        >>> kp.PackedMultiheadAttention.from_hop(spec.hops[0], 8, 2).key_features
+        2
+        """
         require(hop, Hop, "hop")
         if options.get("add_self_loops"):
             raise Kpnn2Error(
@@ -143,13 +174,40 @@ class PackedMultiheadAttention(WiredLayer, AttentionMessages):
     def from_adjacency(
         cls, spec: AdjacencySpec, embed_dim: int, num_heads: int, **options: Any
     ) -> Self:
-        """Self-attention over a spec's whole state."""
+        """Self-attention over a spec's whole state.
+
+        Parameters
+        ----------
+        spec
+            From `parse_adjacency`.
+        embed_dim, num_heads
+            The width of a token, and the number of heads that share it.
+        **options
+            The constructor's keyword arguments.
+
+        Returns
+        -------
+        PackedMultiheadAttention
+            A layer whose slots have names.
+
+        Examples
+        --------
+        >>> spec = kp.parse_adjacency(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+        >>> kp.PackedMultiheadAttention.from_adjacency(spec, 8, 2).key_features
+        3
+        """
         size = require(spec, AdjacencySpec, "spec").state_dim
         sizes = size, size, embed_dim, num_heads
         return cls(spec.source_index, spec.target_index, *sizes, **options)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
-        """Draw Xavier-uniform projections with zero biases."""
+        """Draw Xavier-uniform projections with zero biases.
+
+        Parameters
+        ----------
+        generator
+            Draws the initial values, in place of the global generator.
+        """
         optional(generator, torch.Generator, "generator")
         for projection in (self.q_proj, self.k_proj, self.v_proj, self.out_proj):
             weight = assignable(projection, "weight")
@@ -162,10 +220,20 @@ class PackedMultiheadAttention(WiredLayer, AttentionMessages):
         return self._edges
 
     def label_weights(self, weights: Tensor, dims: Sequence[str] | None = None) -> "xr.DataArray":
-        """The weights that `forward` returned, with ``source`` and ``target`` along ``edge``.
+        """Give the weights that `forward` returned the names of their edges.
 
-        One, two and three axes mean ``edge``, ``(observation, edge)`` and ``(observation, edge,
-        head)``, the first two swapped unless ``batch_first``. Name any others with ``dims``.
+        Parameters
+        ----------
+        weights
+            One, two and three axes mean ``edge``, ``(observation, edge)`` and ``(observation, edge,
+            head)``, the first two swapped unless ``batch_first``.
+        dims
+            A name for each axis, if they are others.
+
+        Returns
+        -------
+        xarray.DataArray
+            A detached copy, with ``source`` and ``target`` along ``edge``.
         """
         slots, sizes = self._named(), {"edge": self.nnz, "head": self.num_heads}
         names = axes.weight_axes(require(weights, Tensor, "weights"), dims, self.batch_first, sizes)
@@ -182,9 +250,27 @@ class PackedMultiheadAttention(WiredLayer, AttentionMessages):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor | None]:
-        """``(query, key, value)`` gives ``(output, weights or None)``, with one weight per slot.
+        """Attend, as ``layer(query, key, value)``, ``layer(x, edge_index)`` or ``layer(data)``.
 
-        ``(x, edge_index)`` and ``(data)`` give every node's row, paired only if ``need_weights``.
+        Parameters
+        ----------
+        query, key, value
+            Tokens ``[..., tokens, embed_dim]``. Or a graph's node features and its ``edge_index``,
+            or a ``Data`` alone.
+        key_padding_mask
+            ``[..., keys]``, True for each key to ignore.
+        need_weights
+            Also return the attention weights, one per slot.
+        attn_mask, is_causal
+            Refused unless None and False: the slots say who attends to whom.
+        average_attn_weights
+            Average those weights over the heads.
+
+        Returns
+        -------
+        Tensor or tuple
+            For tokens, ``(output, weights or None)``. For a graph, every node's row, paired with
+            the weights only if ``need_weights``.
         """
         self.check_wiring()
         require(need_weights, bool, "need_weights")
@@ -233,7 +319,7 @@ class PackedMultiheadAttention(WiredLayer, AttentionMessages):
             out = out.reshape(query.shape)
         return out if self.batch_first or not batch else out.transpose(0, 1), alpha, batch
 
-    def _on_graph(self, x: Any, edge_index: ArrayLike) -> tuple[Any, ...]:
+    def _on_graph(self, x: Tensor | Data, edge_index: OptTensor) -> Attended:
         registry = self._named().spec.registry
         if self._rows is None:
             raise Kpnn2Error(

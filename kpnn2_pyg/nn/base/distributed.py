@@ -7,7 +7,6 @@ the weights of unrelated edges. Importing this module makes it refuse them.
 import hashlib
 import json
 import traceback
-from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -47,7 +46,9 @@ def _may_communicate() -> bool:
     return any(frame.f_locals["init_sync"] for frame in frames)
 
 
-def _compare_ranks(layers: dict[str, Guarded], group: Any, device: torch.device) -> None:
+def _compare_ranks(
+    layers: dict[str, Guarded], group: distributed.ProcessGroup, device: torch.device
+) -> None:
     described = [
         (name, layer.slots and layer.slots.spec.fingerprint, layer.guards())
         for name, layer in layers.items()

@@ -1,11 +1,12 @@
 """Layers whose ``state_dict`` says what they were built from, and refuses anything else."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import CheckpointError
@@ -41,7 +42,9 @@ class Guarded(nn.Module):
     def translate(self, state: dict[str, Any], prefix: str, saved: dict[str, str]) -> None:
         """Change the tensors of a checkpoint that fits into what this layer holds."""
 
-    def _saved_guards(self, state: Mapping[str, Any], prefix: str, keys: Any) -> dict[str, str]:
+    def _saved_guards(
+        self, state: Mapping[str, Any], prefix: str, keys: Iterable[str]
+    ) -> dict[str, str]:
         return {k: tensor_text(state[prefix + k]) if prefix + k in state else "" for k in keys}
 
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
@@ -108,7 +111,7 @@ def guard_keys(model: nn.Module) -> set[str]:
     }
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: ArrayLike) -> str:
     """SHA-256 of integer arrays, the same on every platform."""
     total = hashlib.sha256()
     for part in parts:

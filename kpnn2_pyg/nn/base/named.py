@@ -1,6 +1,7 @@
 """What a layer that may come from a spec guards, and what lets an explainer reach into it."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -54,7 +55,7 @@ class NamedLayer(Guarded):
             _has_default_identity=identity is None and default is not None,
         )
 
-    def _set_wiring_key(self, *parts: Any) -> None:
+    def _set_wiring_key(self, *parts: object) -> None:
         """A buffer that stands for all of the wiring which is no buffer itself.
 
         ``torch.func`` runs one module with the parameters and buffers of others.
@@ -80,7 +81,7 @@ class NamedLayer(Guarded):
                 "and call the others one by one."
             )
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before: dict[str, Any] = {n: b for n, b in self._buffers.items() if n in self.fixed_buffers}
         super()._apply(fn, recurse)
         for name, buffer in before.items():

@@ -37,7 +37,7 @@ def with_stock_methods(kind: T) -> T:
 def overrides(layer: nn.Module, *names: str) -> bool:
     """Whether one of these methods was replaced: in a subclass, on the class or on the instance."""
     kind, own = type(layer), layer.__dict__
-    stock: dict[str, object] = kind.stock_methods  # type: ignore[assignment]
+    stock = kind.stock_methods  # type: ignore[attr-defined]
     for name in names:  # noqa: SIM110 (every call of a layer asks, and a generator is slower)
         if name in own or getattr(kind, name) is not stock[name]:
             return True

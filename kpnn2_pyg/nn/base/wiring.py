@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kpnn2_pyg.arguments import is_integer, is_ordered
@@ -61,7 +62,9 @@ class Wiring(Immutable):
         return cls(slots.sources, slots.targets, size, slots)
 
     @classmethod
-    def of_indices(cls, source_index: Any, target_index: Any, size: tuple[int, int]) -> "Wiring":
+    def of_indices(
+        cls, source_index: ArrayLike, target_index: ArrayLike, size: tuple[int, int]
+    ) -> "Wiring":
         """From a caller's indices. Those taken from a spec keep their names."""
         if max(size) > MAX_SLOTS:
             raise Kpnn2Error(f"A layer has at most {MAX_SLOTS:,} features, not {max(size):,}.")

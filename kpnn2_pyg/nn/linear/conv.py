@@ -25,6 +25,8 @@ class HopConv(PackedLinear):
 
     Parameters
     ----------
+    hop
+        One of ``spec.hops``. It brings its names and signs along.
     channels
         If given, a learned ``channels x channels`` map mixes the targets' channels before ``act``.
     act
@@ -78,6 +80,22 @@ class HopConv(PackedLinear):
 
     @classmethod
     def from_hop(cls, hop: Hop, bias: bool = True, **options: Any) -> "HopConv":
+        """The same as ``HopConv(hop, bias=bias, **options)``.
+
+        Parameters
+        ----------
+        hop
+            One of ``spec.hops``. It brings its names and signs along.
+        bias
+            Whether each output unit has a bias.
+        **options
+            The constructor's keyword arguments.
+
+        Returns
+        -------
+        HopConv
+            The hop in graph form.
+        """
         return cls(hop, bias=bias, **options)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
@@ -91,9 +109,22 @@ class HopConv(PackedLinear):
     def forward(
         self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None
     ) -> Tensor:
-        """``x`` may also be a ``Data``, or ``[samples, nodes, channels]`` over one graph.
+        """Compute the rows of the hop's targets.
 
-        ``edge_weight``, by default that of the ``Data``, scales the message along each edge.
+        Parameters
+        ----------
+        x
+            ``[samples * nodes, channels]``, a ``Data``, or ``[samples, nodes, channels]`` over one
+            graph.
+        edge_index
+            The edges of the batch, as PyG's layers take them.
+        edge_weight
+            A factor on the message along each edge; by default that of the ``Data``.
+
+        Returns
+        -------
+        Tensor
+            Every node's row, in the shape of the features that were given.
         """
         edge_weight = edge_weight_of(x, edge_weight)
         rows, edge_index, graphs = node_rows(x, edge_index, self.registry)

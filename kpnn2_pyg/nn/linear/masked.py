@@ -26,8 +26,21 @@ from kpnn2_pyg.prior.slots import refuse_lost_signs, slots_of_mask
 class MaskedLinear(SparseLinear):
     """A dense ``weight`` ``[out_features, in_features]`` times a 0/1 buffer ``mask``.
 
-    The other arguments are those of `PackedLinear`. A mask straight from ``to_mask()`` brings its
-    prior's names and signs along. On CPU, a large, sparse mask is multiplied sparsely.
+    On CPU, a large, sparse mask is multiplied sparsely.
+
+    Parameters
+    ----------
+    mask
+        1 for each edge. A mask straight from ``to_mask()`` brings its prior's names and signs
+        along.
+    bias
+        Whether each output unit has a bias.
+    identity
+        Text that a checkpoint must match. By default the fingerprint of the prior.
+    constraint
+        A shape-preserving module that maps ``weight`` to the weights that act.
+    generator
+        Draws the initial values, in place of the global generator.
 
     Examples
     --------
@@ -71,10 +84,54 @@ class MaskedLinear(SparseLinear):
 
     @classmethod
     def from_hop(cls, hop: Hop, bias: bool = True, **options: Any) -> Self:
+        """The layer from ``gather_hop_inputs(saved, hop)`` to the hop's target layer.
+
+        Parameters
+        ----------
+        hop
+            One of ``spec.hops``. It brings its names and signs along.
+        bias
+            Whether each output unit has a bias.
+        **options
+            The constructor's keyword arguments.
+
+        Returns
+        -------
+        MaskedLinear
+            ``[..., hop.in_features] -> [..., hop.out_features]``.
+
+        Examples
+        --------
+        >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+        >>> kp.MaskedLinear.from_hop(spec.hops[0]).in_features
+        2
+        """
         return cls(require(hop, Hop, "hop").to_mask(), bias, **options)
 
     @classmethod
     def from_adjacency(cls, spec: AdjacencySpec, bias: bool = True, **options: Any) -> Self:
+        """The square layer over a spec's whole state.
+
+        Parameters
+        ----------
+        spec
+            From `parse_adjacency`. It brings its names and signs along.
+        bias
+            Whether each output unit has a bias.
+        **options
+            The constructor's keyword arguments.
+
+        Returns
+        -------
+        MaskedLinear
+            ``[..., spec.state_dim] -> [..., spec.state_dim]``.
+
+        Examples
+        --------
+        >>> spec = kp.parse_adjacency(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+        >>> kp.MaskedLinear.from_adjacency(spec).in_features
+        3
+        """
         return cls(require(spec, AdjacencySpec, "spec").to_mask(), bias, **options)
 
     def _signed_slots(self) -> list[np.ndarray]:
@@ -113,6 +170,18 @@ class MaskedLinear(SparseLinear):
         return weight * (mask if is_alike else mask.to(weight))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Each output unit's bias plus its weighted sources.
+
+        Parameters
+        ----------
+        x
+            ``[..., in_features]``.
+
+        Returns
+        -------
+        Tensor
+            ``[..., out_features]``.
+        """
         check_input(x, self.in_features, "MaskedLinear")
         self.check_wiring()
         size = self.in_features * self.out_features

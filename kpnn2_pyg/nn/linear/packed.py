@@ -43,6 +43,10 @@ class PackedLinear(SparseLinear, WiredLayer, Explainable):
     ----------
     source_index, target_index
         The input and output column of each slot. `from_hop` and `from_adjacency` fill them in.
+    out_features, in_features
+        The number of output and of input columns.
+    bias
+        Whether each output unit has a bias.
     identity
         Text that a checkpoint must match. By default the fingerprint of the prior.
     constraint
@@ -101,12 +105,54 @@ class PackedLinear(SparseLinear, WiredLayer, Explainable):
 
     @classmethod
     def from_hop(cls, hop: Hop, bias: bool = True, **options: Any) -> Self:
-        """The layer from ``gather_hop_inputs(saved, hop)`` to the hop's target layer."""
+        """The layer from ``gather_hop_inputs(saved, hop)`` to the hop's target layer.
+
+        Parameters
+        ----------
+        hop
+            One of ``spec.hops``. It brings its names and signs along.
+        bias
+            Whether each output unit has a bias.
+        **options
+            The constructor's keyword arguments.
+
+        Returns
+        -------
+        PackedLinear
+            ``[..., hop.in_features] -> [..., hop.out_features]``.
+
+        Examples
+        --------
+        >>> spec = kp.parse_layered(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+        >>> kp.PackedLinear.from_hop(spec.hops[0]).in_features
+        2
+        """
         return cls._of(require(hop, Hop, "hop").slots, bias, options)
 
     @classmethod
     def from_adjacency(cls, spec: AdjacencySpec, bias: bool = True, **options: Any) -> Self:
-        """The square layer over a spec's whole state."""
+        """The square layer over a spec's whole state.
+
+        Parameters
+        ----------
+        spec
+            From `parse_adjacency`. It brings its names and signs along.
+        bias
+            Whether each output unit has a bias.
+        **options
+            The constructor's keyword arguments.
+
+        Returns
+        -------
+        PackedLinear
+            ``[..., spec.state_dim] -> [..., spec.state_dim]``.
+
+        Examples
+        --------
+        >>> spec = kp.parse_adjacency(pd.DataFrame({"source": ["a", "b"], "target": "Y"}))
+        >>> kp.PackedLinear.from_adjacency(spec).in_features
+        3
+        """
         return cls._of(require(spec, AdjacencySpec, "spec").slots, bias, options)
 
     @classmethod
@@ -132,7 +178,26 @@ class PackedLinear(SparseLinear, WiredLayer, Explainable):
     ) -> "PackedLinear":
         """The layer in the opposite direction, with the same slots and a new bias.
 
-        It shares this layer's weight and constraint if ``tie``, and copies them otherwise.
+        Parameters
+        ----------
+        bias
+            Whether each output unit has a bias.
+        tie
+            Share this layer's weight and constraint, instead of copying them.
+        identity
+            Text that a checkpoint must match. By default the fingerprint of the prior.
+        generator
+            Draws the initial values, in place of the global generator.
+
+        Returns
+        -------
+        PackedLinear
+            ``[..., out_features] -> [..., in_features]``.
+
+        Examples
+        --------
+        >>> kp.PackedLinear([0, 1], [0, 0], 1, 2).transpose()(torch.ones(1)).shape
+        torch.Size([2])
         """
         if "weight" not in self._parameters:
             raise Kpnn2Error(
@@ -162,7 +227,22 @@ class PackedLinear(SparseLinear, WiredLayer, Explainable):
     def forward(
         self, x: Tensor, edge_index: Tensor | None = None, edge_weight: Tensor | None = None
     ) -> Tensor:
-        """``edge_index`` is needed only to read ``edge_weight`` or a PyG explainer's mask by."""
+        """Each output unit's bias plus its weighted sources.
+
+        Parameters
+        ----------
+        x
+            ``[..., in_features]``.
+        edge_index
+            Needed only to read ``edge_weight`` or a PyG explainer's mask by.
+        edge_weight
+            A factor on the message along each edge of ``edge_index``.
+
+        Returns
+        -------
+        Tensor
+            ``[..., out_features]``.
+        """
         check_input(x, self.in_features, "PackedLinear")
         is_scaled = edge_index is not None or edge_weight is not None or self.is_masked()
         mask = self.mask_for(x, edge_index, edge_weight) if is_scaled else None

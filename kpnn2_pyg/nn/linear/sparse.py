@@ -76,7 +76,13 @@ class SparseLinear(NamedLayer):
         return weight if signs is None else hold_signs(weight, signs)
 
     def effective_weight(self) -> Tensor:
-        """The weights that act: ``weight`` after the constraint and the prior's signs."""
+        """The weights that act: ``weight`` after the constraint and the prior's signs.
+
+        Returns
+        -------
+        Tensor
+            Differentiable, in the shape of ``weight``.
+        """
         weight = self._parameters.get("weight")
         if weight is not None and self.is_unconstrained():
             return weight
@@ -109,7 +115,13 @@ class SparseLinear(NamedLayer):
         return degrees.astype(bool) * np.maximum(degrees, 1) ** -0.5
 
     def init_bound(self) -> Tensor:
-        """``1 / sqrt(d)`` per weight, where ``d`` counts the live weights into its unit."""
+        """``1 / sqrt(d)`` per weight, where ``d`` counts the live weights into its unit.
+
+        Returns
+        -------
+        Tensor
+            In the shape of ``weight``.
+        """
         return self.from_slot_values(self._slot_bounds(self._unit_bounds()))
 
     def _slot_bounds(self, unit_bounds: np.ndarray) -> Tensor:
@@ -118,7 +130,13 @@ class SparseLinear(NamedLayer):
         return torch.from_numpy(exact[self.slot_columns()[1]]).to(weight)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
-        """Draw effective weights and biases uniformly within `init_bound`."""
+        """Draw effective weights and biases uniformly within `init_bound`.
+
+        Parameters
+        ----------
+        generator
+            Draws the initial values, in place of the global generator.
+        """
         unit_bounds = self._unit_bounds()
         self._reset_weight(unit_bounds, optional(generator, torch.Generator, "generator"))
         self._reset_bias(unit_bounds, generator)

@@ -37,9 +37,17 @@ def live_weights(layer: SparseLinear) -> torch.Tensor:
 def weight_table(model: nn.Module) -> pd.DataFrame:
     """One row per weight of every named layer in ``model``.
 
-    Columns: ``source``, ``target``; ``source_unit``, ``target_unit`` (within a wide node);
-    ``weight`` (as it acts, after constraint and sign); ``module`` (the layer's name in the model);
-    ``source_label``, ``target_label`` (if the prior has labels).
+    Parameters
+    ----------
+    model
+        Any module that holds layers built from a spec.
+
+    Returns
+    -------
+    DataFrame
+        Columns: ``source``, ``target``; ``source_unit``, ``target_unit`` (within a wide node);
+        ``weight`` (as it acts, after constraint and sign); ``module`` (the layer's name in the
+        model); ``source_label``, ``target_label`` (if the prior has labels).
 
     Examples
     --------

@@ -1,7 +1,7 @@
 """Several measurements of each input node, combined into the one value that it sends on."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from kpnn2_pyg.nn.rows import input_rows, node_rows
 from kpnn2_pyg.registry import NameRegistry
 
 
-def make_mix(registry: NameRegistry, channels: Any) -> "ChannelMix | None":
+def make_mix(registry: NameRegistry, channels: int | Iterable[object]) -> "ChannelMix | None":
     """From a count or names. One channel needs no mixing."""
     if is_integer(channels):
         names = list(map(str, range(positive_integer(channels, "channels"))))

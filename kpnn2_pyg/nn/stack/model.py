@@ -61,6 +61,8 @@ class HopStack(nn.Module):
 
     Parameters
     ----------
+    spec
+        From `parse_layered`.
     act
         A name such as ``"relu"``, a module (copied for each hop), a function, or None.
     channels
@@ -90,7 +92,7 @@ class HopStack(nn.Module):
         spec: LayeredSpec,
         act: Activation = "tanh",
         *,
-        channels: int | Iterable[Any] = 1,
+        channels: int | Iterable[object] = 1,
         dropout: float = 0.0,
         norm: str | Callable[[int], nn.Module] | None = None,
         bias: bool = True,
@@ -115,6 +117,13 @@ class HopStack(nn.Module):
         self.rows = NodeRows(spec.registry)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Start every hop, norm and activation anew.
+
+        Parameters
+        ----------
+        generator
+            Draws the initial values, in place of the global generator.
+        """
         for hop in self.hops.children():
             hop.reset_parameters(generator)  # type: ignore[operator]
         reset_modules(self.mix, self.acts, self.norms)
@@ -125,16 +134,18 @@ class HopStack(nn.Module):
         edge_index: Tensor | None = None,
         edge_weight: Tensor | None = None,
         *,
-        knockout: Iterable[Any] | None = None,
-        return_activations: bool | Iterable[Any] = False,
+        knockout: Iterable[object] | None = None,
+        return_activations: bool | Iterable[object] = False,
     ) -> Any:
-        """The outputs, or ``(outputs, activations)``.
+        """Run the network on some samples.
 
         Parameters
         ----------
         x
             Columns in the order of ``spec.input_nodes``; see `align_inputs`. Or a ``Data`` or
             ``Batch``, or its ``x`` together with its ``edge_index``.
+        edge_index
+            The edges of the batch, if ``x`` holds its node features.
         edge_weight
             A factor on the message along each edge of ``edge_index``; by default the batch's own.
         knockout
@@ -142,6 +153,12 @@ class HopStack(nn.Module):
         return_activations
             Node names, or True for every node in ``spec.registry.names``. A node's activation is
             the value it sends on: one column per unit. The gradient there includes later hops.
+
+        Returns
+        -------
+        Tensor or tuple of Tensor
+            The outputs ``[..., output units]``; with ``return_activations``, also the activations
+            ``[..., units]``.
         """
         plan = self._joined.plan
         x, edge_index, edge_weight = self._inputs(x, edge_index, edge_weight)
@@ -153,6 +170,7 @@ class HopStack(nn.Module):
         if edge_index is not None and is_hooked(self.rows):
             every = self._selections.reported_units(True)
             out, values, origin = self._run(x, edge_index, edge_weight, every, closed)
+            assert values is not None
             self.rows.show(values)
             activations = values.index_select(1, recent(reported, x.device))
         else:
@@ -175,7 +193,7 @@ class HopStack(nn.Module):
         edge_index: Tensor | None = None,
         edge_weight: Tensor | None = None,
         *,
-        return_activations: bool | Iterable[Any] = False,
+        return_activations: bool | Iterable[object] = False,
     ) -> Path:
         """Which way a call with these arguments would take, and why. All give the same results.
 
@@ -197,7 +215,7 @@ class HopStack(nn.Module):
         'staged'
         """
         x, _, edge_weight = self._inputs(x, edge_index, edge_weight)
-        x, dtype = self._cast(x.reshape(-1, x.shape[-1]), self.hops[0])
+        x, dtype = self._cast(x.reshape(-1, x.shape[-1]), children(self, "hops")[0])
         needs_values = self._selections.reported_units(return_activations).numel() > 0
         call = Call(x, x.dtype != dtype, edge_weight is not None, False, needs_values)
         return choose_path(self, self._joined, call)[0]

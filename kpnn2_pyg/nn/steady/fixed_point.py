@@ -86,7 +86,7 @@ class _FixedPoint(torch.autograd.Function):
         return last.activated.detach().clone()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (given,), last, (first, count) = gradients, ctx.last, ctx.counts
         operands, leaves = ctx.tensors[:first], ctx.tensors[first:]
         if torch.is_grad_enabled() or not is_plain(given):

@@ -70,6 +70,8 @@ class SteadyState(nn.Module):
 
     Parameters
     ----------
+    spec
+        From `parse_adjacency`, with inputs and outputs.
     act
         As for `HopStack`.
     tol, max_iter
@@ -127,6 +129,13 @@ class SteadyState(nn.Module):
         self._outputs = torch.tensor(spec.output_index, device="cpu")
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Start the layer and the activations anew.
+
+        Parameters
+        ----------
+        generator
+            Draws the initial values, in place of the global generator.
+        """
         self.layer.reset_parameters(generator)
         reset_modules(self.acts)
 
@@ -136,10 +145,22 @@ class SteadyState(nn.Module):
         edge_index: Tensor | None = None,
         edge_weight: Tensor | None = None,
         *,
-        knockout: Iterable[Any] | None = None,
-        return_activations: bool | Iterable[Any] = False,
+        knockout: Iterable[object] | None = None,
+        return_activations: bool | Iterable[object] = False,
     ) -> Any:
-        """The outputs, or ``(outputs, activations)``. Arguments are as for `HopStack`."""
+        """Iterate the network on some samples until it settles.
+
+        Parameters
+        ----------
+        x, edge_index, edge_weight, knockout, return_activations
+            As for `HopStack.forward`.
+
+        Returns
+        -------
+        Tensor or tuple of Tensor
+            The outputs ``[..., output units]``; with ``return_activations``, also the activations
+            ``[..., units]``.
+        """
         if edge_index is not None or isinstance(x, Data):
             edge_weight = edge_weight_of(x, edge_weight)
             x, edge_index = input_matrix(x, edge_index, self.spec.registry)
@@ -193,6 +214,25 @@ class SteadyState(nn.Module):
         This estimates the spectral radius at the fixed point, from ``steps`` power iterations. The
         state settles only while it is below 1, so penalise it in training. It is differentiable
         in the weights, with the state held fixed.
+
+        Parameters
+        ----------
+        x
+            The samples, as for `forward`.
+        steps
+            The number of power iterations.
+
+        Returns
+        -------
+        Tensor
+            One gain per sample.
+
+        Examples
+        --------
+        >>> edges = pd.DataFrame({"source": ["L", "A"], "target": "A"})
+        >>> model = kp.SteadyState(kp.parse_adjacency(edges, outputs=["A"]))
+        >>> bool(model.loop_gain(torch.ones(1)) < 1)
+        True
         """
         # The first half of the steps only finds the direction that lasts.
         rounds = math.ceil(positive_integer(steps, "steps") / (2 * _UNSCALED_STEPS))
