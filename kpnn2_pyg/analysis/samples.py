@@ -1,21 +1,22 @@
 """A table with its outcome, groups and covariates, joined by sample name."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kpnn2_pyg.analysis.assays import side_by_side, with_assays
 from kpnn2_pyg.analysis.extremes import tame_inputs, tamed_outcome
 from kpnn2_pyg.analysis.inputs import MISSING, Floats, Inputs
 from kpnn2_pyg.analysis.outcome import Outcome, as_outcome
+from kpnn2_pyg.analysis.survival import FollowUp, Survival
 from kpnn2_pyg.data.dataset import PriorDataset
 from kpnn2_pyg.data.sample_labels import encode_labels, locate_labels
 from kpnn2_pyg.data.tables import Table, as_tables
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
+from kpnn2_pyg.errors import Kpnn2Error, Option, Spelling, advice, brief, options_spelled, preview
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 
@@ -32,27 +33,38 @@ class Samples:
     """``order`` sorts the rows by name, so that their order in the table changes nothing.
 
     ``covariates`` holds each one's ``[samples, columns]``; ``extreme`` names the clipped samples.
+    With several ``assays``, ``spec`` has an input for each, and this gives the assay of each input.
     """
 
+    spec: Spec
     inputs: Inputs
     outcome: Outcome
     groups: Indices
     order: Indices
     covariates: dict[str, Floats]
     extreme: tuple[str, ...]
+    strata: pd.Series | None
+    assays: dict[str, str]
 
     def __sizeof__(self) -> int:
         """Dask sends a large argument to each worker once, not with every task."""
         return self.inputs.nbytes
 
 
-def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
+def _tables(spec: Spec, data: Any, options: dict[str, Any]) -> dict[str, Table]:
     if unknown := [name for name in options if name not in _TABLE_OPTIONS]:
         raise Kpnn2Error(
             f"There is no argument {preview(unknown)}. Those for the table are "
             f"{preview(list(_TABLE_OPTIONS))}."
         )
-    return Inputs(PriorDataset(spec, data, fill=MISSING, **options))
+    settings: Any = _TABLE_OPTIONS | options
+    return as_tables(data, spec.registry, **settings)
+
+
+def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
+    tables = _tables(spec, data, options)
+    table = side_by_side(tables) if len(tables) > 1 else next(iter(tables.values()))
+    return Inputs(PriorDataset(spec, table, fill=MISSING))
 
 
 def as_samples(
@@ -65,40 +77,60 @@ def as_samples(
     reference: Any = None,
     groups: Any = None,
     covariates: Any = None,
+    within: Any = None,
 ) -> Samples:
     """Join everything by name. Without ``groups``, each sample is its own."""
     if y is None:
         raise Kpnn2Error("`y` is None. Give each sample's class or value, as a Series.")
-    inputs = as_inputs(spec, data, options)
-    settings: Any = _TABLE_OPTIONS | options
-    tables = list(as_tables(data, spec.registry, **settings).values())
+    by_assay = _tables(spec, data, options)
+    assays: dict[str, str] = {}
+    tables = list(by_assay.values())
+    if len(tables) > 1:
+        (spec, assays), tables = with_assays(spec, by_assay), [side_by_side(by_assay)]
+    inputs = as_inputs(spec, tables[0], {})
     order = np.argsort(np.array(inputs.samples), kind="stable")
-    outcome = as_outcome(_column(y, tables), task, reference)
+    if isinstance(y, Survival):
+        if (task, reference) != (None, None):
+            raise Kpnn2Error(advice("`task` and `reference` do not apply to survival. Omit them."))
+        outcome = Outcome.of_survival(follow_up(y, tables))
+    else:
+        outcome = as_outcome(_column(y, tables), task, reference)
+    with options_spelled(_in_place_of_y("within", "The cell type")):
+        strata = None if within is None else _column(within, tables)
     members = np.argsort(order)
     if groups is not None:
-        with _speaking_of("groups", "The group"):
+        with options_spelled(_in_place_of_y("groups", "The group")):
             members = pd.factorize(_column(groups, tables).iloc[order])[0][members]
     members = _with_copies_joined(members, inputs)
-    with _speaking_of("covariates", "A covariate"):
+    with options_spelled(_in_place_of_y("covariates", "A covariate")):
         columns = {
             name: _covariate_columns(_column(values, tables), name, members)
             for name, values in _each_covariate(covariates, tables).items()
         }
     extreme = tame_inputs(inputs, order, None if outcome.classes is None else outcome.values)
-    if outcome.classes is None:
+    if outcome.task == "continuous":
         values, odd = tamed_outcome(outcome.values, inputs.samples)
         outcome, extreme = replace(outcome, values=values), extreme + odd
-    return Samples(inputs, outcome, members, order, columns, tuple(sorted(set(extreme))))
+    extreme = sorted(set(extreme))
+    return Samples(spec, inputs, outcome, members, order, columns, tuple(extreme), strata, assays)
 
 
-@contextmanager
-def _speaking_of(argument: str, one: str) -> Iterator[None]:
-    """Reword the errors about `y` for another argument that is joined in the same way."""
-    try:
-        yield
-    except Kpnn2Error as error:
-        message = str(error).replace("`y`", f"`{argument}`").replace("The label", one)
-        raise type(error)(message.replace(" y.", f" {argument}."), error.offenders) from None
+def follow_up(survival: Survival, tables: list[Table]) -> FollowUp:
+    columns = []
+    for name in ("time", "event"):
+        with options_spelled(_in_place_of_y(name, f"The {name}")):
+            columns.append(_column(getattr(survival, name), tables))
+    return FollowUp.checked(*columns)
+
+
+def _in_place_of_y(argument: str, one: str) -> Spelling:
+    """For the errors about an argument that is joined as `y` is."""
+    spellings: dict[str, str | Option] = {
+        "`y`": Option(argument, "", f"`{argument}`"),
+        "y.to_numpy()": f"{argument}.to_numpy()",
+        "The label": one,
+    }
+    return lambda option: spellings.get(option.text, option)
 
 
 def _column(given: Any, tables: list[Table]) -> pd.Series:
@@ -107,7 +139,7 @@ def _column(given: Any, tables: list[Table]) -> pd.Series:
     found, rows = locate_labels(given, tables)
     if isinstance(found, pd.DataFrame):
         if found.shape[1] > 1:
-            raise Kpnn2Error(f"`y` has {found.shape[1]} columns. Give one at a time.")
+            raise Kpnn2Error(advice("`y` has {} columns. Give one at a time.", found.shape[1]))
         found = found.iloc[:, 0]
     name = given if isinstance(given, str) else found.name
     if codes is None or classes is None:
@@ -120,7 +152,9 @@ def _each_covariate(given: Any, tables: list[Table]) -> dict[str, Any]:
         given = {f"covariate {number + 1}": column for number, column in enumerate(given.T)}
     if isinstance(given, pd.DataFrame | Mapping):
         if len(set(map(str, given))) < len(list(given)):
-            raise Kpnn2Error("`covariates` has two columns of one name. Rename or drop one.")
+            raise Kpnn2Error(
+                advice("`covariates` has two columns of one name. Rename or drop one.")
+            )
         return {str(name): values for name, values in given.items()}
     if isinstance(given, list | tuple):
         are_names = all(isinstance(name, str) for name in given)
@@ -143,7 +177,7 @@ def _covariate_columns(values: pd.Series, name: str, groups: Indices) -> Floats:
         raise Kpnn2Error(
             f"The covariate {brief(name)} has {len(levels):,} categories; the limit is "
             f"{MAX_COVARIATE_COLUMNS:,}. Convert a quantity with pd.to_numeric, and pass donors "
-            "as `groups`."
+            + advice("as `groups`.")
         )
     return np.eye(len(levels))[codes, 1:]
 

@@ -1,20 +1,22 @@
 """PyG's loader, without a copy of the graph for each sample or batch."""
 
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 from torch_geometric import loader
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.loader.dataloader import Collater
 
-from kpnn2_pyg.data.dataset import Block, PriorDataset, Request
-from kpnn2_pyg.data.structure import Structure
+from kpnn2_pyg.data.dataset import LazyItems, PriorDataset, SampleBlock
+from kpnn2_pyg.data.shared_tensors import SharedTensors
 from kpnn2_pyg.errors import AlignmentError
 from kpnn2_pyg.graph import check_graph
-from kpnn2_pyg.pyg_private import assemble_batch
+from kpnn2_pyg.pyg_private import assemble_batch, map_tensors
+
+_MOVABLE = BaseData, torch.Tensor
 
 
 class DataLoader(loader.DataLoader):
@@ -27,8 +29,18 @@ class DataLoader(loader.DataLoader):
 
     Parameters
     ----------
+    dataset
+        A `PriorDataset`, a ``Subset`` of one, or other graphs that carry a registry.
+    batch_size
+        Samples per batch.
+    shuffle
+        Whether each epoch has a new order.
+    follow_batch, exclude_keys
+        As in PyG: attributes that get a batch vector of their own, and attributes to leave out.
     device
         Where to deliver batches. Unlike ``batch.to(device)``, it moves the graph only once.
+    kwargs
+        Further arguments of PyTorch's loader, such as ``num_workers``.
 
     Examples
     --------
@@ -41,7 +53,7 @@ class DataLoader(loader.DataLoader):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset[Any] | Sequence[BaseData],
         batch_size: int = 1,
         shuffle: bool = False,
         follow_batch: list[str] | None = None,
@@ -59,20 +71,23 @@ class DataLoader(loader.DataLoader):
 
     def _finish(self, loaded: Any) -> Any:
         """Runs in the main process, so that workers never send the graph."""
-        if not isinstance(loaded, Block):
-            return loaded if self.device is None else _move(loaded, self.device, self.pin_memory)
-        structure = _structure(self.dataset)
-        assert structure is not None
-        return _assemble(loaded, structure, set(self.exclude_keys or ()), self.device)
+        if not isinstance(loaded, SampleBlock):
+            return loaded if self.device is None else map_tensors(_MOVABLE, self._move, loaded)
+        shared = _shared_tensors(self.dataset)
+        assert shared is not None
+        return _assemble(loaded, shared, set(self.exclude_keys or ()), self.device)
+
+    def _move(self, value: BaseData | torch.Tensor) -> BaseData | torch.Tensor:
+        return value.to(self.device, non_blocking=self.pin_memory)
 
 
 class _Collater(Collater):
     def __call__(self, batch: Any) -> Any:
         if (
-            isinstance(batch, Request)
+            isinstance(batch, LazyItems)
             and batch.is_plain
             and not self.follow_batch
-            and batch.dataset.structure is _structure(self.dataset)
+            and batch.dataset.shared is _shared_tensors(self.dataset)
         ):
             return batch.dataset.read(batch.rows)
         items = list(batch)
@@ -87,9 +102,6 @@ class _Batches(Iterator[Any]):
     def __init__(self, owner: DataLoader, loaded: Any) -> None:
         self.owner, self.loaded = owner, loaded
 
-    def __iter__(self) -> Self:
-        return self
-
     def __len__(self) -> int:
         return len(self.loaded)
 
@@ -97,25 +109,14 @@ class _Batches(Iterator[Any]):
         return self.owner._finish(next(self.loaded))
 
 
-def _structure(dataset: Any) -> Structure | None:
+def _shared_tensors(dataset: object) -> SharedTensors | None:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    return dataset.structure if isinstance(dataset, PriorDataset) else None
-
-
-def _move(value: Any, device: torch.device, non_blocking: bool) -> Any:
-    if isinstance(value, BaseData | torch.Tensor):
-        return value.to(device, non_blocking=non_blocking)
-    if isinstance(value, dict):
-        return {key: _move(item, device, non_blocking) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_move(item, device, non_blocking) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+    return dataset.shared if isinstance(dataset, PriorDataset) else None
 
 
 def _assemble(
-    block: Block, structure: Structure, excluded: set[str], device: torch.device | None
+    block: SampleBlock, shared: SharedTensors, excluded: set[str], device: torch.device | None
 ) -> Batch:
     size, nodes, _ = block.x.shape
     pinned = block.x.is_pinned()
@@ -125,21 +126,21 @@ def _assemble(
     zeros, offsets = torch.zeros_like(steps[1:]), steps[:-1] * nodes
 
     # Per attribute: its value, each sample's length, and what was added to each sample's values.
-    parts: dict[str, tuple[Any, int, Any]] = {
+    parts: dict[str, tuple[object, int, torch.Tensor | None]] = {
         "x": (block.x.flatten(0, 1).to(device, non_blocking=pinned), nodes, zeros),
-        "registry": ([structure.registry] * size, 1, None),
+        "registry": ([shared.registry] * size, 1, None),
         "sample_id": (list(block.sample_id), 1, None),
     }
     if block.channels is not None:
         parts["channels"] = [list(block.channels)] * size, 1, None
     if block.y is not None:
         parts["y"] = block.y.to(device, non_blocking=pinned), 1, zeros
-    for key, single in structure.tensors.items():
+    for key, single in shared.tensors.items():
         if key not in excluded:
             added = offsets if key.endswith("_index") else zeros
-            parts[key] = structure.batched(key, size, device, pin_graph), single.shape[-1], added
+            parts[key] = shared.batched(key, size, device, pin_graph), single.shape[-1], added
     parts = {key: part for key, part in parts.items() if key not in excluded}
     attributes = {key: part[0] for key, part in parts.items()}
-    attributes |= {key: structure.batched(key, size, device, pin_graph) for key in ("batch", "ptr")}
+    attributes |= {key: shared.batched(key, size, device, pin_graph) for key in ("batch", "ptr")}
     slices = {key: steps * part[1] for key, part in parts.items()}
     return assemble_batch(attributes, slices, {key: part[2] for key, part in parts.items()}, size)

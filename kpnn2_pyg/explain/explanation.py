@@ -7,10 +7,12 @@ import xarray as xr
 from torch import Tensor
 from torch_geometric.explain import Explanation
 
+from kpnn2_pyg.data.axes import edge_labels, labelled
 from kpnn2_pyg.errors import Kpnn2Error
 from kpnn2_pyg.explain.naming import name_scored_nodes
 from kpnn2_pyg.pyg_private import draw_bars
-from kpnn2_pyg.simplicial.naming import NEIGHBOURHOODS
+
+Texts = list[str] | None
 
 
 class NamedExplanation(Explanation):
@@ -18,16 +20,31 @@ class NamedExplanation(Explanation):
 
     Names follow ``n_id``, so they survive ``threshold`` and ``get_explanation_subgraph``; what a
     subgraph has lost is NaN.
+
+    Parameters
+    ----------
+    x, edge_index, edge_attr, y, pos, time, kwargs
+        As for PyG's ``Data``. The explainer sets them, and the masks among ``kwargs``.
+
+    Examples
+    --------
+    >>> from torch_geometric.explain import DummyExplainer
+    >>> edges = pd.DataFrame({"source": ["a", "b", "H"], "target": ["H", "H", "Y"]})
+    >>> config = dict(mode="regression", task_level="graph", return_type="raw")
+    >>> model = kp.HopStack(kp.parse_layered(edges))
+    >>> explainer = kp.Explainer(model, DummyExplainer(), "model", config, "object", "object")
+    >>> explainer(torch.randn(4, 2)).edge_scores().sel(source="a", target="H").shape
+    (4,)
     """
 
     def node_scores(self) -> xr.DataArray:
         """``node_mask`` for the input and hidden nodes, summed over channels."""
         mask, registry = self._mask("node_mask"), self.registry
         if len(mask) != len(self.n_id):
-            raise Kpnn2Error("This mask is common to all nodes. Use node_mask_type='object'.")
+            raise Kpnn2Error("This mask is common to all nodes. TensorUse node_mask_type='object'.")
         scores = mask.new_full((len(self._observations()), registry.num_nodes), torch.nan)
         scores[self.batch.cpu(), self.n_id.cpu()] = mask.sum(dim=1)
-        return self._finished(name_scored_nodes(scores, self.feed.spec, self._observations()))
+        return self._finished(name_scored_nodes(scores, self.model_call.spec, self._observations()))
 
     def edge_scores(self) -> xr.DataArray:
         """``edge_mask`` along ``edge``, which is indexed by ``source`` and ``target``.
@@ -36,7 +53,7 @@ class NamedExplanation(Explanation):
         """
         mask, registry = self._mask("edge_mask").numpy(), self.registry
         sources, targets = self.n_id[self.edge_index].cpu().numpy()
-        types = self.edge_type.cpu().numpy() if self.feed.lifted else 0
+        types = self.edge_type.cpu().numpy() if self.model_call.lifted else 0
         keys = 2 * (targets * registry.num_nodes + sources) + types
         keys, columns = np.unique(keys, return_inverse=True)
         keys, types = np.divmod(keys, 2)
@@ -44,25 +61,18 @@ class NamedExplanation(Explanation):
         scores = np.full((len(self._observations()), len(keys)), np.nan, dtype=mask.dtype)
         scores[places] = 0
         np.add.at(scores, places, mask)
-        names = [registry.names_at(end) for end in np.divmod(keys, registry.num_nodes)[::-1]]
-        names += [NEIGHBOURHOODS[types]] if self.feed.lifted else []
-        levels = ["source", "target", "neighbourhood"][: len(names)]
-        edges = pd.MultiIndex.from_arrays(names, names=levels)
-        labelled = xr.DataArray(
-            scores,
-            dims=["observation", "edge"],
-            coords=xr.Coordinates.from_pandas_multiindex(edges, "edge"),
+        ends = np.stack(np.divmod(keys, registry.num_nodes)[::-1])
+        edges = edge_labels(
+            np.array(registry.names, dtype=object), ends, types if self.model_call.lifted else None
         )
-        if (labels := getattr(self.feed.spec, "label_array", None)) is not None:
-            labelled["source_label"] = "edge", labels[keys % registry.num_nodes]
-            labelled["target_label"] = "edge", labels[keys // registry.num_nodes]
-        return self._finished(labelled.assign_coords(observation=self._observations()))
+        axes = {"observation": self._observations().to_numpy(), "edge": edges}
+        about = {}
+        if (labels := getattr(self.model_call.spec, "label_array", None)) is not None:
+            about = {"source_label": labels[ends[0]], "target_label": labels[ends[1]]}
+        return self._finished(labelled(scores, list(axes), axes, **about))
 
     def visualize_graph(
-        self,
-        path: str | None = None,
-        backend: str | None = None,
-        node_labels: list[str] | None = None,
+        self, path: str | None = None, backend: str | None = None, node_labels: Texts = None
     ) -> None:
         """PyG's picture of the edge mask, with the nodes' names unless ``node_labels`` are given.
 
@@ -70,17 +80,14 @@ class NamedExplanation(Explanation):
         """
         if node_labels is None:
             node_labels = self._shown_names()[self.n_id.cpu().numpy()].tolist()
-            if len(samples := pd.Index(self._observations())) > 1:
+            if len(samples := self._observations()) > 1:
                 samples = samples if samples.is_unique else pd.RangeIndex(len(samples))
                 pairs = zip(samples[self.batch.cpu().numpy()], node_labels, strict=True)
                 node_labels = [f"{sample}: {node}" for sample, node in pairs]
         super().visualize_graph(path, backend, node_labels)
 
     def visualize_feature_importance(
-        self,
-        path: str | None = None,
-        feat_labels: list[str] | None = None,
-        top_k: int | None = None,
+        self, path: str | None = None, feat_labels: Texts = None, top_k: int | None = None
     ) -> None:
         """PyG's bars, for the ``top_k`` input nodes by name, summed over samples and channels.
 
@@ -99,10 +106,9 @@ class NamedExplanation(Explanation):
     def _shown_names(self) -> np.ndarray:
         """Each node's label, or its ID where a label would not tell nodes apart."""
         names = np.array(self.registry.names, dtype=object)
-        labels = getattr(self.feed.spec, "label_array", None)
-        return (
-            names if labels is None else np.where(pd.Index(labels).duplicated(False), names, labels)
-        )
+        labels = getattr(self.model_call.spec, "label_array", None)
+        labels = names if labels is None else labels
+        return np.where(pd.Index(labels).duplicated(keep=False), names, labels)
 
     def _mask(self, name: str) -> Tensor:
         if self.get(name) is None:
@@ -110,8 +116,8 @@ class NamedExplanation(Explanation):
         mask = self[name].detach().cpu()
         return mask.to(torch.promote_types(mask.dtype, torch.float32))
 
-    def _observations(self) -> np.ndarray:
-        return np.zeros(1) if self.cohort else np.asarray(self.feed.observations)
+    def _observations(self) -> pd.Index:
+        return pd.RangeIndex(1) if self.cohort else self.model_call.observations
 
     def _finished(self, scores: xr.DataArray) -> xr.DataArray:
         return scores.isel(observation=0, drop=True) if self.cohort else scores

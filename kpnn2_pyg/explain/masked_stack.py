@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kpnn2_pyg.explain.feed import Feed
 from kpnn2_pyg.explain.masking import ExplainedGraph
+from kpnn2_pyg.explain.model_call import ModelCall
 from kpnn2_pyg.explain.naming import final_nodes
 from kpnn2_pyg.graph import locate_edges
 from kpnn2_pyg.kernels.activations import Formula
@@ -30,23 +30,25 @@ class MaskedStack:
     """The outputs of a frozen stack in evaluation mode, from a node mask and an edge mask."""
 
     @classmethod
-    def build(cls, model: nn.Module, feed: Feed, graph: ExplainedGraph, gates: bool) -> Self | None:
+    def build(
+        cls, model: nn.Module, call: ModelCall, graph: ExplainedGraph, gates: bool
+    ) -> Self | None:
         """None unless the model is a stack that fuses. With ``gates``, hidden nodes are masked."""
         if type(model) is not HopStack or is_hooked(model) or is_hooked(model.rows):
             return None
         hops = children(model, "hops")
-        x, formula = feed.features, shared_formula(list(model.acts))
+        x, formula = call.features, shared_formula(list(model.acts))
         is_plain = (
             (model.norms, model.mix, model.probe) == (None, None, None)
             and model._joined.change_in(hops) is None
             and all(hop.explain is not False for hop in hops)
-            and not feed.arguments
-            and feed.edge_weight is None
+            and not call.arguments
+            and call.edge_weight is None
             and x.is_cpu
             and has_kernel(x)
             and (x.shape[2], x.dtype) == (1, hops[0].weight.dtype)
             and (
-                graph.graphs == 1 or graph.graphs * feed.registry.num_units <= MOST_EXPLAINED_UNITS
+                graph.graphs == 1 or graph.graphs * call.registry.num_units <= MOST_EXPLAINED_UNITS
             )
         )
         return cls(model, x, graph, gates, formula) if formula and is_plain else None

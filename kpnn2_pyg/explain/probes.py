@@ -1,7 +1,7 @@
 """Reaching each node's value where the model computes it, so that every later use is covered."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,9 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from kpnn2_pyg.errors import Kpnn2Error
-from kpnn2_pyg.explain.feed import Feed, assigned
+from kpnn2_pyg.explain.model_call import ModelCall, assigned, modules_of
 from kpnn2_pyg.explain.naming import final_nodes
-from kpnn2_pyg.explain.trial import Trial, Use, Watcher, edges_behind, may_go_on_unseen
+from kpnn2_pyg.explain.trial import (
+    Edge,
+    TensorUse,
+    TensorWatcher,
+    TrialCall,
+    edges_behind,
+    may_go_on_unseen,
+)
 from kpnn2_pyg.nn.activation import gated
 from kpnn2_pyg.nn.base.named import NamedLayer, Probe
 from kpnn2_pyg.nn.linear.conv import HopConv
@@ -20,6 +27,9 @@ from kpnn2_pyg.nn.linear.sparse import SparseLinear
 from kpnn2_pyg.nn.stack.model import HopStack
 from kpnn2_pyg.nn.steady.model import SteadyState
 from kpnn2_pyg.registry import Indices, NameRegistry
+
+Plan = dict[TensorUse, Indices]
+Step = Callable[[Tensor, Indices], Tensor]
 
 _UNREACHABLE = (
     "The model's node values cannot be reached, as they are inside a scripted function or an "
@@ -29,7 +39,7 @@ _UNREACHABLE = (
 _UNSTEADY = "The model's node values cannot be reached, as it takes other steps in each call."
 
 
-class Gates:
+class NodeGates:
     """Multiplies each hidden node by its entry in ``factors`` ``[samples or 1, nodes]``.
 
     With ``repeats``, each row serves that many consecutive samples.
@@ -51,7 +61,7 @@ class Gates:
         return gated(values, gate if values.dim() == 2 else gate.unsqueeze(2))
 
 
-class Recorder:
+class NodeRecorder:
     """Keeps every computed value, as a tensor that gradients can be taken for."""
 
     def __init__(self) -> None:
@@ -62,49 +72,40 @@ class Recorder:
         return None
 
     def __call__(self, values: Tensor, units: Indices) -> Tensor:
-        values = (
-            values.view_as(values) if values.requires_grad else values.detach().requires_grad_()
-        )
-        self.values.append(values)
+        kept = values.view_as(values) if values.requires_grad else values.detach().requires_grad_()
+        self.values.append(kept)
         self.units.append(units)
-        return values.clone()
+        return kept.clone()
 
 
-class Sites:
-    """Where a model computes its nodes.
+class NodeLocator:
+    """Finds where a model computes its nodes, and puts a probe there.
 
     `HopStack` and the like say so themselves. After a bare linear layer the activation is the
     user's own code, so one trial call finds the tensor that is passed on to the next hop or, if
     none is, to a head.
     """
 
-    def __init__(self, model: nn.Module, feed: Feed) -> None:
+    def __init__(self, model: nn.Module, call: ModelCall) -> None:
         whole = [m for m in model.modules() if isinstance(m, HopStack | SteadyState)]
         inside = {part for module in whole for part in module.modules()}
-        layers = [
-            module
-            for module in model.modules()
-            if isinstance(module, NamedLayer)
-            and module not in inside
-            and module.slots is not None
-            and not module.slots.transposed
-        ]
-        self.bare = [
-            m for m in layers if isinstance(m, SparseLinear) and not isinstance(m, HopConv)
-        ]
+        named = [(m, m.slots) for m in modules_of(model, NamedLayer) if m not in inside]
+        layers = [m for m, slots in named if slots is not None and not slots.transposed]
+        linear = [layer for layer in layers if isinstance(layer, SparseLinear)]
+        self.bare = [layer for layer in linear if not isinstance(layer, HopConv)]
         self.own = whole + [layer for layer in layers if layer not in self.bare]
         self.model = model
-        self.plan = self._try(feed) if self.bare else {}
+        self.plan = self._try(call) if self.bare else {}
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def _try(self, feed: Feed) -> dict[Use, Indices]:
+    def _try(self, call: ModelCall) -> Plan:
         """Where each tensor of node values is first seen, and its units."""
-        features = feed.features[:2] if feed.resizable else feed.features
+        features = call.features[:2] if call.resizable else call.features
         features = features.clone().requires_grad_()
-        with (trial := Trial(self.model, self.bare)).watching():
-            out = feed.call(self.model, features)
-        final = feed.registry.units(final_nodes(feed.registry))
+        with (trial := TrialCall(self.model, self.bare)).watching():
+            out = call.run(self.model, features)
+        final = call.registry.units(final_nodes(call.registry))
         plan, scored = {}, set()
         for value, units in zip(trial.node_values(out), trial.units, strict=True):
             plan[value.first_seen] = units
@@ -114,8 +115,8 @@ class Sites:
                     raise Kpnn2Error(_UNREACHABLE)
 
         # Each use that can be seen now reads a copy, so any other reader is out of sight.
-        with (check := _Replay(self.model, self.bare, plan, _copied)).watching():
-            out = feed.call(self.model, features)
+        with (check := _Replay(self.model, self.bare, plan, lambda t, _: t.clone())).watching():
+            out = call.run(self.model, features)
         readers = Counter(edges_behind([(out.grad_fn, out.output_nr)]))
         for use in scored:
             edge, copy = check.edges[use]
@@ -133,21 +134,17 @@ class Sites:
             yield
 
 
-def _copied(values: Tensor, units: Indices) -> Tensor:
-    return values.clone()
-
-
-class _Replay(Watcher):
+class _Replay(TensorWatcher):
     """Puts each planned tensor through the probe, for that use and all later ones."""
 
     def __init__(
-        self, model: nn.Module, layers: list[Any], plan: dict[Use, Indices], probe: Any
+        self, model: nn.Module, layers: list[SparseLinear], plan: Plan, probe: Step
     ) -> None:
         super().__init__(model, layers)
         self.plan, self.probe = plan, probe
         self.replaced: dict[int, tuple[Tensor, Tensor]] = {}
         # Per use: where autograd has the tensor, and its replacement.
-        self.edges: dict[Use, tuple[Any, Any]] = {}
+        self.edges: dict[TensorUse, tuple[Edge, Edge]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -156,10 +153,10 @@ class _Replay(Watcher):
         if self.edges.keys() != self.plan.keys():
             raise Kpnn2Error(_UNSTEADY)
 
-    def made(self, result: Any, use: Use) -> Any:
+    def made(self, result: Any, use: TensorUse) -> Any:
         return self.used(result, use) if use in self.plan else result
 
-    def used(self, tensor: Tensor, use: Use) -> Tensor:
+    def used(self, tensor: Tensor, use: TensorUse) -> Tensor:
         given = tensor
         if (known := self.replaced.get(id(tensor))) is not None:
             tensor = known[1]

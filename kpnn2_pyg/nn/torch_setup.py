@@ -10,7 +10,7 @@ def set_up_torch() -> None:
     if declare is None:
         return
     from kpnn2_pyg.prior.pickling import restore_complex, restore_hop, restore_spec
-    from kpnn2_pyg.prior.slots import _as_tuple
     from kpnn2_pyg.registry import _restore_registry
 
-    declare([_restore_registry, _as_tuple, restore_spec, restore_hop, restore_complex])
+    as_tuple = tuple, "kpnn2_pyg.prior.slots._as_tuple"  # By name, as that module needs pandas.
+    declare([_restore_registry, as_tuple, restore_spec, restore_hop, restore_complex])

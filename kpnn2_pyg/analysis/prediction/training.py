@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
+from scipy.sparse import csr_array
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 from torch import nn
 
@@ -23,7 +23,7 @@ from kpnn2_pyg.analysis.prediction.teacher import fit_teacher
 from kpnn2_pyg.analysis.samples import as_samples
 from kpnn2_pyg.analysis.upstream import node_members
 from kpnn2_pyg.arguments import is_integer, positive_integer, require
-from kpnn2_pyg.errors import Kpnn2Error, brief
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief
 from kpnn2_pyg.prior.spec import Spec
 
 _STEPS = 100
@@ -52,7 +52,9 @@ class Recipe:
         try:
             device = torch.device(device)
         except (RuntimeError, TypeError):
-            raise Kpnn2Error(f"`device` is {brief(device)}. Give 'cpu', 'cuda' or such.") from None
+            raise Kpnn2Error(
+                advice("`device` is {}. Give 'cpu', 'cuda' or such.", brief(device))
+            ) from None
         return cls(model, positive_integer(steps, "steps"), device)
 
 
@@ -96,10 +98,12 @@ def fit_predictor(
     samples = as_samples(spec, data, y, table_options, task=task, reference=reference)
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     with repeatable(int(seeds(seed).generate_state(1)[0]), recipe.device):
-        return train_network(spec, node_members(spec), Lesson(samples, samples.order), recipe)
+        return train_network(
+            samples.spec, node_members(samples.spec), Lesson(samples, samples.order), recipe
+        )
 
 
-def train_network(spec: Spec, members: Any, lesson: Lesson, recipe: Recipe) -> Predictor:
+def train_network(spec: Spec, members: csr_array, lesson: Lesson, recipe: Recipe) -> Predictor:
     """``members`` is `node_members` of ``spec``. Call it within `repeatable`."""
     outcome, random = lesson.outcome, _generator()
     # Whatever the default device, the weights come from the generator that `repeatable` seeds.
@@ -124,7 +128,7 @@ def train_network(spec: Spec, members: Any, lesson: Lesson, recipe: Recipe) -> P
 
 def train_linear(lesson: Lesson, recipe: Recipe) -> nn.Module:
     """What `train_network` does, without a prior. The model takes scaled inputs."""
-    teacher = fit_teacher(lesson, sparse.csr_array((0, lesson.inputs.width)))
+    teacher = fit_teacher(lesson, csr_array((0, lesson.inputs.width)))
     model = nn.Linear(lesson.inputs.width, len(teacher.bias), device="cpu", dtype=torch.float32)
     model.weight.detach().copy_(torch.from_numpy(teacher.weights.T))
     model.bias.detach().copy_(torch.from_numpy(teacher.bias))
@@ -140,7 +144,9 @@ def _generator() -> np.random.Generator:
 def seeds(seed: Any, *purpose: int) -> np.random.SeedSequence:
     """An independent stream for each ``purpose``."""
     if not is_integer(seed) or not 0 <= seed < 2**63:
-        raise Kpnn2Error(f"`seed` must be an integer from 0 to 2**63 - 1, not {brief(seed)}.")
+        raise Kpnn2Error(
+            advice("`seed` must be an integer from 0 to 2**63 - 1, not {}.", brief(seed))
+        )
     return np.random.SeedSequence(int(seed), spawn_key=purpose)
 
 
@@ -162,7 +168,9 @@ def repeatable(seed: int, device: torch.device) -> Iterator[None]:
     try:
         device = torch.zeros(1, device=device).device
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise Kpnn2Error(f"`device` {device} is unusable: {str(error)[:200]}. Try 'cpu'.") from None
+        raise Kpnn2Error(
+            advice("`device` {} is unusable: {}. Try 'cpu'.", device, str(error)[:200])
+        ) from None
     gpus = [device] if device.type == "cuda" else []
     with (
         one_thread(),

@@ -4,25 +4,28 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
+from scipy.sparse import csr_array
 from tqdm import tqdm
 
+from kpnn2_pyg.analysis.outcome import Contrast
 from kpnn2_pyg.analysis.prediction.predictor import Factory
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
 from kpnn2_pyg.analysis.ranking.crossfit import Fit, Wiring, fit_fold
-from kpnn2_pyg.analysis.ranking.design import as_units
-from kpnn2_pyg.analysis.ranking.driving import stored_inputs
-from kpnn2_pyg.analysis.ranking.enrichment import directions
-from kpnn2_pyg.analysis.ranking.findings import Findings, find
+from kpnn2_pyg.analysis.ranking.driving import above_average, stored_inputs
 from kpnn2_pyg.analysis.ranking.folds import checked_folds, draw_folds
 from kpnn2_pyg.analysis.ranking.performance import metrics
+from kpnn2_pyg.analysis.ranking.statistics.design import as_units, comparisons
+from kpnn2_pyg.analysis.ranking.statistics.enrichment import directions
+from kpnn2_pyg.analysis.ranking.statistics.findings import Findings, find
 from kpnn2_pyg.analysis.ranking.stored import FORMAT
 from kpnn2_pyg.analysis.samples import Samples, as_samples
 from kpnn2_pyg.analysis.upstream import computed_nodes, first_alike, node_members
 from kpnn2_pyg.arguments import is_integer, name_collection, require
-from kpnn2_pyg.errors import Kpnn2Error, brief, preview
-from kpnn2_pyg.prior.rewiring import rewire
+from kpnn2_pyg.errors import Kpnn2Error, advice, brief, preview
+from kpnn2_pyg.prior.edit.rewiring import rewire
 from kpnn2_pyg.prior.spec import Spec
 from kpnn2_pyg.registry import Indices
 from kpnn2_pyg.version import __version__
@@ -43,6 +46,7 @@ def rank_nodes(
     groups: Any = None,
     covariates: Any = None,
     reference: Any = None,
+    within: Any = None,
     task: str | None = None,
     folds: int | None = None,
     repeats: int = 3,
@@ -66,15 +70,19 @@ def rank_nodes(
         A layered or a cyclic prior. Every node that is not an input is ranked.
     data, table_options
         A DataFrame, AnnData or DataArray; ``layer``, ``use_raw``, ``sample_dim`` and
-        ``feature_dim`` as for `PriorDataset`. NaN and infinity are missing values.
+        ``feature_dim`` as for `PriorDataset`. NaN and infinity are missing values. A dict of
+        tables holds several assays of the same samples.
     y, groups
         A Series (joined by sample name), an ``obs`` column's name, or an array. Samples of one
-        group, such as a donor, count as one in the test and share a fold.
+        group, such as a donor, count as one in the test and share a fold. ``y`` may also be
+        a `Survival`.
     covariates
         What the test allows for, such as batch, sex or age: a DataFrame, a list of ``obs``
         columns, or one covariate in any form that ``y`` takes.
     reference
         The control class. Without it, each of three or more classes is compared with all others.
+    within
+        A cell type or other stratum for each sample. The comparison is then made inside each.
     task
         ``"classification"`` or ``"regression"``. Needed if ``y`` holds several whole numbers.
     folds, repeats
@@ -109,19 +117,22 @@ def rank_nodes(
     'Q'
     """
     controls = _checked_controls(controls)
-    design = {"task": task, "reference": reference, "groups": groups, "covariates": covariates}
-    samples = as_samples(require(spec, Spec, "spec"), data, y, table_options, **design)
+    design = {"reference": reference, "groups": groups, "covariates": covariates, "within": within}
+    samples = as_samples(require(spec, Spec, "spec"), data, y, table_options, task=task, **design)
+    spec = samples.spec
     folds = checked_folds(samples, folds, repeats, "samples" if groups is None else "groups")
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
     outcome, members = samples.outcome, node_members(spec)
-    contrasts = outcome.contrasts()
-    comparisons = [as_units(samples, contrast) for contrast in contrasts]
-    plain = None if outcome.classes else as_units(samples, contrasts[0]._replace(y=outcome.values))
+    contrasts, tested = map(list, zip(*comparisons(samples), strict=True))
     splits = [draw_folds(samples, folds, seeds(seed, _FOLDS, r)) for r in range(repeats)]
 
     jobs: list[Any] = [
-        (find, (units, plain or units, samples.inputs, members, seeds(seed, _CHANCE)), {})
-        for units in comparisons
+        (
+            find,
+            (units, _plain(samples, contrast), samples.inputs, members, seeds(seed, _CHANCE)),
+            {},
+        )
+        for contrast, units in zip(contrasts, tested, strict=True)
     ]
     for repeat, split in enumerate(splits):
         models: dict[str, Any] = {"prior": Wiring(spec, members), **dict.fromkeys(controls)}
@@ -130,7 +141,7 @@ def rank_nodes(
             models["rewired"] = Wiring(rewired, node_members(rewired))
         starts = seeds(seed, _WEIGHTS, repeat).generate_state(folds).tolist()
         jobs += [
-            (fit_fold, (models, samples, fold, recipe, start), {})
+            (fit_fold, (models, samples, contrasts, fold, recipe, start), {})
             for fold, start in zip(split, starts, strict=True)
         ]
     done = _run(jobs, n_jobs, progress)
@@ -150,16 +161,20 @@ def rank_nodes(
         },
         {"target": targets, **coordinates, "repeat": np.arange(repeats)},
     )
+    if within is not None:
+        result.coords["within"] = "target", np.array([c.within for c in contrasts], dtype=object)
+    if samples.assays:
+        result["assay_share"] = _assay_shares(samples, members, findings)
     classes = outcome.classes or ()
     result.attrs = {
         "format": FORMAT,
         "version": __version__,
         "fingerprint": spec.fingerprint,
-        "task": "binary" if len(classes) == 2 else "multiclass" if classes else "continuous",
+        "task": outcome.task,
         "outcome": outcome.name,
         "reference": classes[0] if outcome.has_reference else "",
         "covariates": ", ".join(samples.covariates),
-        "paired": int(all(units.is_paired for units in comparisons)),
+        "paired": int(all(units.is_paired for units in tested)),
         "extreme_samples": ", ".join(samples.extreme),
         "n_samples": len(samples.inputs),
         "n_groups": int(samples.groups.max()) + 1,
@@ -175,6 +190,27 @@ def rank_nodes(
     return result
 
 
+def _plain(samples: Samples, contrast: Contrast) -> Any:
+    """What `find` needs to state effects in the outcome's own terms."""
+    outcome = samples.outcome
+    if outcome.follow_up is not None:
+        return float(outcome.follow_up.events[contrast.used].mean())
+    return None if outcome.classes else as_units(samples, contrast._replace(y=outcome.values))
+
+
+def _assay_shares(samples: Samples, members: csr_array, findings: list[Findings]) -> xr.DataArray:
+    """The sum of the ``share`` that `drivers` gives each of an assay's inputs."""
+    owners = pd.get_dummies(pd.Series(samples.assays)[list(samples.spec.input_nodes)], dtype=float)
+    found = []
+    for z, pairs in ((one.z, one.pair_shares) for one in findings):
+        single = members @ (np.nan_to_num(above_average(z))[:, None] * owners.to_numpy())
+        found.append(
+            np.where(np.diff(pairs.indptr)[:, None] > 0, pairs @ owners.to_numpy(), single)
+        )
+    shares = np.array(found) / np.sum(found, axis=2, keepdims=True).clip(min=1e-300)
+    return xr.DataArray(shares, {"assay": owners.columns.to_numpy(object)}, (*_DIMS, "assay"))
+
+
 def _checked_controls(controls: Any) -> list[str]:
     names = name_collection(controls, "controls")
     if unknown := [name for name in names if name not in CONTROLS]:
@@ -187,14 +223,16 @@ def _run(jobs: list[Any], n_jobs: int | None, progress: bool) -> list[Any]:
     from joblib.parallel import get_active_backend
 
     if n_jobs is not None and (not is_integer(n_jobs) or n_jobs == 0):
-        raise Kpnn2Error(f"`n_jobs` must be a number of processes or -1, not {brief(n_jobs)}.")
+        raise Kpnn2Error(
+            advice("`n_jobs` must be a number of processes or -1, not {}.", brief(n_jobs))
+        )
     streams = get_active_backend()[0].supports_return_generator
     parallel = Parallel(n_jobs, return_as="generator" if streams else "list")
     hidden = not require(progress, bool, "progress")
     return list(tqdm(parallel(jobs), "Ranking", len(jobs), unit="task", disable=hidden))
 
 
-def _node_coordinates(spec: Spec, members: Any) -> dict[str, Any]:
+def _node_coordinates(spec: Spec, members: csr_array) -> dict[str, Any]:
     nodes, first = np.array(computed_nodes(spec), dtype=object), first_alike(members)
     return {
         "node": nodes,

@@ -11,7 +11,8 @@ import struct
 import sys
 import warnings
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import ClassVar
@@ -30,6 +31,11 @@ from numba.extending import intrinsic
 from kpnn2_pyg.kernels.vectors.instructions import Typed, Values
 
 _SIGNATURE = numba.void(numba.int64, numba.int64, types.voidptr)
+_LIBTORCH = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+
+# GNU OpenMP hangs in a forked child unless its threads are released first; they restart on use.
+with suppress(OSError, AttributeError):
+    os.register_at_fork(before=partial(ctypes.CDLL(_LIBTORCH).omp_pause_resource_all, 1))
 
 
 def record(integers: str, reals: str = "") -> tuple[np.dtype, Callable[..., bytes]]:
@@ -84,12 +90,8 @@ class Kernels:
 @cache
 def _parallel_for() -> Callable[[int, int, int, int, bytes], int]:
     """Part of PyTorch's stable C interface. ctypes releases the GIL around the call."""
-    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
-    function = library.torch_parallel_for
+    function = ctypes.CDLL(_LIBTORCH).torch_parallel_for
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
-    # GNU OpenMP hangs in a forked child unless its threads are released first; they restart on use.
-    if hasattr(os, "register_at_fork") and hasattr(library, "omp_pause_resource_all"):
-        os.register_at_fork(before=lambda: library.omp_pause_resource_all(1))
     return function
 
 

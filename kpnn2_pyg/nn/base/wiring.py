@@ -16,8 +16,8 @@ from kpnn2_pyg.kernels.dense import confined_linear, edge_sums, is_dense_faster,
 from kpnn2_pyg.kernels.plan import Plan
 from kpnn2_pyg.kernels.resident import resident
 from kpnn2_pyg.nn.base.guard import digest
-from kpnn2_pyg.prior.slots import MAX_SLOTS, Slots, slots_of_indices
-from kpnn2_pyg.registry import Immutable, Indices
+from kpnn2_pyg.prior.slots import Slots, slots_of_indices
+from kpnn2_pyg.registry import MAX_SLOTS, Immutable, Indices
 
 _CPU = torch.device("cpu")
 
