@@ -30,7 +30,7 @@ def test_masks_arrive_without_becoming_parameters_or_changing_propagate(sigmoid)
 
 
 def test_the_untemplated_propagate_gives_the_same_numbers_while_explaining():
-    layer, x = kp.PackedLinear([0, 1], [0, 0], 1, 2), torch.randn(3, 2)
+    layer, x = kp.PackedLinear([0, 2], [0, 0], 1, 3), torch.randn(3, 3)
     expected = layer(x)
     layer.explain = True
     layer.propagate = type(layer)._orig_propagate.__get__(layer)

@@ -77,6 +77,7 @@ def test_priors_tables_and_checking_need_no_torch(tmp_path):
 
 
 def test_a_first_step_loads_no_analysis_and_draws_no_random_number(tmp_path):
+    kp.HopStack(kp.parse_layered(pd.DataFrame(EDGES)))(torch.ones(3))
     code = f"""
         import pandas as pd
         spec = kp.parse_layered(pd.DataFrame({EDGES}))
@@ -92,6 +93,9 @@ def test_a_first_step_loads_no_analysis_and_draws_no_random_number(tmp_path):
         table = pd.DataFrame(np.ones((2, 3)), columns=spec.input_nodes)
         batch = next(iter(kp.DataLoader(kp.PriorDataset(spec, table))))
         kp.HopStack(spec)(batch).sum().backward()
+        # The test's own process has left the kernels on disk.
+        from kpnn2_pyg.kernels.cpu.backend import SWEEPS
+        assert [kernel.cache_hits for kernel in SWEEPS.compiled[torch.float32].values()] == [1, 1]
         kp.PackedMultiheadAttention, kp.MaskedLinear, kp.SteadyState, kp.HopConv
 
         saved = {{0: torch.tensor([[1.0, 2.0, 3.0]]), 1: torch.tensor([[4.0]])}}

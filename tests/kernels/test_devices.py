@@ -209,7 +209,7 @@ def test_a_captured_graph_keeps_the_pairs_that_it_reads(is_captured, monkeypatch
     assert (watched() is not None) == is_captured
 
 
-@pytest.mark.parametrize("name", ["plan", "plan_backward", "arrange_pairs"])
+@pytest.mark.parametrize("name", ["sweep", "sweep_backward", "arrange_pairs"])
 def test_the_compiler_leaves_operators_that_use_the_host_out_of_its_graphs(name):
     assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.kpnn2_pyg, name).default.tags
 
@@ -238,9 +238,9 @@ def test_the_operators_trace_with_cuda_values_and_host_indices():
             torch.empty(5, plan.inputs, device="cuda"),
             torch.empty(plan.edges, device="cuda"),
         )
-        results = torch.ops.kpnn2_pyg.plan(x, weight, None, None, True, *plan)
+        results = torch.ops.kpnn2_pyg.sweep(x, weight, None, None, True, *plan)
         outputs, reported, saved = results
-        results += torch.ops.kpnn2_pyg.plan_backward(
+        results += torch.ops.kpnn2_pyg.sweep_backward(
             x, weight, None, saved, outputs, reported, [True] * 3, *plan
         )
     assert all(result.is_cuda for result in results) and results[3].shape == x.shape

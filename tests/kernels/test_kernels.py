@@ -4,7 +4,6 @@ import copy
 import multiprocessing
 import os
 import pickle
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -232,16 +231,6 @@ def test_a_forked_child_gets_the_same_bits(threads):
     child.join(60)
     assert child.exitcode == 0
     assert same_bits(step(model, x), before)
-
-
-def test_a_new_process_finds_the_kernels_on_disk():
-    kp.HopStack(TINY)(torch.ones(len(TINY.input_nodes)))
-    code = (
-        "import torch; from kpnn2_pyg.kernels.cpu.backend import SWEEPS as k; k.work(torch.float32)"
-        "; print(min(kernel.cache_hits for kernel in k.compiled[torch.float32].values()))"
-    )
-    home = os.path.dirname(kp.__path__[0])
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=home, text=True).strip() == "1"
 
 
 def test_an_unused_nan_activation_spoils_no_gradient():

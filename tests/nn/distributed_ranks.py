@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -53,7 +54,8 @@ def compare_with_one_process(spec, build, arguments):
     model, alone, errors = DistributedDataParallel(build(spec)), build(spec), []
     alone.load_state_dict(model.module.state_dict())
     for part, whole in zip(shared, kp.DataLoader(dataset, 8), strict=True):
-        with torch.profiler.profile(acc_events=True) as profile:
+        profile = torch.profiler.profile(acc_events=True)
+        with profile if len(errors) == 2 else nullcontext():
             found = gradients(model, arguments(part))
         expected = gradients(alone, arguments(whole))
         errors.append(float((found - expected).abs().max() / expected.abs().max()))

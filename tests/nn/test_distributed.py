@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
     settings = {
         "GLOO_SOCKET_IFNAME": "lo",
         "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join([os.path.dirname(kp.__path__[0]), str(script.parents[1])]),
     }
     done = subprocess.run(

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 
 from kpnn2_pyg.kernels.attention import cpu as attention_cpu
 from kpnn2_pyg.kernels.attention import cuda as attention_cuda
+from kpnn2_pyg.kernels.attention.cpu import KERNELS
 from kpnn2_pyg.kernels.attention.segments import Csr, pair_dots, segment_softmax, segment_sum
 from kpnn2_pyg.kernels.autograd import direct_apply
 from kpnn2_pyg.kernels.support import has_kernel, is_cpu_float, is_plain
@@ -29,7 +30,7 @@ def has_attention_kernel(x: Tensor, *others: Tensor) -> bool:
 
 
 def _has_cpu_kernel(x: Tensor) -> bool:
-    return is_cpu_float(x) and attention_cpu.KERNELS.work(x.dtype)
+    return is_cpu_float(x) and KERNELS.work(x.dtype)
 
 
 def edge_dots(query: Tensor, key: Tensor, csr: Csr) -> Tensor:

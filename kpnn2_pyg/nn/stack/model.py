@@ -172,7 +172,7 @@ class HopStack(nn.Module):
             out, values, origin = self._run(x, edge_index, edge_weight, every, closed)
             assert values is not None
             self.rows.show(values)
-            activations = values.index_select(1, recent(reported, x.device))
+            activations: OptTensor = values.index_select(1, recent(reported, x.device))
         else:
             out, activations, origin = self._run(x, edge_index, edge_weight, reported, closed)
         if closed is not None:
