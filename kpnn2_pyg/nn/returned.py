@@ -33,7 +33,7 @@ def is_differentiated(x: Tensor) -> bool:
 
 
 def returned(activations: Tensor, origin: Origin | None, reported_units: Tensor) -> Tensor:
-    """``activations``, which are the units ``reported_units`` of ``origin``."""
+    """``activations``, which are the ``reported_units`` of ``origin``."""
     if is_compiling():
         return activations.as_subclass(Activations) if activations.requires_grad else activations
     if origin is not None and activations.requires_grad:

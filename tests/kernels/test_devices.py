@@ -263,10 +263,10 @@ def test_a_triton_that_fails_its_trial_is_not_used(fault, monkeypatch):
     def forward(plan, x, *_):
         if fault != "wrong results":
             raise RuntimeError(fault)
-        return x.new_zeros(len(x), 1), None, None
+        return x.new_zeros(len(x), 1), None, x
 
     monkeypatch.setattr(triton_trial, "find_spec", lambda name: True)
     monkeypatch.setattr(cuda, "forward", forward)
-    monkeypatch.setattr(cuda, "backward", lambda plan, *_: [torch.zeros(plan.parameters)] * 2)
+    monkeypatch.setattr(cuda, "backward", lambda plan, *_: [torch.zeros(plan.parameters)] * 3)
     with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*{fault}"):
         assert not triton_trial._passes.__wrapped__(torch.device("cpu"))

@@ -28,7 +28,7 @@ def forward(
     save: bool,
     sums: int = 0,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The outputs sums, the reported values if any, and what `backward` needs if ``save``.
+    """The outputs, the reported values if any, and what `backward` needs if ``save``.
 
     ``sums`` is the address of a buffer of tiles, as `sweeps` explains.
     """

@@ -50,7 +50,7 @@ class Normed(NamedTuple):
         gate: Tensor | None,
         affine: Sequence[Any],
     ) -> Tensor:
-        """The outputs sums. ``affine`` has the scale and shift of each layer but the top one.
+        """The outputs. ``affine`` has the scale and shift of each layer but the top one.
 
         The gate gets no gradient.
         """

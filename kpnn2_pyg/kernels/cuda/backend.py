@@ -34,7 +34,7 @@ _SETTLING = 2048, 16
 def forward(
     plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, save: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The outputs sums, the reported values if any, and what `backward` needs if ``save``."""
+    """The outputs, the reported values if any, and what `backward` needs if ``save``."""
     batch, inputs = x.shape
     if batch == 0:
         return allocate(plan, x, save)
