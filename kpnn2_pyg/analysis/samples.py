@@ -51,7 +51,7 @@ class Samples:
         return self.inputs.nbytes
 
 
-def _tables(spec: Spec, data: Any, options: dict[str, Any]) -> dict[str, Table]:
+def checked_tables(spec: Spec, data: Any, options: dict[str, Any]) -> dict[str, Table]:
     if unknown := [name for name in options if name not in _TABLE_OPTIONS]:
         raise Kpnn2Error(
             f"There is no argument {preview(unknown)}. Those for the table are "
@@ -62,7 +62,7 @@ def _tables(spec: Spec, data: Any, options: dict[str, Any]) -> dict[str, Table]:
 
 
 def as_inputs(spec: Spec, data: Any, options: dict[str, Any]) -> Inputs:
-    tables = _tables(spec, data, options)
+    tables = checked_tables(spec, data, options)
     table = side_by_side(tables) if len(tables) > 1 else next(iter(tables.values()))
     return Inputs(PriorDataset(spec, table, fill=MISSING))
 
@@ -82,7 +82,7 @@ def as_samples(
     """Join everything by name. Without ``groups``, each sample is its own."""
     if y is None:
         raise Kpnn2Error("`y` is None. Give each sample's class or value, as a Series.")
-    by_assay = _tables(spec, data, options)
+    by_assay = checked_tables(spec, data, options)
     assays: dict[str, str] = {}
     tables = list(by_assay.values())
     if len(tables) > 1:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from kpnn2_pyg.analysis.outcome import Contrast
 from kpnn2_pyg.analysis.prediction.predictor import Factory
 from kpnn2_pyg.analysis.prediction.training import Recipe, seeds
+from kpnn2_pyg.analysis.preparation.raw_data import for_training
 from kpnn2_pyg.analysis.ranking.crossfit import Fit, Wiring, fit_fold
 from kpnn2_pyg.analysis.ranking.driving import above_average, stored_inputs
 from kpnn2_pyg.analysis.ranking.folds import checked_folds, draw_folds
@@ -48,6 +49,7 @@ def rank_nodes(
     reference: Any = None,
     within: Any = None,
     task: str | None = None,
+    counts: str | None = None,
     folds: int | None = None,
     repeats: int = 3,
     controls: Iterable[str] = CONTROLS,
@@ -85,6 +87,9 @@ def rank_nodes(
         A cell type or other stratum for each sample. The comparison is then made inside each.
     task
         ``"classification"`` or ``"regression"``. Needed if ``y`` holds several whole numbers.
+    counts
+        For raw counts of all genes: ``"bulk"`` (median of ratios, without unexpressed genes),
+        ``"log"`` (log(1 + counts per 10,000), for cells), or ``"auto"`` to choose by the values.
     folds, repeats
         Each repeat draws new folds: 5, or fewer if there are too few groups.
     controls
@@ -117,8 +122,10 @@ def rank_nodes(
     'Q'
     """
     controls = _checked_controls(controls)
+    require(spec, Spec, "spec")
+    data, table_options, normalisation = for_training(spec, data, table_options, counts)
     design = {"reference": reference, "groups": groups, "covariates": covariates, "within": within}
-    samples = as_samples(require(spec, Spec, "spec"), data, y, table_options, task=task, **design)
+    samples = as_samples(spec, data, y, table_options, task=task, **design)
     spec = samples.spec
     folds = checked_folds(samples, folds, repeats, "samples" if groups is None else "groups")
     recipe = Recipe.checked(model, steps, device, len(samples.inputs))
@@ -173,6 +180,7 @@ def rank_nodes(
         "task": outcome.task,
         "outcome": outcome.name,
         "reference": classes[0] if outcome.has_reference else "",
+        "counts": normalisation.method,
         "covariates": ", ".join(samples.covariates),
         "paired": int(all(units.is_paired for units in tested)),
         "extreme_samples": ", ".join(samples.extreme),

@@ -60,11 +60,13 @@ def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any)
     check_names(study.spec)
     arguments = study.spec, study.table, study.labels
     ranking = rank_nodes(*arguments, groups=study.groups, covariates=study.covariates, **settings)
+    ranking.attrs["counts"] = study.normalisation.method
     shared = settings.keys() & {"task", "reference", "steps", "seed", "device"}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* lies far outside the others")  # said once already
         trained = fit_predictor(*arguments, **{key: settings[key] for key in shared})
     model = StoredPredictor.of(trained, study.origin)
+    model.normalisation = study.normalisation
     page = report_html(study, ranking, model, sources)
 
     check_folder(folder)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import pandas as pd
 
 from kpnn2_pyg.errors import Kpnn2Error, advice, preview
+from kpnn2_pyg.io.genes.translation import translate
 from kpnn2_pyg.io.source import Source
 from kpnn2_pyg.io.text.grid import Column
 from kpnn2_pyg.prior.edgelist.mismatch import CASE, Mismatch
@@ -31,14 +32,23 @@ class PriorNames:
                 f"`prior` must be an edge table, a graph or a spec, not {type(prior).__name__}."
             )
         self.prior, self.names = prior, set(names)
+        self._genes: dict[tuple[str, ...], int] = {}
 
     def count(self, axes: Sequence[Sequence[str]]) -> list[int]:
-        """Per list, how many names are the prior's; if none has any, how many resemble them."""
+        """Per list, how many names are the prior's; if none has any, how many stand for one."""
         counts = [len(self.names.intersection(names)) for names in axes]
         if self.names and not any(counts):
             keys = set(map(CASE.key, self.names))
             counts = [len(keys.intersection(map(CASE.key, names))) for names in axes]
+        if self.names and not any(counts):
+            counts = [self._count_genes(tuple(names)) for names in axes]
         return counts
+
+    def _count_genes(self, names: tuple[str, ...]) -> int:
+        if names not in self._genes:
+            translated = translate(list(names), input_names(self.prior), None).names
+            self._genes[names] = len(self.names.intersection(translated))
+        return self._genes[names]
 
     def best(self, choices: Sequence[list[str]]) -> list[str]:
         """The first of the lists with the highest `count`."""
