@@ -5,7 +5,6 @@ from threading import RLock as _RLock
 
 import lazy_loader as _lazy_loader
 
-from kpnn2_pyg.collector import collector_paused as _collector_paused
 from kpnn2_pyg.nn.torch_setup import set_up_torch as _set_up_torch
 
 # The public names are in the stub, which type checkers and editors read too.
@@ -20,7 +19,7 @@ if hasattr(_os, "register_at_fork"):
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with _importing, _collector_paused():
+    with _importing:
         value = globals()[name] = _load(name)
         _set_up_torch()
     return value

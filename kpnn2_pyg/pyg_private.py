@@ -114,6 +114,11 @@ class Explainable(MessagePassing):
         if home != MessagePassing.__module__ and not home.endswith("_propagate"):
             self.has_own_propagate = True
 
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        """Once per class, since PyG searches the file system before it sees that they are set."""
+        if "_orig_propagate" not in vars(type(self)):
+            super()._set_jittable_templates(raise_on_error)
+
     @property
     def explain(self) -> bool | None:
         return self._explain

@@ -39,19 +39,6 @@ def test_every_public_name_is_listed_and_loads():
         _ = kp.HopStak
 
 
-def test_the_garbage_collector_is_left_as_it_was(tmp_path):
-    code = """
-        import gc
-
-        kp.Kpnn2Error
-        assert gc.isenabled()
-        gc.disable()
-        kp.PriorError
-        assert not gc.isenabled()
-    """
-    assert "kpnn2_pyg.errors" in run(code, tmp_path)
-
-
 def test_the_bare_import_loads_no_other_package(tmp_path):
     assert not run("", tmp_path) & {"numpy", "pandas", "torch"}
 
@@ -137,7 +124,7 @@ def test_saved_names_load_as_weights_once_torch_and_the_package_have_met(first, 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_child_forked_during_another_threads_import_can_import(tmp_path):
     code = """
-        import gc, os, signal, threading, time
+        import os, signal, threading, time
 
         kp.Kpnn2Error
         threading.Thread(target=lambda: kp.parse_layered).start()
@@ -145,7 +132,7 @@ def test_a_child_forked_during_another_threads_import_can_import(tmp_path):
             time.sleep(0.001)
         if os.fork() == 0:
             signal.alarm(60)
-            os._exit(not (callable(kp.PriorError) and gc.isenabled()))
+            os._exit(not callable(kp.PriorError))
         assert os.wait()[1] == 0
     """
     assert "pandas" in run(code, tmp_path)
