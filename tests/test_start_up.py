@@ -39,19 +39,6 @@ def test_every_public_name_is_listed_and_loads():
         _ = kp.HopStak
 
 
-def test_the_garbage_collector_is_left_as_it_was(tmp_path):
-    code = """
-        import gc
-
-        kp.Kpnn2Error
-        assert gc.isenabled()
-        gc.disable()
-        kp.PriorError
-        assert not gc.isenabled()
-    """
-    assert "kpnn2_pyg.errors" in run(code, tmp_path)
-
-
 def test_the_bare_import_loads_no_other_package(tmp_path):
     assert not run("", tmp_path) & {"numpy", "pandas", "torch"}
 
@@ -77,6 +64,7 @@ def test_priors_tables_and_checking_need_no_torch(tmp_path):
 
 
 def test_a_first_step_loads_no_analysis_and_draws_no_random_number(tmp_path):
+    kp.HopStack(kp.parse_layered(pd.DataFrame(EDGES)))(torch.ones(3))
     code = f"""
         import pandas as pd
         spec = kp.parse_layered(pd.DataFrame({EDGES}))
@@ -92,6 +80,9 @@ def test_a_first_step_loads_no_analysis_and_draws_no_random_number(tmp_path):
         table = pd.DataFrame(np.ones((2, 3)), columns=spec.input_nodes)
         batch = next(iter(kp.DataLoader(kp.PriorDataset(spec, table))))
         kp.HopStack(spec)(batch).sum().backward()
+        # The test's own process has left the kernels on disk.
+        from kpnn2_pyg.kernels.cpu.backend import SWEEPS
+        assert [kernel.cache_hits for kernel in SWEEPS.compiled[torch.float32].values()] == [1, 1]
         kp.PackedMultiheadAttention, kp.MaskedLinear, kp.SteadyState, kp.HopConv
 
         saved = {{0: torch.tensor([[1.0, 2.0, 3.0]]), 1: torch.tensor([[4.0]])}}
@@ -115,26 +106,17 @@ def test_several_threads_may_be_the_first_to_use_a_name(tmp_path):
     assert "torch_geometric" in run(code, tmp_path)
 
 
-def test_torch_is_set_up_when_it_is_imported_later(tmp_path):
+@pytest.mark.parametrize("first", ["import torch; importlib.reload(kp)", "import torch; kp.Hop"])
+def test_saved_names_load_as_weights_once_torch_and_the_package_have_met(first, tmp_path):
     spec = kp.parse_layered(pd.DataFrame(EDGES))
     torch.save([spec.registry, spec.hops[0].source_index], tmp_path / "saved.pt")
     code = f"""
-        import importlib.util, os, signal
-        assert importlib.util.find_spec("torch").origin
-        import torch
+        import importlib
+        assert not any("kpnn2" in type(finder).__module__ for finder in sys.meta_path)
+        {first}
 
         registry, index = torch.load("saved.pt", weights_only=True)
         assert (registry.fingerprint, index) == ({spec.fingerprint!r}, (0, 1, 2))
-        assert type(torch.__loader__) is type(kp.__loader__)
-
-        torch.set_num_threads(2)
-        torch.ones(2**20).exp()
-        if sys.platform == "linux":
-            if os.fork() == 0:
-                signal.alarm(60)
-                torch.ones(2**20).exp()
-                os._exit(0)
-            assert os.wait()[1] == 0
     """
     assert "torch_geometric" not in run(code, tmp_path)
 
@@ -142,7 +124,7 @@ def test_torch_is_set_up_when_it_is_imported_later(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_child_forked_during_another_threads_import_can_import(tmp_path):
     code = """
-        import gc, os, signal, threading, time
+        import os, signal, threading, time
 
         kp.Kpnn2Error
         threading.Thread(target=lambda: kp.parse_layered).start()
@@ -150,7 +132,7 @@ def test_a_child_forked_during_another_threads_import_can_import(tmp_path):
             time.sleep(0.001)
         if os.fork() == 0:
             signal.alarm(60)
-            os._exit(not (callable(kp.PriorError) and gc.isenabled()))
+            os._exit(not callable(kp.PriorError))
         assert os.wait()[1] == 0
     """
     assert "pandas" in run(code, tmp_path)

@@ -26,8 +26,8 @@ from kpnn2_pyg.explain.model_call import (
 )
 from kpnn2_pyg.explain.naming import name_scored_nodes, scored_nodes
 from kpnn2_pyg.explain.probes import NodeGates, NodeLocator, NodeRecorder
-from kpnn2_pyg.nn.stack import HopStack
-from kpnn2_pyg.nn.steady import SteadyState
+from kpnn2_pyg.nn.stack.model import HopStack
+from kpnn2_pyg.nn.steady.model import SteadyState
 from kpnn2_pyg.pyg_private import unwrapped
 from kpnn2_pyg.registry import Indices
 
