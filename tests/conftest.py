@@ -4,10 +4,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from kpnn2_pyg.prior import slots
+
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_priors():
+    """A signed prior that outlives its test would make bare layers of the same edges raise."""
+    slots._exported.clear()
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def test_the_demo(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "535 of 11,342" in printed
     assert re.search(r"CD19\+ B\n(    .*\n)*?    .*BCR", printed)
-    assert (tmp_path / "kpnn2-demo/report.html").read_text().count("<img") == 2 * 10 + 2
+    assert (tmp_path / "kpnn2-demo/report.html").read_text().count("<img") == 3 * 10 + 2
     table, cell_types = kp.datasets.pbmc()
     predicted = kp.Predictor.load("kpnn2-demo/model.safetensors").predict(table).prediction
     assert (predicted == cell_types).mean() > 0.8

@@ -40,6 +40,7 @@ def plot_evidence(themes: list[tuple[pd.Series, pd.DataFrame]], labels: pd.Serie
         left.set_title(wrapped(str(activity.name), 48, 2), loc="left", fontsize=9, **LITERAL)
         left.set_ylabel("Activity", fontsize=_FONT)
         left.spines[["top", "right"]].set_visible(False)
+        drivers = drivers.where(np.isfinite(drivers))
         z = ((drivers - drivers.mean()) / drivers.std().replace(0, np.nan)).iloc[order].T
         style = {"cmap": "RdBu_r", "vmin": -_LARGEST_Z, "vmax": _LARGEST_Z, "rasterized": True}
         cells = right.pcolormesh(edges, np.arange(len(z) + 1) - 0.5, z, **style)

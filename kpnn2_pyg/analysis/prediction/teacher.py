@@ -16,7 +16,7 @@ from kpnn2_pyg.analysis.prediction.regression import Posterior
 from kpnn2_pyg.analysis.prediction.relevance import learn_relevance, ridge
 from kpnn2_pyg.analysis.prediction.shaping import Bend, bends, calibration
 
-_TRUST_POWER = 4
+_TRUST_POWER = 8
 
 
 @dataclass
