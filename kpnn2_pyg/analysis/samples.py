@@ -104,7 +104,7 @@ def as_samples(
     members = _with_copies_joined(members, inputs)
     with options_spelled(_in_place_of_y("covariates", "A covariate")):
         columns = {
-            name: _covariate_columns(_column(values, tables), name, members)
+            name: _covariate_columns(_column(_dates_as_days(values), tables), name, members)
             for name, values in _each_covariate(covariates, tables).items()
         }
     extreme = tame_inputs(inputs, order, None if outcome.classes is None else outcome.values)
@@ -163,6 +163,12 @@ def _each_covariate(given: Any, tables: list[Table]) -> dict[str, Any]:
             return {name: name for name in given}
     name = given if isinstance(given, str) else getattr(given, "name", None)
     return {} if given is None else {"covariate" if name is None else str(name): given}
+
+
+def _dates_as_days(values: Any) -> Any:
+    if isinstance(values, pd.Series) and values.dtype.kind == "M":
+        return (values - values.min()) / pd.Timedelta(days=1)
+    return values
 
 
 def _covariate_columns(values: pd.Series, name: str, groups: Indices) -> Floats:

@@ -97,7 +97,7 @@ def test_each_class_is_compared_with_the_reference_alone():
     assert nodes(rank(table, y), "early").direction["P03"] == "down"
 
 
-@pytest.mark.parametrize("form", ["text", "numbered", "frame", "array", "obs"])
+@pytest.mark.parametrize("form", ["text", "numbered", "dates", "frame", "array", "obs"])
 def test_covariates_remove_a_batch_effect(form):
     batch = pd.Series(np.repeat([1, 2, 3], 20), name="batch")
     y = (np.arange(60) % 20 < batch.map({1: 4, 2: 16, 3: 4})).to_numpy()
@@ -106,6 +106,7 @@ def test_covariates_remove_a_batch_effect(form):
     given = {
         "text": batch.map("run {}".format),
         "numbered": batch.iloc[::-1],
+        "dates": pd.to_datetime(batch.map("2024-05-0{}".format)),
         "frame": pd.DataFrame({"batch": batch, "same": 1, "again": batch * 2}),
         "array": np.eye(4)[batch],
         "obs": ["batch"],
