@@ -59,8 +59,13 @@ def fit(study: Study, folder: Path, sources: Mapping[str, str], **settings: Any)
     """
     check_names(study.spec)
     arguments = study.spec, study.table, study.outcome
-    design: Any = {"groups": study.groups, "covariates": study.covariates, "within": study.within}
-    ranking = rank_nodes(*arguments, **design, **settings)
+    ranking = rank_nodes(
+        *arguments,
+        groups=study.groups,
+        covariates=study.covariates,
+        within=study.within,
+        **settings,
+    )
     ranking.attrs["counts"] = study.normalisation.method
     shared = settings.keys() & {"task", "reference", "steps", "seed", "device"}
     with warnings.catch_warnings():
