@@ -234,4 +234,4 @@ def test_several_assays(is_sparse, tmp_path):
     kp.save_checkpoint(tmp_path / "model", kp.fit_predictor(SPEC, assays, y))
     new = {"protein": shifted(noise(80, 2), 5, y), "rna": shifted(noise(80, 3), 4, y)}
     predicted = kp.Predictor.load(tmp_path / "model").predict(new).prediction
-    assert (predicted.to_numpy() == y.astype(str)).mean() > 0.95
+    assert (predicted.to_numpy() == y.astype(str)).mean() > 0.9

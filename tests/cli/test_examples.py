@@ -4,9 +4,11 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
+import kpnn2_pyg as kp
 from kpnn2_pyg.cli import main
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
@@ -57,6 +59,9 @@ def test_known_answer_and_a_new_sample(run, name, target, known):
         assert run(f"predict --checkpoint out --data {file} --out {out}")[0] == 0
     every, one = (pd.read_csv(out, dtype={"sample": str}) for out in ("all.out", "one.out"))
     pd.testing.assert_frame_equal(one, every[1:2].reset_index(drop=True), atol=1e-4)
+    table = pd.read_csv(data, index_col=0, keep_default_na=False).T
+    in_python = kp.Predictor.load("out/model.safetensors").predict(table)
+    np.testing.assert_allclose(in_python.iloc[:, -1], every.iloc[:, -1], atol=1e-4)
 
 
 def test_a_class_of_one_sample_can_be_left_out(run, monkeypatch):

@@ -15,7 +15,7 @@ from torch_geometric.data import Data
 
 from kpnn2_pyg.analysis.inputs import Inputs
 from kpnn2_pyg.analysis.preparation.normalisation import Normalisation
-from kpnn2_pyg.analysis.preparation.raw_data import as_in_training
+from kpnn2_pyg.analysis.preparation.raw_data import as_in_training, with_genes_matched
 from kpnn2_pyg.analysis.samples import as_inputs
 from kpnn2_pyg.analysis.upstream import computed_nodes, depths, node_members, signed_members
 from kpnn2_pyg.arguments import require
@@ -92,6 +92,7 @@ class Predictor(nn.Module):
         self.offset, self.spread = 0.0, 1.0
         self.normalisation = Normalisation()
         self.custom = model is not None
+        self._matching: tuple[Any, Any] = None, None
         self.network = _network(spec, model)
         self.units = spec.registry.num_units - len(spec.input_nodes)
         self.head = nn.LazyLinear(1) if targets is None else nn.Linear(self.units, targets)
@@ -145,6 +146,7 @@ class Predictor(nn.Module):
 
     def read(self, data: Any, counts: str | None, options: dict[str, Any]) -> Inputs:
         """The model's inputs in a table, with counts normalised as in training."""
+        data, options = with_genes_matched(self.spec, data, options, *self._matching)
         prepared = as_in_training(self.spec, data, options, counts, self.normalisation)
         return as_inputs(self.spec, *prepared)
 
@@ -218,6 +220,7 @@ class Predictor(nn.Module):
             "spread": self.spread,
             "custom": self.custom,
             "normalisation": self.normalisation.state(),
+            "origin": dict(zip(("ids", "merging"), self._matching, strict=True)),
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -228,6 +231,8 @@ class Predictor(nn.Module):
         self.classes = None if state["classes"] is None else tuple(state["classes"])
         self.targets = tuple(state["targets"])
         self.normalisation = Normalisation(**state.get("normalisation", {}))
+        origin = state.get("origin", {})
+        self._matching = origin.get("ids"), origin.get("merging")
         self.offset, self.spread = state["offset"], state["spread"]
 
 

@@ -1,4 +1,4 @@
-"""The argument ``counts`` of the functions that take a table."""
+"""Preparing a table for training, and new tables in the same way."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kpnn2_pyg.analysis.preparation.genes import matched
 from kpnn2_pyg.analysis.preparation.normalisation import Normalisation
 from kpnn2_pyg.analysis.samples import checked_tables
+from kpnn2_pyg.data.backed import Backed
 from kpnn2_pyg.data.tables import Table
 from kpnn2_pyg.errors import Kpnn2Error, advice
+from kpnn2_pyg.io.genes.translation import IdTable
 from kpnn2_pyg.prior.spec import Spec
 
 Options = dict[str, Any]
@@ -36,6 +39,18 @@ def as_in_training(
     if (counts or normalisation.method) == "keep":
         return data, options
     return normalisation.repeat(_whole_table(spec, data, options), counts), {}
+
+
+def with_genes_matched(
+    spec: Spec, data: Any, options: Options, ids: IdTable | None, merging: str | None
+) -> tuple[Any, Options]:
+    """Named as the command line named the training data, if it matched genes by ``merging``."""
+    if merging is None:
+        return data, options
+    table, *others = checked_tables(spec, data, options).values()
+    if others or isinstance(table.matrix, Backed) or set(table.features) <= set(spec.input_nodes):
+        return data, options
+    return matched(_whole_table(spec, data, options), spec.input_nodes, ids, merging)[0], {}
 
 
 def _whole_table(spec: Spec, data: Any, options: Options) -> Table:
