@@ -45,6 +45,8 @@ def run(real, tmp_path, monkeypatch, capsys):
     ],
 )
 def test_known_answer_and_a_new_sample(run, name, target, known):
+    if name == "kang":
+        pytest.importorskip("anndata")
     status, printed = run(f"{FITS[name]} {QUICK} --out out")
     assert status == 0 and "--map-ids" not in printed and "--restore-names" not in printed
     nodes = pd.read_csv("out/nodes.csv").query("target == @target").nlargest(10, "score")
